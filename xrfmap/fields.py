@@ -1,0 +1,136 @@
+"""Descriptions of arrays: all that sources, steps and the store know of each other."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from xrfmap.grid import Shape, Window
+
+IMAGE = ("y", "x")
+STACK = ("component", "y", "x")
+CUBE = ("y", "x", "channel")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Energy in keV = offset + gain * channel + quadratic * channel**2."""
+
+    offset: float
+    gain: float
+    quadratic: float = 0.0
+
+    def energy(self, channel: np.ndarray) -> np.ndarray:
+        channel = np.asarray(channel, dtype=np.float64)
+        return self.offset + self.gain * channel + self.quadratic * channel**2
+
+
+@dataclass(frozen=True)
+class Detector:
+    """One of the detectors whose spectra a cube holds."""
+
+    name: str
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinate:
+    """Labels along one dimension."""
+
+    dim: str
+    values: np.ndarray
+    units: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """An array without its values.
+
+    A field with `y` and `x` is a map, and its dims are IMAGE, STACK or CUBE. Any other is a
+    summary of a whole map, such as a sum spectrum.
+
+    Attributes
+    ----------
+    dtype
+        In the machine's byte order.
+    coords
+        By name. `y` and `x` hold positions where they are known, and a stack has `component`.
+    gaps
+        Whether a pixel may be missing because it is masked or was never measured. An integer
+        array has no value for such a pixel, so a step then writes floats.
+    calibration, incident_energy
+        Of the spectra (summed over detectors) and of the beam, in keV, where known.
+    detectors
+        Those that are read; empty if the source does not tell detectors apart.
+    attrs
+        Stored with the array. JSON values only.
+    """
+
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    coords: Mapping[str, Coordinate] = field(default_factory=dict)
+    gaps: bool = False
+    calibration: Calibration | None = None
+    incident_energy: float | None = None
+    detectors: tuple[Detector, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_map(self) -> bool:
+        return self.dims in (IMAGE, STACK, CUBE)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
+
+    @property
+    def map_shape(self) -> Shape:
+        return (self.sizes["y"], self.sizes["x"])
+
+    @property
+    def depth(self) -> int:
+        """Values in one pixel: channels, components, or 1."""
+        return math.prod(size for dim, size in self.sizes.items() if dim not in IMAGE)
+
+    @property
+    def dtype_with_gaps(self) -> np.dtype:
+        """The dtype that holds this field's values, and NaN too if it has gaps."""
+        return np.result_type(self.dtype, np.float32) if self.gaps else self.dtype
+
+    def index(self, window: Window) -> tuple[slice, ...]:
+        """Select the pixels of `window` in an array with these dims."""
+        spatial = dict(zip(IMAGE, window.slices, strict=True))
+        return tuple(spatial.get(dim, slice(None)) for dim in self.dims)
+
+    def shape_of(self, pixels: Shape) -> tuple[int, ...]:
+        """The shape of this array over a rectangle of `pixels`."""
+        return tuple((self.sizes | dict(zip(IMAGE, pixels, strict=True))).values())
+
+    def cropped(self, window: Window) -> "Field":
+        index = dict(zip(self.dims, self.index(window), strict=True))
+        coords = {
+            name: replace(coord, values=coord.values[index[coord.dim]])
+            for name, coord in self.coords.items()
+        }
+        return replace(self, shape=self.shape_of(window.shape), coords=coords)
+
+    def image(self, dtype: Any, **attrs: Any) -> "Field":
+        """A (y, x) field over the same pixels."""
+        coords = {name: coord for name, coord in self.coords.items() if coord.dim in IMAGE}
+        return Field(IMAGE, self.map_shape, np.dtype(dtype), coords, self.gaps, attrs=attrs)
+
+    def stack(self, names: list[str], dtype: Any, **attrs: Any) -> "Field":
+        """A (component, y, x) field over the same pixels."""
+        plane = self.image(dtype, **attrs)
+        coords = {**plane.coords, "component": Coordinate("component", np.array(names, dtype=str))}
+        return replace(plane, dims=STACK, shape=(len(names), *plane.shape), coords=coords)
+
+    def channel_coords(self) -> dict[str, Coordinate]:
+        """The `energy` coordinate of a cube's channels; empty without a calibration."""
+        if self.calibration is None:
+            return {}
+        energy = self.calibration.energy(np.arange(self.sizes["channel"]))
+        return {"energy": Coordinate("channel", energy, "keV")}

@@ -1,0 +1,66 @@
+"""What the engine asks of any input."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Field
+from xrfmap.grid import Shape, Window
+
+
+class Source(ABC):
+    """A map that can be read one window at a time, from many threads at once.
+
+    A source is pickled to the workers, so it holds absolute paths and a description, never
+    pixels or open files.
+
+    Attributes
+    ----------
+    field
+        The whole map. Its dtype is that of one detector as `read` delivers it.
+    chunks
+        The (y, x) extent of what the storage keeps together. Windows are whole multiples of it
+        where memory allows. (1, nx) suits rows that lie one after another.
+    identity
+        JSON values that change whenever the data might: paths, sizes, modification times,
+        datasets and the options that shape the map. A store is resumed only if they are equal.
+    warnings
+        What the user should know about this input.
+    """
+
+    field: Field
+    chunks: Shape
+    identity: dict[str, Any]
+    warnings: tuple[str, ...] = ()
+
+    def buffer_shape(self, window: Window) -> tuple[int, ...]:
+        """The shape that `read` fills: the detectors (at least one), then the field's dims."""
+        return (max(len(self.field.detectors), 1), *self.field.shape_of(window.shape))
+
+    @abstractmethod
+    def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
+        """Fill `out`, a C-contiguous array of `buffer_shape(window)` and the field's dtype.
+
+        Returns None if every pixel was measured, or else a boolean (y, x) array of those that
+        were; the others may hold anything. Raises RunError, naming the file and the pixels,
+        on data that cannot be read.
+        """
+
+    def scaler(self, name: str) -> "Source":
+        """An image source of one number a pixel, on this map's grid.
+
+        `name` is `i0`, `live_time`, `dead_time_factor`, `position_y`, `position_x`, a scaler
+        that the file names, or a dataset path. A value that each detector has for itself comes
+        with this source's `detectors`. Raises InputError, listing what there is.
+        """
+        raise InputError(f"this input has no per-pixel value named {name!r}")
+
+    def describe(self) -> dict[str, Any]:
+        """What was found and from where, as JSON values, for `xrfmap info`."""
+        return {
+            "axes": list(self.field.dims),
+            "shape": list(self.field.shape),
+            "dtype": self.field.dtype.name,
+        }

@@ -1,0 +1,1 @@
+"""CuPy kernels. They run on the stream that is current in the calling thread."""

@@ -1,0 +1,3 @@
+"""The steps that a workflow is made of. An op is registered by being imported here."""
+
+from xrfmap.ops.base import Op as Op

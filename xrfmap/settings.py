@@ -1,0 +1,169 @@
+"""Settings that people type: safe YAML, forgiving spelling, and errors that name the key."""
+
+import re
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
+
+import pydantic
+import yaml
+
+from xrfmap.errors import InputError, unknown
+
+MAX_FILE_BYTES = 4_000_000
+MAX_YAML_NODES = 200_000
+
+
+def fold(word: object) -> str:
+    """The spelling under which keys and choices are compared."""
+    return re.sub(r"[\s-]+", "_", str(word).strip().casefold())
+
+
+class Settings(pydantic.BaseModel):
+    """A frozen group of keys. Keys and fixed choices match in any letter case."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        arbitrary_types_allowed=True,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        defer_build=True,
+    )
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**self._respelled(keys))
+        except pydantic.ValidationError as error:
+            raise InputError(_explained(error)) from None
+
+    @classmethod
+    def from_mapping(cls, keys: object) -> Self:
+        """Build from whatever a YAML or JSON document holds in this place."""
+        if not isinstance(keys, Mapping):
+            raise InputError(f"expected keys with values, found {_brief(keys)}")
+        return cls(**{str(key): value for key, value in keys.items()})
+
+    @classmethod
+    def _respelled(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        respelled: dict[str, Any] = {}
+        for key, value in keys.items():
+            name = fold(key)
+            if name not in cls.model_fields:
+                raise InputError(unknown("key", key, cls.model_fields))
+            if name in respelled:
+                raise InputError(f"the key {name!r} is given twice")
+            annotation = cls.model_fields[name].annotation
+            if get_origin(annotation) is Literal and isinstance(value, str):
+                choices = {fold(choice): choice for choice in get_args(annotation)}
+                if fold(value) not in choices:
+                    raise InputError(unknown(name, value, map(str, choices.values())))
+                value = choices[fold(value)]
+            respelled[name] = value
+        return respelled
+
+    def relative_to(self, folder: Path) -> Self:
+        """These settings with every path made absolute, counted from `folder`."""
+        paths = {key: _located(value, folder) for key, value in self if isinstance(value, Path)}
+        return self.model_copy(update=paths)
+
+
+def _located(path: Path, folder: Path) -> Path:
+    located = folder / path.expanduser()
+    # A file written on Windows separates folders with backslashes.
+    if "\\" in str(path) and not located.exists():
+        located = folder / str(path).replace("\\", "/")
+    return located.absolute()
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _explained(error: pydantic.ValidationError) -> str:
+    # Each branch of a union reports its own failure; a message of ours says the most.
+    problems = error.errors()
+    problem = next((p for p in problems if p["type"] == "value_error"), problems[0])
+    keys = [p for p in problem["loc"] if isinstance(p, str) and not _is_type_label(p)]
+    where = ".".join(keys)
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
+        return f"the key {where!r} is required"
+    elif problem["type"] == "missing":
+        cause = f"too few values in {_brief(problem['input'])}"
+    else:
+        cause = f"{problem['msg'].replace('Input', 'it', 1)}, not {_brief(problem['input'])}"
+    return f"{where}: {cause}" if where else cause
+
+
+def _is_type_label(part: str) -> bool:
+    return "[" in part or part in ("int", "float", "str", "bool") or part.startswith("constrained")
+
+
+def read_small_file(path: Path, kind: str) -> bytes:
+    """The bytes of a file of settings; `kind` names it in errors."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is too large for a {kind}: the limit is {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps keys as typed (an element `No`, a step `01`) and refuses one given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 0620 as an octal number; someone who pads a channel means 620.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: (
+        int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+    ),
+)
+
+
+def _refuse_runaway_aliases(root: yaml.Node) -> None:
+    waiting = [root]
+    for _ in range(MAX_YAML_NODES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        if isinstance(node, yaml.MappingNode):
+            waiting.extend(part for pair in node.value for part in pair)
+        elif isinstance(node, yaml.SequenceNode):
+            waiting.extend(node.value)
+        if len(waiting) > MAX_YAML_NODES:
+            break
+    raise yaml.YAMLError(f"it expands to more than {MAX_YAML_NODES:,} values")
+
+
+def load_yaml(path: Path, kind: str) -> Any:
+    """Parse a YAML file into plain values. Nothing in it is ever executed."""
+    content = read_small_file(path, kind)
+    try:
+        loader = _Loader(content)
+        if (root := loader.get_single_node()) is None:
+            raise InputError(f"the {kind} {path} is empty")
+        _refuse_runaway_aliases(root)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: not a valid {kind}: {str(error).splitlines()[0]}") from None
