@@ -1,0 +1,72 @@
+"""xraylib's tables of lines and cross-sections, as arrays."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import xraylib
+
+from xrfmap.physics.groups import FAMILIES, SIEGBAHN, Group
+
+_OUTERMOST = {"K": "K", "L": "L3", "M": "M5"}
+# KO and KP stand for whole shells, for whose single lines xraylib has no rates.
+_IUPAC = re.compile(r"((K|L[123]|M[1-5])([L-Q]\d+|[OP]))_LINE")
+_SHELL_OF = {m[1]: m[2] for name in dir(xraylib) if (m := _IUPAC.fullmatch(name))}
+
+
+@dataclass(frozen=True)
+class Transition:
+    """One line: its IUPAC name, the shell it fills, its keV and its share of that shell's light."""
+
+    name: str
+    shell: str
+    energy: float
+    rate: float
+
+
+def _or_zero(lookup: Callable[..., float], *arguments: float) -> float:
+    # xraylib raises for a line that an element lacks and for a shell that is not excited.
+    try:
+        return lookup(*arguments)
+    except ValueError:
+        return 0.0
+
+
+@cache
+def transitions(group: Group) -> tuple[Transition, ...]:
+    """The lines of a group that xraylib has an energy and a rate for."""
+    pattern = FAMILIES.get(group.family) or f"{SIEGBAHN[group.family]}$"
+    found = []
+    for name, shell in _SHELL_OF.items():
+        if re.match(pattern, name):
+            line = getattr(xraylib, f"{name}_LINE")
+            rate = _or_zero(xraylib.RadRate, group.z, line)
+            if rate > 0 and (energy := _or_zero(xraylib.LineEnergy, group.z, line)) > 0:
+                found.append(Transition(name, shell, energy, rate))
+    return tuple(found)
+
+
+def edge(z: int, shell: str) -> float:
+    """The absorption edge of a shell in keV, or 0 if the element has no such shell."""
+    return _or_zero(xraylib.EdgeEnergy, z, getattr(xraylib, f"{shell}_SHELL"))
+
+
+def lowest_edge(group: Group) -> float:
+    """The least energy that excites a group."""
+    shells = {line.shell for line in transitions(group)}
+    outermost = _OUTERMOST[group.shell]
+    return edge(group.z, outermost if outermost in shells or not shells else max(shells))
+
+
+def fluorescence_yield(z: int, shell: str) -> float:
+    return _or_zero(xraylib.FluorYield, z, getattr(xraylib, f"{shell}_SHELL"))
+
+
+def cross_sections(z: int, shell: str, energies: np.ndarray) -> np.ndarray:
+    """cm²/g for all the lines of a shell, with the vacancies that cascade from deeper ones."""
+    index = getattr(xraylib, f"{shell}_SHELL")
+    return np.array(
+        [_or_zero(xraylib.CS_FluorShell_Kissel, z, index, energy) for energy in energies.tolist()]
+    )

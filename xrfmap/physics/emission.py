@@ -1,0 +1,140 @@
+"""The peaks that each column of a model is made of, before the detector blurs them."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from xrfmap.physics import absorption, atoms
+from xrfmap.physics.excitation import Beam
+from xrfmap.physics.groups import SIEGBAHN, Group, parts
+from xrfmap.physics.model import Adjustment, Model
+
+_SIEGBAHN_OF = {iupac: name for name, iupac in SIEGBAHN.items()}
+_NEGLIGIBLE = 1e-5  # of a column's counts
+_ABOVE_THE_EDGE = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Emission:
+    """One column's peaks.
+
+    Attributes
+    ----------
+    weights
+        For an element, the photons counted per incident photon and per g/cm² of it, were the
+        detector to see all directions.
+    shifts, widenings
+        keV added to each peak's centre and to its standard deviation.
+    labels
+        For plots; empty for a peak that has no name.
+    compton
+        Whether `energies` are those of the beam, still to be shifted by the scattering angle.
+    """
+
+    name: str
+    energies: np.ndarray
+    weights: np.ndarray
+    shifts: np.ndarray
+    widenings: np.ndarray
+    labels: np.ndarray
+    compton: bool = False
+
+    @classmethod
+    def plain(cls, name: str, energies: np.ndarray, weights: np.ndarray) -> "Emission":
+        """Peaks without adjustments, of which the strongest is labelled with `name`."""
+        none = np.zeros(len(energies))
+        labels = np.where(weights == weights.max(initial=0), name, "")
+        return cls(name, energies, weights, none, none, labels)
+
+    def where(self, keep: np.ndarray) -> "Emission":
+        arrays = (self.energies, self.weights, self.shifts, self.widenings, self.labels)
+        energies, weights, shifts, widenings, labels = (values[keep] for values in arrays)
+        return Emission(self.name, energies, weights, shifts, widenings, labels, self.compton)
+
+    def pruned(self) -> "Emission":
+        return self.where(self.weights > _NEGLIGIBLE * self.weights.sum())
+
+    @property
+    def main_energy(self) -> float:
+        return float(self.energies[self.weights.argmax()])
+
+
+def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
+    """The model's columns in order. One that the beam cannot excite has no peaks."""
+    found = [of_entry(name, model, beam, pyxrf) for name in model.lines]
+    for name, energy in model.peaks.items():
+        found.append(Emission.plain(name, np.array([energy]), np.ones(1)))
+    for ending, (energies, photons) in (beam.sharp if beam else {}).items():
+        elastic = Emission.plain(f"elastic{ending}", energies, photons * _seen(model, energies))
+        found.append(_with_escape(elastic, model, pyxrf))
+        # An anode's L lines lose too little energy for a Compton peak of their own.
+        if ending != "_L":
+            shifted = Emission.plain(f"compton{ending}", energies, elastic.weights)
+            found.append(replace(_with_escape(shifted, model, pyxrf), compton=True))
+    return found
+
+
+def of_entry(name: str, model: Model, beam: Beam | None, pyxrf: bool = False) -> Emission:
+    """The peaks of one entry of `lines`."""
+    groups = [_fluorescence(group, model, beam, pyxrf) for group in parts(name)]
+    if len(groups) > 1:
+        return replace(functools.reduce(functools.partial(_piled, name), groups), name=name)
+    return _with_escape(groups[0], model, pyxrf)
+
+
+def _seen(model: Model, energies: np.ndarray) -> np.ndarray:
+    """The fraction of the photons that leave the sample which the detector counts."""
+    passed = absorption.transmission(model.absorbers, energies)
+    return passed * absorption.efficiency(model.sensor, energies)
+
+
+def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) -> Emission:
+    lines = [line for line in atoms.transitions(group) if not pyxrf or line.name in _SIEGBAHN_OF]
+    if not lines:
+        return Emission.plain(str(group), np.zeros(0), np.zeros(0))
+    if beam is None:
+        deepest = max(atoms.edge(group.z, line.shell) for line in lines)
+        beam = Beam(np.array([_ABOVE_THE_EDGE * deepest]), np.ones(1), {})
+    energies = np.array([line.energy for line in lines])
+    by_shell = {
+        shell: atoms.cross_sections(group.z, shell, beam.energies) * beam.photons
+        for shell in {line.shell for line in lines}
+    }
+    made = np.array([line.rate * by_shell[line.shell] for line in lines])
+    made *= absorption.self_absorption(model.matrix, beam.energies, energies)
+    names = [_SIEGBAHN_OF.get(line.name) for line in lines]
+    unchanged = Adjustment()
+    changes = [model.adjust.get(f"{group.symbol}_{name}", unchanged) for name in names]
+    ratios, shifts, widenings = np.array([(c.ratio, c.shift, c.widen) for c in changes]).T
+    weights = made.sum(axis=1) * _seen(model, energies) * ratios
+    labels = np.array([f"{group.symbol} {name}" if name else "" for name in names])
+    emission = Emission(str(group), energies, weights, shifts, widenings, labels)
+    return emission.where(weights > 0) if pyxrf else emission.pruned()
+
+
+def _piled(name: str, first: Emission, second: Emission) -> Emission:
+    """Two photons that arrive together and are counted as one."""
+    energies = np.add.outer(first.energies, second.energies).ravel()
+    weights = np.outer(first.weights, second.weights).ravel()
+    return Emission.plain(name, energies, weights).pruned()
+
+
+def _with_escape(emission: Emission, model: Model, pyxrf: bool) -> Emission:
+    fixed = not isinstance(model.escape, bool)
+    # PyXRF's files hold a fixed fraction, which its fit of single pixels leaves out.
+    if not model.escape or (fixed and pyxrf) or not len(emission.energies):
+        return emission
+    lost = absorption.escapes(model.sensor, emission.energies)
+    physical = np.sum([fraction for _, fraction in lost], axis=0)
+    scale = model.escape / np.maximum(physical, 1e-300) if fixed else 1.0
+    copies = [(0.0, 1 - physical * scale)] + [(loss, part * scale) for loss, part in lost]
+    unnamed = np.full(len(emission.labels) * len(lost), "")
+    return Emission(
+        emission.name,
+        np.concatenate([emission.energies - loss for loss, _ in copies]),
+        np.concatenate([emission.weights * part for _, part in copies]),
+        np.tile(emission.shifts, len(copies)),
+        np.tile(emission.widenings, len(copies)),
+        np.concatenate([emission.labels, unnamed]),
+    ).pruned()

@@ -1,0 +1,213 @@
+"""The keys of model.yaml. Energies are in keV, lengths in cm and angles in degrees."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration
+from xrfmap.physics import units
+from xrfmap.physics.groups import SIEGBAHN, canonical, element_symbol, parse_group
+from xrfmap.settings import Settings
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Energy = Annotated[float, Field(gt=0, le=units.HIGHEST_KEV), BeforeValidator(units.kev)]
+Thickness = Annotated[float, Field(ge=0), BeforeValidator(units.cm)]
+Angle = Annotated[float, Field(gt=0, le=90)]
+Element = Annotated[str, AfterValidator(element_symbol)]
+Material = str | dict[str, NonNegative]
+
+
+class _Keys(Settings):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class EnergyScale(_Keys):
+    """Energy = offset + gain * channel + quadratic * channel**2."""
+
+    offset: float = 0.0
+    gain: Positive
+    quadratic: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_kev(cls, keys: Any) -> Any:
+        if isinstance(keys, Calibration):
+            return asdict(keys)
+        if not isinstance(keys, Mapping):
+            return keys
+        in_ev = units.exceeds(keys.get("gain"), 0.999)
+        return {key: units.kev(value, in_ev) for key, value in keys.items()}
+
+    def calibration(self) -> Calibration:
+        return Calibration(self.offset, self.gain, self.quadratic)
+
+
+class Resolution(_Keys):
+    """FWHM² = noise² + 2.355² * 0.00385 * fano * energy."""
+
+    noise: NonNegative = 0.12
+    fano: NonNegative = 0.114
+
+    @field_validator("noise", mode="before")
+    @classmethod
+    def _in_kev(cls, noise: Any) -> Any:
+        return units.kev(noise, in_ev=units.exceeds(noise, 5))
+
+
+class PeakShape(_Keys):
+    """What lies below a Gaussian peak: tails relative to its area, a step to its height."""
+
+    tail: NonNegative = 0.0
+    tail_slope: Positive = 0.15
+    long_tail: NonNegative = 0.0
+    long_tail_slope: Positive = 2.0
+    step: NonNegative = 0.0
+
+
+class Compton(_Keys):
+    """The Compton peak. The slopes of its tails count in standard deviations of the detector."""
+
+    angle: Annotated[float, Field(ge=0, le=180)] = 90.0
+    broadening: Positive = 2.0
+    step: NonNegative = 0.0
+    tail: NonNegative = 0.2
+    tail_slope: Positive = 4.0
+    high_tail: NonNegative = 0.0
+    high_tail_slope: Positive = 2.0
+
+
+class Layer(_Keys):
+    """A sheet of a formula, a named material or mass fractions; density in g/cm³."""
+
+    material: Material
+    thickness: Thickness
+    density: Positive | None = None
+
+
+class Matrix(_Keys):
+    """The sample, which absorbs the beam and its own lines. Without a thickness it is thick."""
+
+    material: Material
+    thickness: Thickness | None = None
+    density: Positive | None = None
+    incidence: Angle = 45.0
+    takeoff: Angle = 45.0
+
+
+class Sensor(_Keys):
+    """The detector's crystal. Without a thickness it stops every photon."""
+
+    material: Literal["Si", "Ge"] = "Si"
+    thickness: Annotated[Thickness, Field(gt=0)] | None = None
+
+
+class Tube(_Keys):
+    """An X-ray tube: voltage in kV, and the thickness of its beryllium window."""
+
+    anode: Element
+    voltage: Energy
+    window: Thickness = 0.0125
+    incidence: Angle = 90.0
+    takeoff: Angle = 45.0
+
+
+class Adjustment(_Keys):
+    """A factor on one line's intensity, and keV added to its centre and standard deviation."""
+
+    ratio: NonNegative = 1.0
+    shift: float = 0.0
+    widen: float = 0.0
+
+
+class DetectorModel(_Keys):
+    """What one of several detectors has of its own."""
+
+    calibration: EnergyScale | None = None
+    resolution: Resolution | None = None
+
+
+class Model(_Keys):
+    """What a spectrum is made of, and how the detector shows it. docs/models.md has the keys."""
+
+    calibration: EnergyScale | None = None
+    resolution: Resolution = Field(default_factory=Resolution)
+    detectors: dict[str, DetectorModel] = Field(default_factory=dict)
+    incident_energy: Energy | None = None
+    tube: Tube | None = None
+    beam: tuple[tuple[Energy, Positive], ...] = ()
+    range: tuple[float, float] | None = None
+    channels: tuple[Annotated[int, Field(ge=0)], int] | None = None
+    lines: tuple[str, ...]
+    peaks: dict[str, Energy] = Field(default_factory=dict)
+    shape: PeakShape = Field(default_factory=PeakShape)
+    escape: bool | Annotated[float, Field(ge=0, lt=1)] = False
+    scatter: bool | tuple[Energy, ...] = True
+    compton: Compton = Field(default_factory=Compton)
+    sensor: Sensor = Field(default_factory=Sensor)
+    absorbers: tuple[Layer, ...] = ()
+    beam_filters: tuple[Layer, ...] = ()
+    matrix: Matrix | None = None
+    adjust: dict[str, Adjustment] = Field(default_factory=dict)
+    background_width: Positive = 0.5
+
+    @field_validator("lines", mode="before")
+    @classmethod
+    def _split(cls, lines: Any) -> Any:
+        if isinstance(lines, str):
+            return [name for name in re.split(r"[,;]", lines) if name.strip()]
+        return () if lines is None else lines
+
+    @field_validator("lines")
+    @classmethod
+    def _spelled(cls, lines: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(canonical(name) for name in lines))
+
+    @field_validator("adjust")
+    @classmethod
+    def _single_lines(cls, adjust: dict[str, Adjustment]) -> dict[str, Adjustment]:
+        for name in adjust:
+            if parse_group(name).family not in SIEGBAHN:
+                raise InputError(f"{name!r} is not a single line, such as Fe_Kb1")
+        return {str(parse_group(name)): change for name, change in adjust.items()}
+
+    @field_validator("range", mode="before")
+    @classmethod
+    def _in_kev(cls, ends: Any) -> Any:
+        if not isinstance(ends, list | tuple):
+            return ends
+        in_ev = any(units.exceeds(end, units.HIGHEST_KEV) for end in ends)
+        return [units.kev(end, in_ev) for end in ends]
+
+    @field_validator("range", "channels")
+    @classmethod
+    def _ascending(cls, ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends is not None and ends[0] >= ends[1]:
+            raise InputError(f"it must run from low to high, not from {ends[0]:g} to {ends[1]:g}")
+        return ends
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for alternatives in (("range", "channels"), ("incident_energy", "tube", "beam")):
+            given = [key for key in alternatives if getattr(self, key)]
+            if len(given) > 1:
+                raise InputError(f"give {given[0]!r} or {given[1]!r}, not both")
+        for name in self.peaks:
+            if name in self.lines or name.startswith(("elastic", "compton")):
+                raise InputError(f"peaks: the name {name!r} is taken by another column")
+        return self
+
+    def changed(self, **keys: Any) -> "Model":
+        """This model with other values for some keys, checked like a new one."""
+        return Model(**(dict(self) | keys))

@@ -1,0 +1,71 @@
+"""Model files: xrfmap's model.yaml, and those of other programs, told apart by their content."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from xrfmap.errors import InputError
+from xrfmap.physics.formats import pyxrf
+from xrfmap.physics.model import Model
+from xrfmap.settings import load_yaml, read_small_file
+
+_FORMATS = (pyxrf,)
+_HEADER = "# An xrfmap model. Energies are in keV, lengths in cm and angles in degrees.\n"
+
+
+def read_text(path: Path, kind: str) -> str:
+    """A small text file, whatever its line endings, with or without a byte order mark."""
+    content = read_small_file(path, kind)
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments and names hold anything but ASCII, so other encodings lose nothing.
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return "\n".join(text.splitlines())
+
+
+def load_model(path: str | os.PathLike[str]) -> tuple[Model, tuple[str, ...]]:
+    """Read a model, and the warnings that its user should see."""
+    path = Path(path)
+    text = read_text(path, "model")
+    reader = next((reader for reader in _FORMATS if reader.recognises(text)), None)
+    keys = load_yaml(path, "model") if reader is None else None
+    try:
+        if reader is None:
+            return Model.from_mapping(keys), ()
+        keys, ignored = reader.translate(text)
+        model = Model.from_mapping(keys)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not ignored:
+        return model, ()
+    return model, (f"{path.name}: ignored these {reader.PROGRAM} settings: {'; '.join(ignored)}",)
+
+
+def model_keys(model: Model) -> dict[str, Any]:
+    """The model as plain values, without the optional keys that have their default."""
+    full = model.model_dump(mode="json", exclude_none=True)
+    changed = model.model_dump(mode="json", exclude_defaults=True)
+    spelled_out = ("calibration", "resolution", "lines")
+    return {
+        key: full[key] if key in (*spelled_out, "detectors") else changed[key]
+        for key in full
+        if key in spelled_out or changed.get(key, {}) != {}
+    }
+
+
+def save_model(model: Model, path: str | os.PathLike[str], comment: str = "") -> None:
+    """Write a model.yaml, with `comment` at its top."""
+    path = Path(path)
+    notes = "".join(f"# {line}\n" for line in comment.splitlines())
+    notes = "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in notes)
+    body = yaml.safe_dump(model_keys(model), sort_keys=False, default_flow_style=None, width=96)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(_HEADER + notes + body, encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        if draft.exists():
+            draft.unlink()
+        raise InputError(f"cannot write the model {path}: {error.strerror}") from None
