@@ -1,0 +1,24 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+from xrfmap import kernels
+
+FOLDER = Path(kernels.__file__).parent
+TOPICS = sorted({path.stem for path in FOLDER.glob("[cg]pu/[a-z]*.py")} - {"cuda"})
+
+
+def public_functions(device, topic):
+    # Parsed, not imported: the GPU modules need CuPy.
+    module = ast.parse((FOLDER / device / f"{topic}.py").read_text(encoding="utf-8"))
+    return {
+        node.name: [argument.arg for argument in node.args.args]
+        for node in module.body
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
+    }
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+def test_twins_have_the_same_functions_and_parameters(topic):
+    assert public_functions("cpu", topic) == public_functions("gpu", topic) != {}
