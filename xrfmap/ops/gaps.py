@@ -1,0 +1,42 @@
+"""How image steps read and write the pixels that hold no value."""
+
+from typing import Any
+
+import numpy as np
+
+from xrfmap.fields import CUBE, Field
+from xrfmap.kernels.device import Array, Device
+from xrfmap.ops.base import Block
+
+
+def core_valid(block: Block) -> Array | None:
+    """`block.valid` without the halo."""
+    return None if block.valid is None else block.valid[block.core.within(block.window).slices]
+
+
+def per_pixel(image: Array, field: Field) -> Array:
+    """A (y, x) array, shaped to broadcast against an array with the dims of `field`."""
+    return image[..., None] if field.dims == CUBE else image
+
+
+def blanked(device: Device, values: Array, valid: Array | None, field: Field) -> Array:
+    """`values` in the dtype of `field`, NaN where `valid` is False. `values` is not written."""
+    if valid is None:
+        return values.astype(field.dtype, copy=False)
+    values = device.xp.where(per_pixel(valid, field), values, field.dtype.type(np.nan))
+    return values.astype(field.dtype, copy=False)
+
+
+def present(device: Device, planes: Array, valid: Array | None) -> Array | None:
+    """Which values of an image or a stack are valid and not NaN; None if all must be."""
+    if planes.dtype.kind == "f":
+        numbers = planes == planes
+        return numbers if valid is None else numbers & valid
+    if valid is None:
+        return None
+    return device.xp.ascontiguousarray(device.xp.broadcast_to(valid, planes.shape))
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """The narrowest float that holds the values of `dtype`, as far as any does."""
+    return np.result_type(dtype, np.float32)

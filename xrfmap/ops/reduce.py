@@ -1,0 +1,165 @@
+"""One statistic over the channels of each pixel, over all pixels, or over everything."""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.fields import CUBE, IMAGE, STACK, Field
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.tallies import TALLIES, Lines, sum_dtype
+
+_PLACES = ("argmin", "argmax")
+
+
+class Reduce(Op):
+    """A statistic of the values that were measured and are not masked or NaN.
+
+    Parameters
+    ----------
+    stat
+        `absmax` is the value of largest magnitude, with its sign. `std`, `argmin` and `argmax`
+        are numpy's. Integer sums are exact.
+    over
+        `channel` gives a map (on a stack, over its components), `pixels` one value for each
+        channel or component, and `all` one number.
+    """
+
+    op = "reduce"
+    positional = ("stat", "over")
+
+    stat: Literal["sum", "mean", "std", "min", "max", "argmin", "argmax", "absmax"]
+    over: Literal["channel", "pixels", "all"]
+
+    def bind(self, upstream: Upstream) -> Stage:
+        if self.over != "channel":
+            return _OverPixels(upstream.field, self.stat, to_scalar=self.over == "all")
+        if upstream.field.dims == IMAGE:
+            raise InputError("an image has no channels to reduce over; use over: pixels")
+        return _OverChannel(upstream.field, self.stat)
+
+
+def _result_dtype(stat: str, dtype: np.dtype) -> np.dtype:
+    if stat == "sum":
+        return sum_dtype(dtype)
+    if stat in ("mean", "std"):
+        return np.dtype(np.float64)
+    return np.dtype(np.int64) if stat in _PLACES else dtype
+
+
+def _spectra(block: Block, axis: int) -> Lines:
+    keep = None if block.valid is None else block.valid.reshape(-1)
+    return Lines(block.device, block.data.reshape(block.window.pixels, -1), axis, keep)
+
+
+def _planes(block: Block, row_length: int, axis: int) -> Lines:
+    keep = present(block.device, block.data, block.valid)
+    keep = None if keep is None else keep.reshape(-1, row_length)
+    return Lines(block.device, block.data.reshape(-1, row_length), axis, keep)
+
+
+class _OverChannel(Stage):
+    bytes_per_pixel = 48
+
+    def __init__(self, field: Field, stat: str) -> None:
+        self.field, self.stat = field, stat
+        dtype = _result_dtype(stat, field.dtype)
+        if field.gaps or field.dtype.kind == "f":
+            dtype = np.result_type(dtype, np.float32)
+        self.outputs = {"data": field.image(dtype)}
+        if field.dims == STACK:
+            self.bytes_per_pixel += 2 * field.depth
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        tally, output, shape = TALLIES[self.stat], self.outputs["data"], block.core.shape
+        is_cube = self.field.dims == CUBE
+        lines = _spectra(block, 1) if is_cube else _planes(block, block.core.pixels, 0)
+        parts = tally.measure(lines) | {"count": lines.counts()}
+        values = tally.value(parts, output.dtype, block.device.xp).reshape(shape)
+        valid = block.valid if is_cube or lines.keep is None else parts["count"].reshape(shape) > 0
+        return {"data": blanked(block.device, values, valid, output)}
+
+
+class _OverPixels(Stage):
+    """Partial results hold one entry for each channel or plane, with indices of pixels."""
+
+    def __init__(self, field: Field, stat: str, to_scalar: bool) -> None:
+        self.field, self.stat = field, stat
+        self.bytes_per_pixel = 1 if field.dims == CUBE else 2 * field.depth
+        dims = () if to_scalar else tuple(dim for dim in field.dims if dim not in IMAGE)
+        coords = {name: coord for name, coord in field.coords.items() if coord.dim in dims}
+        data = Field(dims, (field.depth,) * len(dims), _result_dtype(stat, field.dtype), coords)
+        if "channel" in dims:
+            data = replace(
+                data,
+                coords=coords | field.channel_coords(),
+                calibration=field.calibration,
+                incident_energy=field.incident_energy,
+            )
+        self.reduced = {dim: size for dim, size in field.sizes.items() if dim not in dims}
+        self.outputs = {"data": data}
+        if stat in _PLACES:
+            self.outputs |= {f"{dim}_index": data for dim in self.reduced}
+            self.outputs |= {"extreme": replace(data, dtype=field.dtype)}
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        tally, core = TALLIES[self.stat], block.core
+        height, width = core.shape
+        is_cube = self.field.dims == CUBE
+        lines = _spectra(block, 0) if is_cube else _planes(block, width, 1)
+        measured = tally.measure(lines) | {"count": lines.counts()}
+        on_host = np.broadcast_arrays(*map(block.device.to_host, measured.values()))
+        # A cube is measured in one piece, and a plane in one piece a row.
+        parts = {
+            name: part.reshape(self.field.depth, -1).T
+            for name, part in zip(measured, on_host, strict=True)
+        }
+        if "index" in parts:
+            index = parts["index"]
+            y, x = np.divmod(index, width) if is_cube else (np.arange(height)[:, None], index)
+            parts["index"] = (core.y0 + y) * self.field.map_shape[1] + core.x0 + x
+        return self._folded(parts)
+
+    def merge(self, first: Arrays, second: Arrays) -> Arrays:
+        return self._folded({name: np.stack([first[name], second[name]]) for name in first})
+
+    def finish(self, merged: Arrays) -> Summary:
+        output = self.outputs["data"]
+        parts = merged if output.dims else self._across_depth(merged)
+        empty = np.asarray(parts["count"] == 0)
+        value = TALLIES[self.stat].value(parts, output.dtype, np)
+        nothing = 0 if self.stat == "sum" else -1 if self.stat in _PLACES else _blank(output.dtype)
+        arrays = {"data": np.where(empty, nothing, value).astype(output.dtype)}
+        if self.stat in _PLACES:
+            places = np.unravel_index(np.where(empty, 0, value), tuple(self.reduced.values()))
+            for dim, place in zip(self.reduced, places, strict=True):
+                arrays[f"{dim}_index"] = np.where(empty, -1, place)
+            arrays["extreme"] = np.where(empty, _blank(self.field.dtype), parts["value"])
+        warning = (
+            f"{empty.sum()} of {empty.size} results had no valid pixel to take the {self.stat} of,"
+            f" and are given as {nothing}"
+        )
+        pixels = {"pixels": int(merged["count"].max())}
+        return Summary(arrays, pixels, (warning,) if empty.any() else ())
+
+    def _across_depth(self, parts: Arrays) -> Arrays:
+        if "index" in parts:
+            depth, pixel = np.arange(self.field.depth), parts["index"]
+            ny, nx = self.field.map_shape
+            flat = (
+                pixel * len(depth) + depth if self.field.dims == CUBE else depth * ny * nx + pixel
+            )
+            parts = parts | {"index": flat}
+        return self._folded(parts)
+
+    def _folded(self, parts: Arrays) -> Arrays:
+        # Infinite values give NaN here as they do in numpy, which needs no warning of its own.
+        with np.errstate(invalid="ignore", over="ignore"):
+            return TALLIES[self.stat].fold(parts)
+
+
+def _blank(dtype: np.dtype) -> float:
+    return np.nan if dtype.kind == "f" else 0
