@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from xrfmap.errors import InputError
-from xrfmap.physics.formats import pyxrf
+from xrfmap.physics.formats import maps, pymca, pyxrf
 from xrfmap.physics.model import Model
 from xrfmap.settings import load_yaml, read_small_file
 
-_FORMATS = (pyxrf,)
+_FORMATS = (pyxrf, pymca, maps)
 _HEADER = "# An xrfmap model. Energies are in keV, lengths in cm and angles in degrees.\n"
 
 
