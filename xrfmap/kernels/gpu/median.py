@@ -1,0 +1,63 @@
+"""Median filter: selection networks in registers, and bisection where those do not fit."""
+
+import functools
+from typing import get_args
+
+import cupy
+import numpy as np
+
+from xrfmap.grid import Shape, Window, ceil_div
+from xrfmap.kernels.device import Array
+from xrfmap.kernels.edges import Mode
+from xrfmap.kernels.gpu import cuda
+from xrfmap.kernels.selection import median_network
+
+_THREADS_Y, _THREADS_X = 4, 32
+# A thread has 255 registers of 4 bytes. Beyond them a network spills and is slow to compile.
+_LARGEST_NETWORK_BYTES = 15 * 15 * 4
+
+
+def median(planes: Array, size: Shape, core: Window, mode: Mode, cval: float) -> Array:
+    key = np.dtype(np.uint64 if planes.itemsize == 8 else np.uint32)
+    macros = {"T": planes.dtype, "KEY": key, "HEIGHT": size[0], "WIDTH": size[1]}
+    tile = (1, 1)
+    if size[0] * size[1] * key.itemsize <= _LARGEST_NETWORK_BYTES:
+        tile = _tile(size)
+        macros["NETWORK"] = _network_code(size, tile)
+    kernel = cuda.kernel("median", "median", TILE_Y=tile[0], TILE_X=tile[1], **macros)
+
+    out = cupy.empty((len(planes), *core.shape), planes.dtype)
+    down = ceil_div(core.shape[0], _THREADS_Y * tile[0])
+    across = ceil_div(core.shape[1], _THREADS_X * tile[1])
+    layout = (*planes.shape[1:], core.y0, core.x0, *core.shape, get_args(Mode).index(mode))
+    kernel(
+        (len(planes) * down * across,),
+        (_THREADS_X, _THREADS_Y),
+        (cupy.ascontiguousarray(planes), *map(np.int32, layout), planes.dtype.type(cval), out),
+    )
+    return out
+
+
+def _tile(size: Shape) -> Shape:
+    return (1 if size[0] == 1 else 2 if size[0] <= 5 else 4, min(size[1], 2))
+
+
+@functools.lru_cache(maxsize=16)
+def _network_code(size: Shape, tile: Shape) -> str:
+    """The network in the macros of median.cu. A pixel is loaded just before it is first used."""
+    network = median_network(size, tile)
+    unloaded = set(range(network.footprint[0] * network.footprint[1]))
+    code = []
+
+    def used(value: int) -> int:
+        if value in unloaded:
+            unloaded.remove(value)
+            code.append("IN({},{},{})".format(value, *divmod(value, network.footprint[1])))
+        return value
+
+    for a, b, low, high in network.exchanges:
+        pair = f"{used(a)},{used(b)}"
+        code += [f"{op}({to},{pair})" for op, to in (("MIN", low), ("MAX", high)) if to is not None]
+    for pixel, value in enumerate(network.medians):
+        code.append(f"OUT({pixel},{used(value)})")
+    return "".join(code)

@@ -1,0 +1,38 @@
+"""Images, stacks and cubes seen alike, as planes of (y, x), and sizes given in pixels."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from xrfmap.fields import CUBE, IMAGE, Field
+from xrfmap.grid import Shape
+from xrfmap.kernels.device import Array
+
+
+def as_planes(data: Array, field: Field) -> Array:
+    """A (plane, y, x) view of an array with the dims of `field`."""
+    if field.dims == CUBE:
+        return data.transpose(2, 0, 1)
+    return data[None] if field.dims == IMAGE else data
+
+
+def from_planes(planes: Array, field: Field) -> Array:
+    """A view of (plane, y, x) with the dims of `field`."""
+    if field.dims == CUBE:
+        return planes.transpose(1, 2, 0)
+    return planes[0] if field.dims == IMAGE else planes
+
+
+def for_both_axes(value: Any) -> Any:
+    """Let one number stand for [y, x]."""
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+def _odd(size: Shape) -> Shape:
+    for side in size:
+        if side < 1 or side % 2 == 0:
+            raise ValueError(f"a window must be odd and positive, to have a centre, not {side}")
+    return size
+
+
+OddSize = Annotated[Shape, BeforeValidator(for_both_axes), AfterValidator(_odd)]
