@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 
@@ -32,3 +33,57 @@ def real_data():
     if not folder:
         pytest.skip("XRFMAP_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def client(device):
+    """A real local cluster for `device`, shared by all tests."""
+    from xrfmap.engine.cluster import connected
+
+    with connected(device=device.name, workers=2 if device is CPU else 1) as (client, _):
+        yield client
+
+
+@pytest.fixture(scope="session")
+def cpu_client():
+    from xrfmap.engine.cluster import connected
+
+    with connected(device="cpu", workers=2) as (client, _):
+        yield client
+
+
+def runner(client, device, folder):
+    import xrfmap
+
+    stores = (folder / f"result{number}.zarr" for number in itertools.count())
+
+    def run(source, steps, output=None, **keywords):
+        keywords = {"client": client, "device": device.name, "progress": False} | keywords
+        return xrfmap.run(source, steps, output or next(stores), **keywords)
+
+    return run
+
+
+@pytest.fixture
+def run(client, device, tmp_path):
+    """xrfmap.run on each device, into a new store unless one is named."""
+    return runner(client, device, tmp_path)
+
+
+@pytest.fixture
+def run_cpu(cpu_client, tmp_path):
+    """The same, for what does not depend on the device."""
+    return runner(cpu_client, CPU, tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Call the command line in this process: its exit status, standard output and error."""
+    from xrfmap.cli import main
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return (exit.value.code, *capsys.readouterr())
+
+    return call

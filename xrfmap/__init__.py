@@ -1,0 +1,45 @@
+"""Process large X-ray fluorescence maps on GPUs or CPUs, with Dask, into zarr."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from xrfmap.errors import InputError, RunError, XrfmapError, XrfmapWarning
+from xrfmap.version import __version__
+
+if TYPE_CHECKING:
+    from xrfmap import ops
+    from xrfmap.api.result import Result, open
+    from xrfmap.api.running import lazy, run
+
+# Loaded on first use, so that `xrfmap --help` and the workers import only what they need.
+_HOMES = {
+    "Result": "xrfmap.api.result",
+    "lazy": "xrfmap.api.running",
+    "open": "xrfmap.api.result",
+    "run": "xrfmap.api.running",
+}
+
+__all__ = [
+    "InputError",
+    "Result",
+    "RunError",
+    "XrfmapError",
+    "XrfmapWarning",
+    "__version__",
+    "lazy",
+    "open",
+    "ops",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'xrfmap' has no attribute {name!r}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    return importlib.import_module(f"xrfmap.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

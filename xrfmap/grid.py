@@ -1,7 +1,12 @@
 """Rectangles of pixels, and the grids that cut a map into them."""
 
+import operator
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from xrfmap.errors import InputError
 
 Shape = tuple[int, int]
 
@@ -87,3 +92,17 @@ class Grid:
 
     def __iter__(self) -> Iterator[Window]:
         return (self[index] for index in range(len(self)))
+
+
+def parse_shape(shape: object, name: str) -> Shape:
+    """Accept (ny, nx), or the text NYxNX."""
+    sides: Any = (
+        re.split(r"\s*[x×,]\s*", shape.strip().lower()) if isinstance(shape, str) else shape
+    )
+    try:
+        ny, nx = (int(side) if isinstance(side, str) else operator.index(side) for side in sides)
+    except (TypeError, ValueError):
+        ny = nx = 0
+    if min(ny, nx) < 1:
+        raise InputError(f"{name} must be two whole numbers above 0, as in 64x128, not {shape!r}")
+    return (ny, nx)

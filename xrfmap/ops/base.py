@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Protocol
 
@@ -77,6 +78,9 @@ class Upstream(Protocol):
 
     def scaler_values(self, name: str) -> np.ndarray:
         """Read that value for the whole map, as `Block.scalers` would hold it."""
+
+    def result(self, store: Path, step: str) -> Any:
+        """A step of another, finished job, as a lazy xarray.Dataset."""
 
 
 class Survey(Protocol):

@@ -1,0 +1,1 @@
+"""The functions behind `import xrfmap` and the commands."""

@@ -1,0 +1,141 @@
+"""Running a workflow: into a store, or as lazy arrays."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import distributed
+
+from xrfmap.api.progress_bar import ProgressBar, announce
+from xrfmap.api.result import Result
+from xrfmap.engine.capacity import check_choice, cluster_capacity, local_capacity
+from xrfmap.engine.cluster import connected
+from xrfmap.engine.driver import drive
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.workflow import Workflow, as_workflow
+from xrfmap.errors import InputError, XrfmapWarning
+from xrfmap.grid import Shape, parse_shape
+from xrfmap.io.store_claim import check_output
+
+if TYPE_CHECKING:
+    import xarray
+
+Steps = Mapping[str, Any] | str | os.PathLike | Workflow
+
+
+def run(
+    source: Any,
+    steps: Steps,
+    output: str | os.PathLike,
+    *,
+    device: str = "auto",
+    block: Shape | str | None = None,
+    workers: int | None = None,
+    client: distributed.Client | None = None,
+    scheduler: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **input: Any,
+) -> Result:
+    """Run a workflow on one map, and write its result to a zarr store.
+
+    If `output` holds an unfinished run of the same job, only the missing blocks are done.
+
+    Parameters
+    ----------
+    source
+        A file, ``"file.h5::/dataset"``, or a numpy, dask or xarray array.
+    steps
+        Names with their ops (from `xrfmap.ops`, or as dictionaries), or a workflow file.
+    output
+        The store. The workers must see it, and an input file, at the same path as the caller.
+    device
+        "gpu", "cpu", or "auto" for the GPU where there is one.
+    block
+        Pixels of one task, as (ny, nx). By default it follows the file and the workers.
+    workers
+        GPUs or CPU threads of the local cluster; by default all.
+    client, scheduler
+        A Dask client, or a scheduler's address, to use in place of a local cluster.
+    overwrite
+        Replace an xrfmap store at `output`. Nothing else is ever replaced.
+    progress
+        Show the device, the dashboard's address and a progress bar on standard error.
+    **input
+        Keys of the workflow's `input` section, such as `dataset`, `region` and `mask`.
+
+    Raises
+    ------
+    InputError
+        The job was refused, and nothing was written.
+    RunError
+        The job failed. The blocks that were done are kept for the next run.
+    """
+    check_choice(device)
+    if client is not None and scheduler is not None:
+        raise InputError("pass client or scheduler, not both")
+    block = parse_shape(block, "block") if block is not None else None
+    plan = make_plan(source, as_workflow(steps).with_input(**input))
+    path = output_path(output)
+    plan.check_apart_from_inputs(path)
+    done = check_output(path, plan.record, overwrite)
+    _warn(plan.warnings)
+    if done:
+        if device == "gpu" and client is None and scheduler is None:
+            local_capacity(device)
+        if progress:
+            print(f"{output} already holds this job's result", file=sys.stderr)
+    else:
+        with (
+            connected(client or scheduler, device, workers) as (client, capacity),
+            contextlib.closing(ProgressBar(path.name, progress)) as bar,
+        ):
+            if progress:
+                announce(client, capacity)
+            drive(plan, path, client, capacity, block=block, overwrite=overwrite, on_progress=bar)
+    result = Result(path)
+    _warn(note for note in result.attrs["warnings"] if note not in plan.warnings)
+    return result
+
+
+def lazy(
+    source: Any,
+    steps: Steps,
+    *,
+    device: str = "auto",
+    block: Shape | str | None = None,
+    **input: Any,
+) -> dict[str, "xarray.DataArray"]:
+    """Each step's `data` as a dask-backed array. Nothing is written.
+
+    The arrays are computed by the current Dask client, or else by Dask's threads. Steps that are
+    computed together, as in ``dask.compute(arrays)``, share one read. The parameters are those
+    of `run`.
+    """
+    from xrfmap.engine.graph import lazy_arrays
+
+    block = parse_shape(block, "block") if block is not None else None
+    plan = make_plan(source, as_workflow(steps).with_input(**input))
+    _warn(plan.warnings)
+    try:
+        client = distributed.default_client()
+    except ValueError:
+        return lazy_arrays(plan, local_capacity(device), block)
+    return lazy_arrays(plan, cluster_capacity(client, device), block)
+
+
+def output_path(output: str | os.PathLike) -> Path:
+    if "://" in os.fspath(output):
+        raise InputError(f"cannot write {output}: the output must be on a mounted file system")
+    if not os.fspath(output):
+        raise InputError("the output's name is empty")
+    return Path(output).expanduser().absolute()
+
+
+def _warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        warnings.warn(note, XrfmapWarning, stacklevel=3)

@@ -1,0 +1,114 @@
+"""Writing a simulated map as a NeXus file."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import dask.system
+import deflate
+import h5py
+import numpy as np
+import threadpoolctl
+
+from xrfmap.errors import InputError
+from xrfmap.grid import Grid, Shape, Window
+from xrfmap.physics.phantom import Phantom
+from xrfmap.physics.reading import save_model
+
+_CHUNK_PIXELS = 64
+_BATCH_PIXELS = 1024
+_PIXEL_MICROMETRES = 2.0
+_GZIP_LEVEL = 4
+_MOST_CHANNELS = 65_536
+_MOST_COUNTS = 1e9
+
+
+def model_path(scan: Path) -> Path:
+    """Where the model of a simulated scan is kept."""
+    return scan.with_suffix(".model.yaml")
+
+
+def simulate(
+    path: Path,
+    shape: Shape,
+    channels: int,
+    counts: float,
+    *,
+    gzip: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> None:
+    """Write Poisson counts of a simulated rock section to `path`, and its model beside it."""
+    if channels > _MOST_CHANNELS or counts > _MOST_COUNTS:
+        raise InputError(f"the limits are {_MOST_CHANNELS:,} channels and {_MOST_COUNTS:g} counts")
+    phantom = Phantom(shape, channels, counts, seed)
+    for existing in (path, model_path(path)):
+        if existing.exists() and not overwrite:
+            raise InputError(f"{existing} exists; replace it with --overwrite")
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with h5py.File(partial, "w") as file:
+            _write_entry(file, phantom, gzip)
+        partial.replace(path)
+        save_model(phantom.model, model_path(path))
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _write_entry(file: h5py.File, phantom: Phantom, gzip: bool) -> None:
+    channels = phantom.spectra.shape[1]
+    file.attrs["default"] = "entry"
+    entry = file.create_group("entry")
+    entry.attrs.update(NX_class="NXentry", default="data")
+    entry["title"] = "Simulated thin section of rock"
+    entry.create_group("instrument").attrs["NX_class"] = "NXinstrument"
+    monochromator = entry.create_group("instrument/monochromator")
+    monochromator.attrs["NX_class"] = "NXmonochromator"
+    monochromator.create_dataset("energy", data=phantom.model.incident_energy).attrs["units"] = (
+        "keV"
+    )
+    group = entry.create_group("data")
+    group.attrs.update(NX_class="NXdata", signal="data", axes=["y", "x", "energy"])
+    for dim, size in zip("yx", phantom.shape, strict=True):
+        group.create_dataset(dim, data=np.arange(size) * _PIXEL_MICROMETRES).attrs["units"] = "um"
+    calibration = phantom.model.calibration
+    assert calibration is not None
+    energy = calibration.offset + calibration.gain * np.arange(channels)
+    group.create_dataset("energy", data=energy).attrs["units"] = "keV"
+    chunk = (1, min(_CHUNK_PIXELS, phantom.shape[1]), channels)
+    storage = {"chunks": chunk, "compression": "gzip"} if gzip else {}
+    spectra = group.create_dataset("data", (*phantom.shape, channels), np.uint32, **storage)
+    for window, values in _batches(phantom, chunk[1] if gzip else None):
+        if isinstance(values, np.ndarray):
+            spectra[window.slices] = values
+        else:
+            for index, packed in enumerate(values):
+                corner = (window.y0, window.x0 + index * chunk[1], 0)
+                spectra.id.write_direct_chunk(corner, packed)
+
+
+def _batches(
+    phantom: Phantom, chunk_pixels: int | None
+) -> Iterator[tuple[Window, np.ndarray | list[bytes]]]:
+    """Counts for stretches of rows, drawn and compressed by all cores since h5py would use one."""
+
+    def draw(window: Window) -> tuple[Window, np.ndarray | list[bytes]]:
+        random = np.random.default_rng([phantom.seed, window.y0, window.x0])
+        counts = random.poisson(phantom.abundance(window) @ phantom.spectra).astype(np.uint32)
+        if chunk_pixels is None:
+            return window, counts
+        row = np.pad(counts[0], [(0, -counts.shape[1] % chunk_pixels), (0, 0)])
+        chunks = np.split(row, len(row) // chunk_pixels)
+        return window, [bytes(deflate.zlib_compress(c.tobytes(), _GZIP_LEVEL)) for c in chunks]
+
+    windows = iter(Grid(Window.covering(phantom.shape), (1, _BATCH_PIXELS)))
+    threads = min(dask.system.CPU_COUNT, 16)
+    with threadpoolctl.threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+        while batch := list(islice(windows, 2 * threads)):
+            yield from pool.map(draw, batch)

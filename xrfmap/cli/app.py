@@ -1,0 +1,45 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from xrfmap.cli.demo import demo
+from xrfmap.cli.info import info
+from xrfmap.cli.plan import plan
+from xrfmap.cli.run import run
+from xrfmap.cli.simulate import simulate
+from xrfmap.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"xrfmap {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Process X-ray fluorescence maps on GPUs or CPUs.
+
+    Exit status: 0 done, 1 failed while running, 2 refused.
+    """
+
+
+app.command()(demo)
+app.command()(simulate)
+app.command()(info)
+app.command()(plan)
+app.command()(run)

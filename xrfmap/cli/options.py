@@ -1,0 +1,52 @@
+"""Arguments that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from xrfmap.grid import parse_shape
+
+WorkflowFile = Annotated[Path, Argument(metavar="WORKFLOW", help="A workflow's YAML file.")]
+Input = Annotated[str, Argument(metavar="INPUT", help="A map: FILE, or FILE::/dataset.")]
+Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Maps: FILE, or FILE::/dataset.")]
+Output = Annotated[str, Option("--output", "-o", metavar="OUT", help="The result store.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="auto takes a GPU if there is one.")]
+Block = Annotated[str | None, Option(metavar="NYxNX", help="Pixels of one task.")]
+Workers = Annotated[int | None, Option(metavar="N", help="GPUs or CPU threads; all by default.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDR", help="Use this Dask scheduler.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+
+Dataset = Annotated[str | None, Option(metavar="PATH", help="The dataset that holds the map.")]
+Axes = Annotated[
+    str | None, Option(metavar="A,B,...", help="As stored: y, x, point, detector, channel.")
+]
+MapShape = Annotated[str | None, Option(metavar="NYxNX", help="For a flat list of points.")]
+Snake = Annotated[bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")]
+Detectors = Annotated[str | None, Option(metavar="0,1,...", help="Those to sum; all by default.")]
+
+
+def listed(text: str | None) -> list[str] | None:
+    """The items of an option such as `Fe,Cu`."""
+    return None if text is None else re.findall(r"[^\s,;\[\]]+", text)
+
+
+def input_keys(
+    dataset: str | None,
+    axes: str | None,
+    shape: str | None,
+    snake: bool | None,
+    detectors: str | None,
+) -> dict[str, Any]:
+    """The keys of a workflow's `input` section that flags have set."""
+    keys = {
+        "dataset": dataset,
+        "axes": listed(axes),
+        "shape": None if shape is None else parse_shape(shape, "--shape"),
+        "snake": snake,
+        "detectors": listed(detectors),
+    }
+    return {key: value for key, value in keys.items() if value is not None}

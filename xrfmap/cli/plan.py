@@ -1,0 +1,72 @@
+"""xrfmap plan"""
+
+import math
+import warnings
+from typing import TYPE_CHECKING
+
+from xrfmap.cli import options
+from xrfmap.errors import XrfmapWarning
+from xrfmap.grid import parse_shape
+
+if TYPE_CHECKING:
+    from xrfmap.fields import Field
+
+
+def plan(
+    workflow: options.WorkflowFile,
+    input: options.Input,
+    device: options.Device = "auto",
+    block: options.Block = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    dataset: options.Dataset = None,
+    axes: options.Axes = None,
+    shape: options.MapShape = None,
+    snake: options.Snake = None,
+    detectors: options.Detectors = None,
+) -> None:
+    """Check a job and show its passes, blocks, outputs and memory, without running it."""
+    from dask.utils import format_bytes
+
+    from xrfmap.engine.capacity import local_capacity
+    from xrfmap.engine.cluster import connected
+    from xrfmap.engine.plan import make_plan
+    from xrfmap.engine.tiling import tile_passes, worker_bytes
+    from xrfmap.engine.workflow import as_workflow
+
+    keys = options.input_keys(dataset, axes, shape, snake, detectors)
+    planned = make_plan(input, as_workflow(workflow).with_input(**keys))
+    for note in planned.warnings:
+        warnings.warn(note, XrfmapWarning, stacklevel=1)
+    if scheduler is None:
+        capacity = local_capacity(device, workers)
+    else:
+        with connected(scheduler, device, workers) as (_, capacity):
+            pass
+    tilings = tile_passes(planned, capacity, parse_shape(block, "--block") if block else None)
+    print(f"Input:  {input}: {_described(planned.scan.source.field)}")
+    print(f"Device: {capacity}")
+    for pass_, tiling in zip(planned.passes, tilings, strict=True):
+        blocks = f"{len(tiling.blocks):,} block{'s' * (len(tiling.blocks) > 1)}"
+        print(
+            f"Pass {pass_.number + 1} reads {pass_.input or 'the input'}: {blocks} of "
+            f"{_size(tiling.blocks.tile)} pixels, {_size(tiling.piece)} at a time"
+        )
+        for step in pass_.steps:
+            for name, field in step.stage.outputs.items() if step.stored else ():
+                print(f"  {step.name}/{name}: {_described(field)}")
+            if not step.stored:
+                print(f"  a statistic for {step.name.partition('/')[0]}")
+    print(f"Memory: about {format_bytes(worker_bytes(tilings, capacity))} a worker")
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _described(field: "Field") -> str:
+    from dask.utils import format_bytes
+
+    size = math.prod(field.shape) * field.dtype.itemsize * max(len(field.detectors), 1)
+    dims = ", ".join(f"{dim} {length}" for dim, length in field.sizes.items())
+    return f"({dims}) {field.dtype}, {format_bytes(size)}"

@@ -1,0 +1,39 @@
+"""xrfmap simulate"""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xrfmap.grid import parse_shape
+
+
+class Compression(enum.StrEnum):
+    none = "none"
+    gzip = "gzip"
+
+
+def simulate(
+    output: Annotated[Path, Argument(metavar="OUT.h5", help="The file to write.")],
+    shape: Annotated[str, Option(metavar="NYxNX", help="Pixels.")] = "128x192",
+    channels: Annotated[int, Option(metavar="N", help="Channels of a spectrum.")] = 2048,
+    counts: Annotated[float, Option(metavar="N", help="Mean counts a pixel.")] = 2400,
+    compression: Annotated[Compression, Option(case_sensitive=False)] = Compression.none,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Another seed, another sample.")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the files.")] = False,
+) -> None:
+    """Write a simulated map of a rock section, and beside it the model that fits it."""
+    from xrfmap.api import simulation
+
+    simulation.simulate(
+        output,
+        parse_shape(shape, "--shape"),
+        channels,
+        counts,
+        gzip=compression is Compression.gzip,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    print(f"Wrote {output} and {simulation.model_path(output)}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""From a workflow and a source to a result store: planning, block tasks, driver and clusters."""

@@ -1,0 +1,132 @@
+"""What the workers have to offer: a device, threads and memory."""
+
+import importlib.util
+import shutil
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.system
+import distributed
+import distributed.system
+
+from xrfmap.errors import InputError, XrfmapWarning, unknown
+from xrfmap.kernels.device import CPU, GPU, Device
+from xrfmap.version import __version__
+
+DEVICE_CHOICES = ("auto", "cpu", "gpu")
+_INSTALL_HINT = 'install xrfmap with its "cuda12" or "cuda13" extra'
+_MOST_THREADS_A_GPU = 16
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """`thread_bytes` is one thread's share of host or GPU memory, whichever is less."""
+
+    device: Device
+    workers: int
+    threads: int
+    thread_bytes: int
+    gpu_name: str | None = None
+
+    @property
+    def threads_a_worker(self) -> int:
+        return max(self.threads // self.workers, 1)
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        if self.device == GPU:
+            return f"gpu ({self.workers} x {self.gpu_name}, {threads})"
+        return f"cpu ({threads})"
+
+
+def check_choice(device: str) -> None:
+    if device not in DEVICE_CHOICES:
+        raise InputError(unknown("device", device, DEVICE_CHOICES))
+
+
+def local_gpus() -> tuple[int, str]:
+    """How many GPUs this process can use and, if none, why."""
+    if importlib.util.find_spec("cupy") is None:
+        return 0, f"CuPy is not installed; {_INSTALL_HINT}"
+    try:
+        return GPU.xp.cuda.runtime.getDeviceCount(), "CUDA finds no device"
+    except (ImportError, RuntimeError) as error:
+        return 0, " ".join(str(error).split())
+
+
+def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity:
+    """What a cluster started on this machine would have. `workers` counts GPUs or CPU threads."""
+    check_choice(device)
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be 1 or more, not {workers}")
+    cores, memory = dask.system.CPU_COUNT, distributed.system.MEMORY_LIMIT
+    gpus, reason = (0, "") if device == "cpu" else local_gpus()
+    if gpus and importlib.util.find_spec("dask_cuda") is None:
+        gpus, reason = 0, f"dask-cuda is not installed; {_INSTALL_HINT}"
+    if not gpus:
+        if device == "gpu":
+            raise InputError(f"no usable GPU: {reason}")
+        if device == "auto" and shutil.which("nvidia-smi"):
+            note = f"this machine has an NVIDIA driver, but the job runs on the CPU: {reason}"
+            warnings.warn(note, XrfmapWarning, stacklevel=2)
+        return Capacity(CPU, 1, workers or cores, memory // (workers or cores))
+    if (workers := workers or gpus) > gpus:
+        raise InputError(f"{workers} workers were asked for, one a GPU, but there are {gpus} GPUs")
+    # The threads spend their time reading and inflating, so each gets a core.
+    threads = workers * min(max(cores // workers, 2), _MOST_THREADS_A_GPU)
+    card = GPU.xp.cuda.runtime.getDeviceProperties(0)
+    memory = min(memory, card["totalGlobalMem"] * workers)
+    return Capacity(GPU, workers, threads, memory // threads, card["name"].decode())
+
+
+def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
+    """Runs on each worker."""
+    report = {
+        "version": __version__,
+        "threads": dask_worker.state.nthreads,
+        "memory": dask_worker.memory_manager.memory_limit or distributed.system.MEMORY_LIMIT,
+    }
+    gpus, report["no_gpu"] = local_gpus() if look_for_gpu else (0, "")
+    if gpus:
+        try:
+            report["gpu_memory"] = GPU.xp.cuda.Device().mem_info[1]
+            report["gpu"] = GPU.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        except RuntimeError as error:
+            report["no_gpu"] = str(error)
+    return report
+
+
+def cluster_capacity(client: distributed.Client, device: str = "auto") -> Capacity:
+    """Ask the workers. `auto` takes the GPU if every one of them has one."""
+    check_choice(device)
+    try:
+        reports = client.run(describe_worker, device != "cpu")
+    except ImportError as error:
+        raise InputError(f"the workers cannot import xrfmap: {error}") from None
+    if not reports:
+        raise InputError(f"the cluster at {client.scheduler.address} has no workers")
+    return _combined(reports, device)
+
+
+def _combined(reports: Mapping[str, dict[str, Any]], device: str) -> Capacity:
+    for address, report in reports.items():
+        if report["version"] != __version__:
+            raise InputError(
+                f"the worker {address} has xrfmap {report['version']}, and this is {__version__}"
+            )
+        if device == "gpu" and "gpu" not in report:
+            raise InputError(f"no usable GPU on the worker {address}: {report['no_gpu']}")
+    workers = list(reports.values())
+    on_gpu = all("gpu" in worker for worker in workers)
+    if not on_gpu and any("gpu" in worker for worker in workers):
+        note = "only some workers have a GPU, so the job runs on the CPU"
+        warnings.warn(note, XrfmapWarning, stacklevel=2)
+    thread_bytes = min(
+        min(worker["memory"], worker["gpu_memory" if on_gpu else "memory"]) // worker["threads"]
+        for worker in workers
+    )
+    threads = sum(worker["threads"] for worker in workers)
+    gpu_name = workers[0]["gpu"] if on_gpu else None
+    return Capacity(GPU if on_gpu else CPU, len(workers), threads, thread_bytes, gpu_name)

@@ -1,0 +1,130 @@
+"""The Dask client of a job: the caller's, one for an address, or one for a new local cluster."""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import distributed
+import threadpoolctl
+from distributed.utils import format_dashboard_link
+
+from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
+from xrfmap.errors import InputError, RunError
+from xrfmap.kernels.device import GPU
+
+LOOPBACK = "127.0.0.1"
+_USUAL_DASHBOARD_PORT = 8787
+_CONNECT_SECONDS = 5
+_WAIT_FOR_WORKERS_SECONDS = 600
+
+
+@contextlib.contextmanager
+def connected(
+    scheduler: Any = None, device: str = "auto", workers: int | None = None
+) -> Iterator[tuple[distributed.Client, Capacity]]:
+    """`scheduler` is a Dask client, a cluster or an address; None starts a local cluster."""
+    with contextlib.ExitStack() as stack:
+        if scheduler is None:
+            capacity = local_capacity(device, workers)
+            start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
+            client = stack.enter_context(connect(stack.enter_context(start(capacity))))
+            device = capacity.device.name
+        elif workers is not None:
+            raise InputError("workers sizes a local cluster; a given scheduler has its own")
+        elif isinstance(scheduler, distributed.Client):
+            client = scheduler
+        else:
+            client = stack.enter_context(connect(scheduler))
+        _wait_for_a_worker(client)
+        yield client, cluster_capacity(client, device)
+
+
+def connect(scheduler: Any) -> distributed.Client:
+    try:
+        return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+
+
+def dashboard_link(client: distributed.Client) -> str | None:
+    port = client.scheduler_info().get("services", {}).get("dashboard")
+    if port and client.scheduler.address.startswith("inproc:"):
+        # Dask would name this machine's public address, where nothing listens.
+        return format_dashboard_link(LOOPBACK, port)
+    return client.dashboard_link if port else None
+
+
+def _wait_for_a_worker(client: distributed.Client) -> None:
+    if client.status != "running":
+        raise InputError("the Dask client is closed")
+    if not client.nthreads():
+        print(f"Waiting for a worker to join {client.scheduler.address}", file=sys.stderr)
+        with contextlib.suppress(TimeoutError):
+            client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
+
+
+def local_cluster_options() -> dict[str, Any]:
+    """Dask binds its web pages to every interface unless it is told otherwise."""
+    with socket.socket() as probe:
+        taken = probe.connect_ex((LOOPBACK, _USUAL_DASHBOARD_PORT)) == 0
+    return {
+        "dashboard_address": f"{LOOPBACK}:{0 if taken else _USUAL_DASHBOARD_PORT}",
+        # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
+        "memory_limit": 0,
+        "silence_logs": logging.CRITICAL,
+    }
+
+
+@contextlib.contextmanager
+def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
+    # Threads start at once and share one copy of the libraries; the kernels release the GIL.
+    with warnings.catch_warnings():
+        # Dask looks for this machine's address even when nothing leaves the process.
+        warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
+        cluster = distributed.LocalCluster(
+            n_workers=1,
+            threads_per_worker=capacity.threads,
+            processes=False,
+            worker_class=_WorkerOnLoopback,
+            **local_cluster_options(),
+        )
+    with cluster, threadpoolctl.threadpool_limits(1):
+        yield cluster
+
+
+class _WorkerOnLoopback(distributed.Worker):
+    """LocalCluster can place a worker's HTTP server only by giving it a dashboard too."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"dashboard_address": f"{LOOPBACK}:0"})
+
+
+@contextlib.contextmanager
+def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
+    """Start LocalCUDACluster from a process of its own.
+
+    Its workers are spawned, and a spawned process imports its parent's main module again. From
+    here, that would run a script that has no `__main__` guard a second time.
+    """
+    command = [sys.executable, "-m", "xrfmap.engine.gpu_cluster"]
+    command += [str(capacity.workers), str(capacity.threads_a_worker)]
+    # Workers must be able to import whatever the caller can, such as a function for `apply`.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(p or "." for p in sys.path)}
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        text=True,
+        start_new_session=True,
+    ) as host:
+        assert host.stdout is not None
+        if not (address := host.stdout.readline().strip()):
+            raise RunError("the GPU cluster did not start; its messages are above")
+        yield address

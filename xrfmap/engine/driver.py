@@ -1,0 +1,188 @@
+"""Running a plan's passes into a store. Local runs and the service both come through here."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import distributed
+
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.dispatch import Interrupted, run_blocks
+from xrfmap.engine.finishing import Findings
+from xrfmap.engine.plan import Pass, Plan
+from xrfmap.engine.task import Assignment
+from xrfmap.engine.tiling import Tiling, tile_passes
+from xrfmap.engine.work import Partials, Work, gather_work
+from xrfmap.errors import InputError, RunError
+from xrfmap.grid import Shape
+from xrfmap.io.progress import Ledger
+from xrfmap.io.steps import StepSource
+from xrfmap.io.store import find_record
+from xrfmap.io.store_claim import claimed, write_root
+from xrfmap.io.store_writer import StoreWriter
+
+_TRIES_AFTER_A_RESTART = 3
+_MOST_PARTIALS_HELD = 256
+
+
+@dataclass
+class Progress:
+    """How far a job is, over all its passes. `resumed_*` counts what earlier runs had done.
+
+    `seconds` adds up the threads' time to read, upload, compute and write.
+    """
+
+    total_blocks: int
+    total_pixels: int
+    resumed_blocks: int
+    resumed_pixels: int
+    done_blocks: int
+    done_pixels: int
+    seconds: Counter[str] = field(default_factory=Counter)
+
+
+def drive(
+    plan: Plan,
+    output: Path,
+    client: distributed.Client,
+    capacity: Capacity,
+    *,
+    block: Shape | None = None,
+    overwrite: bool = False,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Do whatever blocks the store at `output` lacks, then seal it.
+
+    Raises Stopped once `stop` is set and the running blocks have ended.
+    """
+    plan.check_apart_from_inputs(output)
+    tilings = tile_passes(plan, capacity, block)
+    with claimed(output, plan.record, overwrite) as ledger:
+        if ledger is None:
+            return
+        store = StoreWriter(output)
+        if (earlier := ledger.block_shapes()) is not None:
+            # The chunks of the store were cut for these, whatever the cluster is now.
+            tilings = tile_passes(plan, capacity, earlier)
+        else:
+            _lay_out(plan, tilings, store, ledger)
+        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
+        try:
+            run.to_the_end(stop or threading.Event())
+        except OSError as error:
+            raise RunError(f"the job for {output} failed: {error}") from error
+
+
+def _lay_out(plan: Plan, tilings: list[Tiling], store: StoreWriter, ledger: Ledger) -> None:
+    try:
+        for pass_, tiling in zip(plan.passes, tilings, strict=True):
+            for step in pass_.steps:
+                if step.stored:
+                    owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
+                    store.create_group(step.name, step.stage.outputs, owned)
+        ledger.record_block_shapes([tiling.blocks.tile for tiling in tilings])
+    except OSError as error:
+        raise InputError(f"cannot write {store.path}: {error.strerror}") from None
+
+
+@dataclass
+class _Run:
+    plan: Plan
+    tilings: list[Tiling]
+    store: StoreWriter
+    ledger: Ledger
+    client: distributed.Client
+    capacity: Capacity
+    on_progress: Callable[[Progress], None]
+
+    def to_the_end(self, stop: threading.Event) -> None:
+        self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
+        self.progress = self._progress_so_far()
+        self.on_progress(self.progress)
+        record = self.plan.record | self._devices()
+        write_root(self.store.path, record)
+        findings = Findings(self.plan)
+        for pass_ in self.plan.passes:
+            work = self._work(pass_)
+            work = work.prepared(findings.statistics, work.samples())
+            findings.add(work, self._run_pass(work, stop))
+        findings.write(self.store, record)
+
+    def _progress_so_far(self) -> Progress:
+        grids = [tiling.blocks for tiling in self.tilings]
+        blocks = sum(map(len, self.done))
+        pixels = sum(g[i].pixels for g, done in zip(grids, self.done, strict=True) for i in done)
+        total_pixels = sum(grid.area.pixels for grid in grids)
+        return Progress(sum(map(len, grids)), total_pixels, blocks, pixels, blocks, pixels)
+
+    def _devices(self) -> dict[str, str | None]:
+        """`cpu+gpu` tells of a job that was begun on one and resumed on the other."""
+        earlier = (find_record(self.store.path) or {}) if self.progress.resumed_blocks else {}
+        names = {self.capacity.device.name, *earlier.get("device", "").split("+")} - {""}
+        return {
+            "device": "+".join(sorted(names)),
+            "gpu": self.capacity.gpu_name or earlier.get("gpu"),
+        }
+
+    def _work(self, pass_: Pass) -> Work:
+        def output(step: str, name: str) -> StepSource:
+            described = self.plan.steps[step].stage.outputs[name]
+            return StepSource(self.store.array(step, name), described)
+
+        tiling = self.tilings[pass_.number]
+        return gather_work(self.plan, pass_, tiling, self.capacity.device, output)
+
+    def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
+        arrays = {
+            (step.name, name): self.store.array(step.name, name)
+            for step in work.pass_.steps
+            for name, described in step.stage.outputs.items()
+            if step.stored and described.is_map
+        }
+        assignment = Assignment(work, arrays, self.ledger)
+        blocks, done = work.tiling.blocks, self.done[work.pass_.number]
+        merger = _Merger(work, self.ledger, done)
+        for tries_left in reversed(range(_TRIES_AFTER_A_RESTART + 1)):
+            missing = (index for index in range(len(blocks)) if index not in done)
+            try:
+                for report in run_blocks(self.client, assignment, missing, stop):
+                    done.add(report.block)
+                    merger.offer(report.block, report.partials)
+                    self.progress.done_blocks += 1
+                    self.progress.done_pixels += blocks[report.block].pixels
+                    self.progress.seconds.update(report.seconds)
+                    self.on_progress(self.progress)
+                break
+            except Interrupted as error:
+                if not tries_left:
+                    raise RunError(f"the cluster keeps dropping the job's tasks: {error}") from None
+        return merger.total()
+
+
+class _Merger:
+    """Merges partial results in block order, so that sums of floats round alike in every run."""
+
+    def __init__(self, work: Work, ledger: Ledger, done: set[int]) -> None:
+        self._work, self._ledger, self._done = work, ledger, done
+        self._held: dict[int, Partials] = {}
+        self._merged: Partials = {}
+        self._next = 0
+
+    def offer(self, block: int, partials: Partials) -> None:
+        # Whatever is not held is read back from its marker.
+        if len(self._held) < _MOST_PARTIALS_HELD:
+            self._held[block] = partials
+        self.total()
+
+    def total(self) -> Partials:
+        """Of the blocks before the first that is still missing."""
+        while self._next in self._done:
+            partials = self._held.pop(self._next, None) or self._ledger.partials(
+                self._work.pass_.number, self._next
+            )
+            self._merged = self._work.merged(self._merged, partials)
+            self._next += 1
+        return self._merged

@@ -1,0 +1,86 @@
+"""What is known only when a pass is over: summaries, warnings, and the metadata that seals a store."""
+
+from typing import Any
+
+import numpy as np
+
+from xrfmap.engine.plan import Plan
+from xrfmap.engine.work import TALLY, Partials, Work
+from xrfmap.io import ome
+from xrfmap.io.store_writer import StoreWriter
+from xrfmap.ops.base import Arrays, Summary
+
+_PIXELS_A_SIDE_FOR_DISPLAY_RANGES = 128
+
+
+def summarize(work: Work, merged: Partials) -> dict[str, Summary]:
+    return {step.name: step.stage.finish(merged.get(step.name, {})) for step in work.pass_.steps}
+
+
+class Findings:
+    """Collects the summaries of a job's passes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._summaries: dict[str, Summary] = {}
+        self._left_out: dict[str, int] = {}
+
+    @property
+    def statistics(self) -> dict[str, Arrays]:
+        return {name: summary.arrays for name, summary in self._summaries.items()}
+
+    def add(self, work: Work, merged: Partials) -> None:
+        self._summaries |= summarize(work, merged)
+        # A resampler may read a pixel twice or never, so any other pass counts better.
+        if work.pass_.input is None and not (self._left_out and work.pass_.resampler):
+            self._left_out = {cause: int(count) for cause, count in merged[TALLY].items()}
+
+    def write(self, store: StoreWriter, record: dict[str, Any]) -> None:
+        stored = {
+            name: step.stage.outputs for name, step in self._plan.steps.items() if step.stored
+        }
+        for name in self._plan.workflow.steps:
+            summary = self._summaries[name]
+            for array, values in summary.arrays.items():
+                store.array(name, array)[...] = values
+            store.set_attributes(name, summary.attrs | self._ome(store, name))
+        warnings = [*self._plan.warnings, *self._pixel_warnings()]
+        for name in self._plan.workflow.steps:
+            warnings += [f"step {name!r}: {note}" for note in self._summaries[name].warnings]
+        store.seal(record | {"pixels_left_out": self._left_out, "warnings": warnings}, stored)
+
+    def _ome(self, store: StoreWriter, name: str) -> dict[str, Any]:
+        data = self._plan.steps[name].stage.outputs["data"]
+        if not ome.describes(data):
+            return {}
+        levels = self._plan.lower_levels(name)
+        coarsest = store.array(f"{name}/{levels}" if levels else name, "data")
+        # A few rows of chunks show the range of values well enough.
+        ny, nx = coarsest.shape[-2:]
+        strides = (max(size // _PIXELS_A_SIDE_FOR_DISPLAY_RANGES, 1) for size in (ny, nx))
+        dy, dx = strides
+        dy = max(dy, min(ny // 8, 8 * coarsest.chunks[-2]))
+        values = np.asarray(coarsest[..., dy // 2 :: dy, ::dx])
+        return {"ome": ome.ome_attributes(name, data, levels, values)}
+
+    def _pixel_warnings(self) -> list[str]:
+        counts, scan = self._left_out, self._plan.scan
+        pixels = int(np.prod(scan.field.map_shape))
+        notes = []
+        # A source that knows of its gaps beforehand has already said why they are there.
+        unforeseen = not scan.warnings or getattr(
+            self._plan.workflow.input, "skip_bad_chunks", False
+        )
+        if counts["unmeasured"] and unforeseen:
+            notes.append(
+                f"{counts['unmeasured']:,} of {pixels:,} pixels were not measured or could not "
+                "be read; they are NaN"
+            )
+        if counts["not_finite"]:
+            notes.append(
+                f"{counts['not_finite']:,} of {pixels:,} spectra hold NaN or infinity; "
+                "those pixels are NaN, and left out of sums"
+            )
+        if counts["masked"] == pixels:
+            notes.append("the mask keeps no pixel")
+        return notes

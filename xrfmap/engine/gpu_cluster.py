@@ -1,0 +1,27 @@
+"""Hosts a LocalCUDACluster until standard input closes, as it does when the caller dies.
+
+Usage: python -m xrfmap.engine.gpu_cluster GPUS THREADS_A_GPU. Prints the scheduler's address.
+"""
+
+import os
+import sys
+
+
+def main(gpus: int, threads: int) -> None:
+    # Whatever else is printed, here or by a user's function, must not fill the caller's pipe.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_caller:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        from dask_cuda import LocalCUDACluster
+
+        from xrfmap.engine.cluster import LOOPBACK, local_cluster_options
+
+        cluster = LocalCUDACluster(
+            n_workers=gpus, threads_per_worker=threads, host=LOOPBACK, **local_cluster_options()
+        )
+        print(cluster.scheduler_address, file=to_caller)
+    with cluster:
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,111 @@
+"""A plan as dask-backed arrays, for callers who want nothing written."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import xarray
+
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.finishing import summarize
+from xrfmap.engine.plan import Plan, Step
+from xrfmap.engine.task import compute_block
+from xrfmap.engine.tiling import tile_passes
+from xrfmap.engine.work import Partials, Role, Work, gather_work
+from xrfmap.errors import XrfmapWarning
+from xrfmap.fields import Field
+from xrfmap.grid import Grid, Shape
+from xrfmap.io.arrays import ArraySource
+from xrfmap.ops.base import Arrays
+
+_PARTIALS_MERGED_BY_ONE_TASK = 16
+
+
+def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str, xarray.DataArray]:
+    """Each step's `data`. Steps that are computed together share their reads."""
+    arrays: dict[tuple[str, str], da.Array] = {}
+    summaries: dict[str, Any] = {}
+
+    def output(step: str, name: str) -> ArraySource:
+        return ArraySource(
+            arrays[step, name], plan.steps[step].stage.outputs[name], nan_is_gap=True
+        )
+
+    for pass_, tiling in zip(plan.passes, tile_passes(plan, capacity, block), strict=True):
+        if all(step.stored and step.name not in plan.workflow.steps for step in pass_.steps):
+            continue
+        work = gather_work(plan, pass_, tiling, capacity.device, output)
+        needed = [s.statistic_name(name) for s in pass_.steps for name in s.stage.statistics]
+        prepared = dask.delayed(Work.prepared)(
+            dask.delayed(work.without_arrays(), traverse=False),
+            {name: summaries[name] for name in needed},
+            dask.delayed(work.samples(), traverse=False),
+        )
+        blocks = [
+            dask.delayed(_block, nout=2)(prepared, index, work.parts_in_memory(index))
+            for index in range(len(tiling.blocks))
+        ]
+        finished = dask.delayed(_finished)(prepared, _merged(prepared, [b[1] for b in blocks]))
+        for step in pass_.steps:
+            summaries[step.name] = finished[step.name]
+            for name, field in step.stage.outputs.items():
+                if field.is_map:
+                    maps = [computed[0][step.name][name] for computed in blocks]
+                    arrays[step.name, name] = _assembled(maps, step, field, tiling.blocks)
+                else:
+                    values = dask.delayed(np.asarray)(summaries[step.name][name], field.dtype)
+                    arrays[step.name, name] = da.from_delayed(values, field.shape, field.dtype)
+    return {
+        name: _labelled(name, arrays[name, "data"], plan.steps[name].stage.outputs["data"])
+        for name in plan.workflow.steps
+    }
+
+
+def _block(work: Work, index: int, parts: Mapping[Role, np.ndarray]) -> tuple[dict, Partials]:
+    computed = compute_block(work, index, parts)
+    return computed.maps, computed.partials
+
+
+def _merged(work: Any, partials: list[Any]) -> Any:
+    step = _PARTIALS_MERGED_BY_ONE_TASK
+    while len(partials) > 1:
+        groups = [partials[start : start + step] for start in range(0, len(partials), step)]
+        partials = [dask.delayed(_merge)(work, group) for group in groups]
+    return partials[0]
+
+
+def _merge(work: Work, partials: list[Partials]) -> Partials:
+    return functools.reduce(work.merged, partials)
+
+
+def _finished(work: Work, merged: Partials) -> dict[str, Arrays]:
+    summaries = summarize(work, merged)
+    for name, summary in summaries.items():
+        for note in summary.warnings:
+            warnings.warn(f"step {name!r}: {note}", XrfmapWarning, stacklevel=1)
+    return {name: summary.arrays for name, summary in summaries.items()}
+
+
+def _assembled(maps: list[Any], step: Step, field: Field, blocks: Grid) -> da.Array:
+    tiles = [
+        da.from_delayed(values, field.shape_of(window.shrunk(step.stage.shrink).shape), field.dtype)
+        for values, window in zip(maps, blocks, strict=True)
+    ]
+    across = blocks.counts[1]
+    rows = [
+        da.concatenate(tiles[start : start + across], axis=field.dims.index("x"))
+        for start in range(0, len(tiles), across)
+    ]
+    return da.concatenate(rows, axis=field.dims.index("y"))
+
+
+def _labelled(name: str, array: da.Array, field: Field) -> xarray.DataArray:
+    coords = {
+        key: (coord.dim, coord.values, {"units": coord.units} if coord.units else {})
+        for key, coord in field.coords.items()
+    }
+    return xarray.DataArray(array, coords, field.dims, name, dict(field.attrs))

@@ -1,0 +1,76 @@
+"""What each worker thread keeps between pieces: a read buffer and, on a GPU, a stream."""
+
+import contextlib
+import math
+import threading
+from typing import Any
+
+import numpy as np
+
+from xrfmap.kernels.device import CPU, GPU, Array, Device
+
+# A rare larger piece must not pin its memory for the life of the worker.
+_LARGEST_KEPT_BYTES = 256 * 2**20
+_of_this_thread = threading.local()
+
+
+class Lane:
+    """The CPU's lane. Reusing the buffer spares a page fault for every 4 kB read."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Host memory to read into. It is valid until the next call."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > _LARGEST_KEPT_BYTES:
+            return np.empty(shape, dtype)
+        if size > self._memory.size:
+            self._memory = self._allocate(size)
+        return self._memory[:size].view(dtype).reshape(shape)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.empty(size, np.uint8)
+
+    def active(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def upload(self, array: np.ndarray) -> Array:
+        return array
+
+    def release_cached_memory(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+
+class _GpuLane(Lane):
+    """Pinned memory uploads ten times faster, and a stream a thread overlaps the threads' work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cupy = GPU.xp
+        self._stream = self._cupy.cuda.Stream(non_blocking=True)
+        # A thread that sleeps while it waits leaves its core to the threads that read.
+        self._done = self._cupy.cuda.Event(block=True, disable_timing=True)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8)
+
+    def active(self) -> Any:
+        return self._stream
+
+    def upload(self, array: np.ndarray) -> Array:
+        on_card = self._cupy.empty(array.shape, array.dtype)
+        on_card.set(np.ascontiguousarray(array), stream=self._stream)
+        self._done.record(self._stream)
+        self._done.synchronize()
+        return on_card
+
+    def release_cached_memory(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
+
+
+def lane_for(device: Device) -> Lane:
+    lanes = vars(_of_this_thread)
+    if device.name not in lanes:
+        lanes[device.name] = Lane() if device == CPU else _GpuLane()
+    return lanes[device.name]

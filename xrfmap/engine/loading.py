@@ -1,0 +1,107 @@
+"""Reading one piece, moving it to the device once, and cutting each step's Block from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.engine.lanes import Lane
+from xrfmap.engine.plan import Step
+from xrfmap.engine.scan import read_mask, read_scaler, read_window
+from xrfmap.engine.work import DATA, MASK, Role, Work
+from xrfmap.fields import CUBE
+from xrfmap.grid import Window
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Arrays, Block, Resampler
+
+
+@dataclass(frozen=True)
+class HostPiece:
+    """`values` has the detectors first. `kept` and `measured` are (y, x)."""
+
+    window: Window
+    values: np.ndarray
+    kept: np.ndarray | None
+    measured: np.ndarray | None
+    extras: dict[Role, np.ndarray]
+
+
+def read_piece(work: Work, core: Window, lane: Lane) -> HostPiece:
+    window = work.pass_.reads(core)
+    source = work.sources[DATA]
+    values = lane.buffer(source.buffer_shape(window), source.field.dtype)
+    kept = read_mask(work.sources[MASK], window) if MASK in work.sources else None
+    if kept is None or kept.any():
+        measured = source.read(window, values)
+    else:
+        values[...], measured = 0, None
+    extras = {}
+    for role, other in work.sources.items():
+        if role[0] == "mask" and role != MASK:
+            extras[role] = read_mask(other, window)
+        elif role[0] == "scaler":
+            extras[role] = read_scaler(other, window)
+        elif role[0] == "beside":
+            extras[role] = read_window(other, window)[0][0]
+    return HostPiece(window, values, kept, measured, extras)
+
+
+class DevicePiece:
+    """A piece on the device. `tally` counts the core's pixels that are left out, by cause."""
+
+    def __init__(self, work: Work, core: Window, piece: HostPiece, lane: Lane) -> None:
+        self.work, self.core, self.window, self.lane = work, core, piece.window, lane
+        field = work.pass_.field
+        detectors = lane.upload(piece.values)
+        if len(detectors) > 1:
+            self.data = detectors.sum(axis=0, dtype=field.dtype)
+            if detectors.dtype in (np.float16, np.bool_):
+                detectors = detectors.astype(field.dtype)
+        else:
+            detectors = detectors.astype(field.dtype, copy=False)
+            self.data = detectors[0]
+        self.detectors = detectors
+        finite = None
+        if field.dims == CUBE and field.dtype.kind == "f":
+            finite = work.device.to_host(work.device.kernels("reduce").finite_spectra(self.data))
+        self.valid: np.ndarray | None = None
+        self.tally: Arrays = {}
+        causes = {"masked": piece.kept, "unmeasured": piece.measured, "not_finite": finite}
+        counted = (self.window if work.pass_.resampler else core).within(self.window).slices
+        for cause, passed in causes.items():
+            self.tally[cause] = np.zeros((), np.int64)
+            if passed is not None and not passed.all():
+                failed = ~passed if self.valid is None else self.valid & ~passed
+                self.tally[cause] += np.count_nonzero(failed[counted])
+                self.valid = passed if self.valid is None else self.valid & passed
+        self.extras = piece.extras
+
+    def block_for(self, step: Step) -> Block:
+        stage, field, xp = step.stage, self.work.pass_.field, self.work.device.xp
+        window = self.window
+        if not isinstance(stage, Resampler):
+            window = self.core.grown(stage.halo, field.map_shape)
+        inside = window.within(self.window)
+
+        def cut(array: Array, index: tuple[slice, ...]) -> Array:
+            return xp.ascontiguousarray(array[index])
+
+        def extra(role: Role) -> Array:
+            index = self.work.sources[role].field.index(inside)
+            values = self.extras[role][..., *index]
+            return self.lane.upload(np.ascontiguousarray(values))
+
+        valid = self.valid
+        if step.mask:
+            keep = self.extras["mask", step.mask]
+            valid = keep if valid is None else valid & keep
+        index = field.index(inside)
+        return Block(
+            device=self.work.device,
+            data=cut(self.data, index),
+            valid=None if valid is None else self.lane.upload(valid[inside.slices].copy()),
+            window=window,
+            core=self.core,
+            detectors=cut(self.detectors, (slice(None), *index)) if stage.per_detector else None,
+            beside={name: extra(("beside", name)) for name in stage.beside},
+            scalers={name: extra(("scaler", name)) for name in stage.scalers},
+        )

@@ -1,0 +1,247 @@
+"""Binding a workflow's steps to a scan, and ordering them into passes."""
+
+import graphlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xrfmap.engine.scan import Scan, open_scan, read_scaler, working_dtype
+from xrfmap.engine.workflow import Workflow
+from xrfmap.errors import InputError, unknown
+from xrfmap.fields import IMAGE, Field
+from xrfmap.grid import Shape, Window
+from xrfmap.io.source import Source
+from xrfmap.io.store import FORMAT_VERSION, open_group, read_record
+from xrfmap.io.store_writer import as_json
+from xrfmap.ops.base import Op, Resampler, Stage
+from xrfmap.ops.pyramid import HalfSize, needs_lower_level
+from xrfmap.version import __version__
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage and its place in the job.
+
+    Besides the workflow's own steps there are the statistics that they need, which are not
+    `stored`, and the levels of their pyramids, named `step/1`, `step/2` and so on.
+
+    `pixel_grid` names the last step on the way from the scan that moved pixels, if any.
+    `turn` is the number of passes that must come first.
+    """
+
+    name: str
+    stage: Stage
+    input: str | None
+    mask: str | None
+    pixel_grid: str | None
+    turn: int
+    stored: bool = True
+
+    def statistic_name(self, name: str) -> str:
+        return f"{self.name}/_{name}"
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Steps that share one read. `field` is their input as they receive it."""
+
+    number: int
+    input: str | None
+    field: Field
+    steps: tuple[Step, ...]
+
+    @property
+    def resampler(self) -> Resampler | None:
+        stage = self.steps[0].stage
+        return stage if isinstance(stage, Resampler) else None
+
+    @property
+    def map_shape(self) -> Shape:
+        """Of the grid that blocks are cut on."""
+        return (self.resampler.outputs["data"] if self.resampler else self.field).map_shape
+
+    @property
+    def halo(self) -> Shape:
+        return (max(s.stage.halo[0] for s in self.steps), max(s.stage.halo[1] for s in self.steps))
+
+    def reads(self, core: Window) -> Window:
+        """The input pixels that these steps need for `core`."""
+        if self.resampler:
+            return self.resampler.reads(core)
+        return core.grown(self.halo, self.map_shape)
+
+    @property
+    def label(self) -> str:
+        """The workflow's steps that this pass works for."""
+        return "+".join(dict.fromkeys(step.name.partition("/")[0] for step in self.steps))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job that has passed every check that needs neither a cluster nor the output."""
+
+    workflow: Workflow
+    scan: Scan
+    scalers: Mapping[str, Source]
+    steps: Mapping[str, Step]
+    passes: tuple[Pass, ...]
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is known to be amiss before the job runs."""
+        notes = [*self.scan.warnings]
+        for name in self.workflow.steps:
+            notes += [f"step {name!r}: {note}" for note in self.steps[name].stage.warnings]
+        return notes
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What the store says about this job until it is finished."""
+        resolved = {name: self.steps[name].stage.resolved for name in self.workflow.steps}
+        return as_json(
+            {
+                "format": FORMAT_VERSION,
+                "version": __version__,
+                "complete": False,
+                "source": self.scan.identity,
+                "mask": self.scan.mask_identity,
+                "workflow": self.workflow.describe(),
+                "resolved": {name: values for name, values in resolved.items() if values},
+            }
+        )
+
+    def lower_levels(self, name: str) -> int:
+        """How many levels the pyramid of a step has below its `data`."""
+        level = 0
+        while f"{name}/{level + 1}" in self.steps:
+            level += 1
+        return level
+
+    def check_apart_from_inputs(self, output: Path) -> None:
+        named = [v for op in self.workflow.steps.values() for _, v in op if isinstance(v, Path)]
+        for file in (*self.scan.files, *named):
+            ours, theirs = output.resolve(), file.resolve()
+            if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+                raise InputError(f"the output {output} overlaps the input {file}")
+
+
+def make_plan(location: Any, workflow: Workflow) -> Plan:
+    """Open the input and check each step against it."""
+    binder = _Binder(open_scan(location, workflow.input))
+    for name in _in_order(workflow.steps):
+        try:
+            binder.add(name, workflow.steps[name])
+        except InputError as error:
+            raise InputError(f"step {name!r}: {error}") from None
+        binder.add_pyramid(name)
+    groups: dict[tuple, list[Step]] = {}
+    for step in sorted(binder.steps.values(), key=lambda step: step.turn):
+        alone = step.name if isinstance(step.stage, Resampler) else None
+        groups.setdefault((step.turn, step.input, alone), []).append(step)
+    passes = tuple(
+        Pass(number, steps[0].input, binder.field_of(steps[0].input), tuple(steps))
+        for number, steps in enumerate(groups.values())
+    )
+    return Plan(workflow, binder.scan, binder.scalers, binder.steps, passes)
+
+
+def _in_order(steps: Mapping[str, Op]) -> list[str]:
+    needs = {name: [n for n in (op.input, op.mask) if n] for name, op in steps.items()}
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise InputError(
+            f"steps read each other in a circle: {' -> '.join(error.args[1])}"
+        ) from None
+
+
+@dataclass
+class _Binder:
+    scan: Scan
+    steps: dict[str, Step] = field(default_factory=dict)
+    scalers: dict[str, Source] = field(default_factory=dict)
+
+    def field_of(self, name: str | None) -> Field:
+        if name is None:
+            return self.scan.field
+        data = self.steps[name].stage.outputs["data"]
+        if not data.is_map:
+            raise InputError(f"the step {name!r} gives no map, so no other step can read it")
+        return replace(data, dtype=working_dtype(replace(data, detectors=())), detectors=())
+
+    def grid_of(self, name: str | None) -> str | None:
+        return self.steps[name].pixel_grid if name else None
+
+    def add(self, name: str, op: Op, stored: bool = True) -> None:
+        data = self.field_of(op.input)
+        if op.mask:
+            self._check_mask(op.mask, op.input)
+            data = replace(data, gaps=True)
+        outputs = self.steps[op.input].stage.outputs if op.input else {}
+        beside = {key: value for key, value in outputs.items() if key != "data"}
+        upstream = _Upstream(data, beside, self, self.grid_of(op.input))
+        stage = op.bind(upstream)
+        for scaler in stage.scalers:
+            upstream.scaler(scaler)
+        moves = isinstance(stage, Resampler) or stage.shrink != (1, 1)
+        grid = name if moves else upstream.pixel_grid
+        step = Step(name, stage, op.input, op.mask, grid, 0, stored)
+        needs = [other for other in (op.input, op.mask) if other]
+        for key, statistic in stage.statistics.items():
+            needs.append(step.statistic_name(key))
+            same_pixels = statistic.model_copy(update={"input": op.input, "mask": op.mask})
+            self.add(needs[-1], same_pixels, stored=False)
+        turn = max((self.steps[other].turn + 1 for other in needs), default=0)
+        self.steps[name] = replace(step, turn=turn)
+
+    def _check_mask(self, mask: str, masked: str | None) -> None:
+        if self.field_of(mask).dims != IMAGE:
+            raise InputError(f"mask: the step {mask!r} must give one (y, x) image")
+        if self.grid_of(mask) != self.grid_of(masked):
+            moved = self.grid_of(mask) or self.grid_of(masked)
+            raise InputError(
+                f"mask: {mask!r} and this step's input lie on different pixels, "
+                f"because the step {moved!r} moves those of one"
+            )
+
+    def add_pyramid(self, name: str) -> None:
+        above, level = self.steps[name], 1
+        while needs_lower_level(above.stage.outputs["data"]):
+            lower = f"{name}/{level}"
+            stage = HalfSize(above.stage.outputs["data"])
+            above = self.steps[lower] = Step(lower, stage, above.name, None, lower, above.turn + 1)
+            level += 1
+
+
+@dataclass(frozen=True)
+class _Upstream:
+    field: Field
+    beside: Mapping[str, Field]
+    binder: _Binder
+    pixel_grid: str | None
+
+    def _scaler_source(self, name: str) -> Source:
+        if self.pixel_grid is not None:
+            raise InputError(
+                f"{name!r} belongs to the scan's own pixels, which the step {self.pixel_grid!r} "
+                "has moved; put this step before that one"
+            )
+        if name not in self.binder.scalers:
+            self.binder.scalers[name] = self.binder.scan.source.scaler(name)
+        return self.binder.scalers[name]
+
+    def scaler(self, name: str) -> Field:
+        return self._scaler_source(name).field
+
+    def scaler_values(self, name: str) -> np.ndarray:
+        return read_scaler(self._scaler_source(name), Window.covering(self.field.map_shape))
+
+    def result(self, store: Path, step: str) -> Any:
+        steps = read_record(store)["workflow"]["steps"]
+        if step not in steps:
+            raise InputError(f"{store}: {unknown('step', step, steps)}")
+        return open_group(store, step)

@@ -1,0 +1,150 @@
+"""What a worker does with one block."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import zarr
+
+from xrfmap.engine.lanes import lane_for
+from xrfmap.engine.loading import DevicePiece, read_piece
+from xrfmap.engine.plan import Step
+from xrfmap.engine.tiling import halved
+from xrfmap.engine.work import TALLY, Partials, Role, Work
+from xrfmap.errors import RunError, XrfmapError
+from xrfmap.grid import Grid, Shape, Window
+from xrfmap.io.progress import Ledger
+from xrfmap.ops.base import Arrays
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A pass, and where its blocks go. Each worker receives it once."""
+
+    work: Work
+    arrays: Mapping[tuple[str, str], zarr.Array]
+    ledger: Ledger
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    """`seconds` is the time spent to read, upload, compute and write."""
+
+    block: int
+    partials: Partials
+    seconds: Mapping[str, float]
+
+
+def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarray]) -> BlockReport:
+    """Compute a block, write its chunks, and only then mark it as done."""
+    work, ledger = assignment.work, assignment.ledger
+    done = compute_block(work, block, parts, ledger.check_current)
+    with done.timed("write"):
+        ledger.check_current()
+        try:
+            for step in work.pass_.steps:
+                window = done.window.shrunk(step.stage.shrink)
+                for name, values in done.maps[step.name].items():
+                    index = step.stage.outputs[name].index(window)
+                    if step.stored:
+                        assignment.arrays[step.name, name][index] = values
+            ledger.check_current()
+            ledger.mark(work.pass_.number, block, done.partials)
+        except OSError as error:
+            raise RunError(
+                f"cannot write the block at {done.window} to {ledger.folder.parent}: "
+                f"{error.strerror or error}"
+            ) from error
+    return BlockReport(block, done.partials, dict(done.seconds))
+
+
+def compute_block(
+    work: Work,
+    block: int,
+    parts: Mapping[Role, np.ndarray],
+    before_each_piece: Callable[[], None] = lambda: None,
+) -> "ComputedBlock":
+    computed = ComputedBlock(work.with_parts(block, parts), block)
+    computed.fill(computed.window, work.tiling.piece, before_each_piece)
+    return computed
+
+
+class ComputedBlock:
+    """The `maps` and `partials` of every step over one block."""
+
+    def __init__(self, work: Work, block: int) -> None:
+        self._work = work
+        self.window = work.tiling.blocks[block]
+        self.seconds: Counter[str] = Counter()
+        self.partials: Partials = {}
+        self.maps: dict[str, Arrays] = {}
+        for step in work.pass_.steps:
+            pixels = self.window.shrunk(step.stage.shrink).shape
+            self.maps[step.name] = {
+                name: np.empty(field.shape_of(pixels), field.dtype)
+                for name, field in step.stage.outputs.items()
+                if field.is_map
+            }
+
+    @contextlib.contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[activity] += time.perf_counter() - start  # type: ignore[assignment]
+
+    def fill(self, area: Window, piece: Shape, before_each_piece: Callable[[], None]) -> None:
+        for core in Grid(area, piece):
+            before_each_piece()
+            try:
+                partials = self._compute_piece(core)
+            except MemoryError as error:
+                cause = str(error)
+            else:
+                self.partials = self._work.merged(self.partials, partials)
+                continue
+            # Outside the handler, whose traceback would keep the failed arrays alive.
+            lane_for(self._work.device).release_cached_memory()
+            if (smaller := halved(self._work.pass_, core.shape)) is None:
+                raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
+            self.fill(core, smaller, before_each_piece)
+
+    def _compute_piece(self, core: Window) -> Partials:
+        work = self._work
+        lane = lane_for(work.device)
+        with lane.active():
+            with self.timed("read"), self._blamed("reading"):
+                host = read_piece(work, core, lane)
+            with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
+                piece = DevicePiece(work, core, host, lane)
+            partials = {TALLY: piece.tally}
+            for step in work.pass_.steps:
+                with self.timed("compute"), self._blamed(f"step {step.name!r}"):
+                    if partial := self._compute_step(step, piece):
+                        partials[step.name] = partial
+        return partials
+
+    def _compute_step(self, step: Step, piece: DevicePiece) -> Arrays:
+        results = step.stage.compute(piece.block_for(step))
+        to_host, shrink = self._work.device.to_host, step.stage.shrink
+        place = piece.core.shrunk(shrink).within(self.window.shrunk(shrink))
+        for name, values in self.maps[step.name].items():
+            target = values[step.stage.outputs[name].index(place)]
+            result = to_host(results.pop(name))
+            if result.shape != target.shape:
+                raise RunError(f"{name} has shape {result.shape}, not {target.shape}")
+            np.copyto(target, result, casting="same_kind")
+        # A result on the CPU may be a view of the read buffer, which the next piece overwrites.
+        return {name: to_host(values).copy() for name, values in results.items()}
+
+    @contextlib.contextmanager
+    def _blamed(self, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = error if isinstance(error, XrfmapError) else f"{type(error).__name__}: {error}"
+            raise RunError(f"{activity} failed in the block at {self.window}: {cause}") from error

@@ -1,0 +1,179 @@
+"""How large blocks and pieces are.
+
+A block is one Dask task, and owns its chunks of the store. The task reads and computes it one
+piece at a time, so memory follows the piece while the scheduler's load follows the block.
+"""
+
+import math
+from dataclasses import dataclass
+
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.plan import Pass, Plan
+from xrfmap.errors import InputError
+from xrfmap.grid import Grid, Shape, Window, ceil_div
+from xrfmap.io.store_writer import chunk_shape
+
+MB = 2**20
+MAX_BLOCKS = 2_000_000
+
+# Small pieces stay in the CPU's cache; on a GPU each piece has a higher fixed cost.
+_PIECE_INPUT_BYTES = {"cpu": 8 * MB, "gpu": 64 * MB}
+_MEMORY_OF_ALL_THREADS = {"cpu": 768 * MB, "gpu": 8192 * MB}
+_LEAST_MEMORY_OF_A_THREAD = 32 * MB
+_MOST_MEMORY_OF_A_THREAD = 1024 * MB
+_LONGEST_ROW_READ_WHOLE = 64 * MB
+_BLOCK_INPUT_BYTES = (16 * MB, 256 * MB)
+_BLOCK_OUTPUT_BYTES = 16 * MB
+_BYTES_OF_AN_IDLE_WORKER = {"cpu": 600 * MB, "gpu": 1500 * MB}
+_BLOCKS_A_THREAD = 4
+_CORE_TO_HALO = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`thread_bytes` estimates the memory that one thread needs for a block."""
+
+    blocks: Grid
+    piece: Shape
+    thread_bytes: int
+
+
+def tile_passes(
+    plan: Plan, capacity: Capacity, blocks: list[Shape] | Shape | None = None
+) -> list[Tiling]:
+    """Size every pass. `blocks` fixes the block of all passes, or of each."""
+    tilings: list[Tiling] = []
+    chunks_of: dict[str | None, Shape] = {None: plan.scan.source.chunks}
+    for pass_ in plan.passes:
+        block = blocks[pass_.number] if isinstance(blocks, list) else blocks
+        stored = plan.scan.source.field if pass_.input is None else pass_.field
+        input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
+        tilings.append(_Sizer(pass_, input_bytes, capacity).tile(chunks_of[pass_.input], block))
+        for step in pass_.steps:
+            if (data := step.stage.outputs["data"]).is_map:
+                owned = tilings[-1].blocks[0].shrunk(step.stage.shrink).shape
+                sizes = dict(zip(data.dims, chunk_shape(data, owned), strict=True))
+                chunks_of[step.name] = (sizes["y"], sizes["x"])
+    return tilings
+
+
+def worker_bytes(tilings: list[Tiling], capacity: Capacity) -> int:
+    """An estimate of one worker's peak memory."""
+    return _BYTES_OF_AN_IDLE_WORKER[capacity.device.name] + max(
+        tiling.thread_bytes * min(capacity.threads_a_worker, len(tiling.blocks))
+        for tiling in tilings
+    )
+
+
+def pixel_multiple(pass_: Pass) -> Shape:
+    """What a piece's corner must be a multiple of, for no bin to be cut."""
+    shrinks = [step.stage.shrink for step in pass_.steps]
+    return (math.lcm(*(s[0] for s in shrinks)), math.lcm(*(s[1] for s in shrinks)))
+
+
+def halved(pass_: Pass, piece: Shape) -> Shape | None:
+    """About half of `piece`; None if that would cut a bin or leave little but halo."""
+    multiple = pixel_multiple(pass_)
+    axes = [a for a in (0, 1) if piece[a] > max(multiple[a], pass_.halo[a])]
+    if not axes:
+        return None
+    axis = max(axes, key=lambda a: piece[a])
+    half = _rounded_up(ceil_div(piece[axis], 2), multiple[axis])
+    return (half, piece[1]) if axis == 0 else (piece[0], half)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
+class _Sizer:
+    def __init__(self, pass_: Pass, input_bytes: int, capacity: Capacity) -> None:
+        self.pass_ = pass_
+        self.capacity = capacity
+        self.map_shape = pass_.map_shape
+        self.input_bytes = input_bytes
+        stages = [step.stage for step in pass_.steps]
+        self.output_bytes = sum(
+            output.depth * output.dtype.itemsize / math.prod(stage.shrink)
+            for stage in stages
+            for output in stage.outputs.values()
+            if output.is_map
+        )
+        working = pass_.field.depth * pass_.field.dtype.itemsize
+        # One copy for summed detectors, a wider dtype or decoding; one for each cropped halo.
+        copies = 1 + any(stage.halo != pass_.halo for stage in stages)
+        extras = sum(8 * len(s.scalers) + 8 * pass_.field.depth * len(s.beside) for s in stages)
+        scratch = max(stage.bytes_per_pixel for stage in stages)
+        self.pixel_bytes = input_bytes + copies * working + extras + scratch + self.output_bytes
+
+    def tile(self, chunks: Shape, requested: Shape | None) -> Tiling:
+        piece = self._piece(chunks)
+        if requested is None:
+            block = self._block(piece)
+        else:
+            multiple = pixel_multiple(self.pass_)
+            block = self._clipped(*map(_rounded_up, requested, multiple))
+            piece = (min(piece[0], block[0]), min(piece[1], block[1]))
+        blocks = Grid(Window.covering(self.map_shape), block)
+        if len(blocks) > MAX_BLOCKS:
+            raise InputError(
+                f"blocks of {block[0]}x{block[1]} cut the map into {len(blocks):,}; the limit is "
+                f"{MAX_BLOCKS:,}. Choose a larger --block or a region"
+            )
+        # A block's outputs exist twice while they are compressed.
+        needed = int(self._piece_bytes(piece) + 2 * math.prod(block) * self.output_bytes)
+        if needed > self.capacity.thread_bytes * self.capacity.threads_a_worker:
+            raise InputError(
+                f"{self.pass_.label} needs {needed / MB:,.0f} MB for one block of "
+                f"{block[0]}x{block[1]} pixels, more than a worker has; choose a smaller --block, "
+                "window or region"
+            )
+        return Tiling(blocks, piece, needed)
+
+    def _clipped(self, ny: int, nx: int) -> Shape:
+        return (min(ny, self.map_shape[0]), min(nx, self.map_shape[1]))
+
+    def _piece_bytes(self, piece: Shape) -> float:
+        y0, x0 = ((size - side) // 2 for size, side in zip(self.map_shape, piece, strict=True))
+        central = Window.covering(piece).shifted(y0, x0)
+        return max(self.pass_.reads(central).pixels, central.pixels) * self.pixel_bytes
+
+    def _piece(self, chunks: Shape) -> Shape:
+        device, available = self.capacity.device.name, self.capacity.thread_bytes / 2
+        share = _MEMORY_OF_ALL_THREADS[device] / self.capacity.threads_a_worker
+        preferred = min(available, max(share, _LEAST_MEMORY_OF_A_THREAD))
+        long_rows = chunks[0] == 1 and chunks[1] * self.input_bytes > _LONGEST_ROW_READ_WHOLE
+        if self.pass_.resampler or (long_rows and chunks[1] >= self.map_shape[1]):
+            chunks = (1, 1)
+        # The least piece has whole chunks and bins, and much more core than halo.
+        unit = map(math.lcm, chunks, pixel_multiple(self.pass_))
+        least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
+        piece = self._clipped(*map(_rounded_up, least, unit))
+        pixels = min(_PIECE_INPUT_BYTES[device] / self.input_bytes, preferred / self.pixel_bytes)
+        piece = self._grown(piece, pixels)
+        limit = min(available, _MOST_MEMORY_OF_A_THREAD)
+        while self._piece_bytes(piece) > limit and (smaller := halved(self.pass_, piece)):
+            piece = smaller
+        return piece
+
+    def _block(self, piece: Shape) -> Shape:
+        least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES)
+        even_share = math.prod(self.map_shape) / (_BLOCKS_A_THREAD * self.capacity.threads)
+        pixels = min(max(even_share, least), most)
+        if self.output_bytes:
+            room = min(_BLOCK_OUTPUT_BYTES, self.capacity.thread_bytes / 4)
+            pixels = min(pixels, room / self.output_bytes)
+        return self._grown(piece, pixels)
+
+    def _grown(self, unit: Shape, pixels: float) -> Shape:
+        """As many whole units as fit in `pixels`, and at least one."""
+        units = max(int(pixels // math.prod(unit)), 1)
+        down, across = (ceil_div(n, side) for n, side in zip(self.map_shape, unit, strict=True))
+        if self.pass_.field.dims[-1] == "x" or self.pass_.resampler:
+            # Images are looked at and filtered in squares.
+            side = round(math.sqrt(units * unit[0] / unit[1]))
+            wide = min(max(side, units // down, 1), across, units)
+        else:
+            # Spectra are stored row after row.
+            wide = min(units, across)
+        return self._clipped(units // wide * unit[0], wide * unit[1])

@@ -1,0 +1,116 @@
+"""One pass as the workers receive it, with the sources that it reads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from xrfmap.engine.plan import Pass, Plan, Step
+from xrfmap.engine.sampling import sample_spectra
+from xrfmap.engine.tiling import Tiling
+from xrfmap.io.arrays import ArraySource
+from xrfmap.io.source import Source
+from xrfmap.kernels.device import Device
+from xrfmap.ops.base import Arrays
+
+# Keys of `Work.sources`: what a source is for, and a name.
+Role = tuple[str, str]
+DATA: Role = ("data", "")
+MASK: Role = ("mask", "")
+
+# For each step, its partial results. The engine's own pixel counts stand under TALLY.
+Partials = dict[str, Arrays]
+TALLY = ""
+
+
+@dataclass(frozen=True)
+class Work:
+    """Everything that the blocks of a pass have in common."""
+
+    pass_: Pass
+    tiling: Tiling
+    device: Device
+    sources: Mapping[Role, Source]
+
+    def parts_in_memory(self, block: int) -> dict[Role, Any]:
+        """What a block reads of the arrays that the caller holds."""
+        window = self.pass_.reads(self.tiling.blocks[block])
+        return {role: source.part(window) for role, source in self._in_memory().items()}
+
+    def without_arrays(self) -> "Work":
+        emptied = {role: source.holding(None) for role, source in self._in_memory().items()}
+        return replace(self, sources={**self.sources, **emptied})
+
+    def with_parts(self, block: int, parts: Mapping[Role, np.ndarray]) -> "Work":
+        window = self.pass_.reads(self.tiling.blocks[block])
+        filled = {
+            role: source.holding(parts[role], (window.y0, window.x0))
+            for role, source in self._in_memory().items()
+        }
+        return replace(self, sources={**self.sources, **filled})
+
+    def _in_memory(self) -> dict[Role, ArraySource]:
+        return {r: source for r, source in self.sources.items() if isinstance(source, ArraySource)}
+
+    def masks_of(self, step: Step) -> list[Source]:
+        roles = (MASK, ("mask", step.mask))
+        return [source for role, source in self.sources.items() if role in roles]
+
+    def samples(self) -> dict[str, np.ndarray]:
+        """For each step that asks for one, a sample of its input's spectra."""
+        return {
+            step.name: sample_spectra(self.sources[DATA], self.masks_of(step))
+            for step in self.pass_.steps
+            if step.stage.sampled
+        }
+
+    def prepared(
+        self, statistics: Mapping[str, Arrays], samples: Mapping[str, np.ndarray]
+    ) -> "Work":
+        """This work with each stage told what it needs to know of the whole map."""
+        steps = tuple(
+            replace(step, stage=step.stage.prepare(_Survey(step, statistics, samples)))
+            for step in self.pass_.steps
+        )
+        return replace(self, pass_=replace(self.pass_, steps=steps))
+
+    def merged(self, first: Partials, second: Partials) -> Partials:
+        stages = {step.name: step.stage for step in self.pass_.steps}
+        merged = first | second
+        for name in first.keys() & second.keys():
+            if name == TALLY:
+                merged[name] = {key: first[name][key] + second[name][key] for key in first[name]}
+            else:
+                merged[name] = stages[name].merge(first[name], second[name])
+        return merged
+
+
+@dataclass(frozen=True)
+class _Survey:
+    step: Step
+    statistics: Mapping[str, Arrays]
+    samples: Mapping[str, np.ndarray]
+
+    def statistic(self, name: str) -> Arrays:
+        return self.statistics[self.step.statistic_name(name)]
+
+    def sample(self) -> np.ndarray:
+        return self.samples[self.step.name]
+
+
+def gather_work(
+    plan: Plan, pass_: Pass, tiling: Tiling, device: Device, output: Callable[[str, str], Source]
+) -> Work:
+    """Collect a pass's sources. `output(step, array)` gives those that earlier passes made."""
+    sources = {DATA: output(pass_.input, "data") if pass_.input else plan.scan.source}
+    if pass_.input is None and plan.scan.mask is not None:
+        sources[MASK] = plan.scan.mask
+    for step in pass_.steps:
+        if step.mask:
+            sources["mask", step.mask] = output(step.mask, "data")
+        for name in step.stage.scalers:
+            sources["scaler", name] = plan.scalers[name]
+        for name in step.stage.beside:
+            sources["beside", name] = output(str(pass_.input), name)
+    return Work(pass_, tiling, device, sources)

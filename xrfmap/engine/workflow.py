@@ -1,0 +1,184 @@
+"""A workflow: how to read the input, and the named steps."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import NonNegativeInt, field_validator
+
+from xrfmap import ops
+from xrfmap.errors import InputError, unknown
+from xrfmap.grid import Shape, Window
+from xrfmap.io.arrays import is_array
+from xrfmap.io.options import ReadOptions
+from xrfmap.io.store_writer import as_json
+from xrfmap.ops.base import Op
+from xrfmap.settings import Settings, fold, load_yaml
+
+MAX_STEPS = 500
+
+# A step's name becomes a folder, on any system.
+_STEP_NAME = re.compile(r"[^\W_]([\w.+ -]{0,98}[\w+-])?")
+_Span = tuple[NonNegativeInt | None, NonNegativeInt | None]
+
+
+class Region(Settings):
+    """Half-open spans of pixels; a missing one is the whole axis."""
+
+    y: _Span = (None, None)
+    x: _Span = (None, None)
+
+    def window(self, map_shape: Shape) -> Window:
+        bounds = []
+        for (dim, (start, stop)), size in zip(self, map_shape, strict=True):
+            start, stop = start or 0, size if stop is None else stop
+            if not start < stop <= size:
+                cause = "is out of range" if max(start, stop) > size else "is empty"
+                raise InputError(
+                    f"region: {dim} [{start}, {stop}] {cause}; the map has {size} pixels along {dim}"
+                )
+            bounds += [start, stop]
+        return Window(*bounds)
+
+
+class InputSettings(ReadOptions):
+    """The `input` section of a workflow."""
+
+    region: Region | None = None
+    mask: Any = None
+
+    @field_validator("mask")
+    @classmethod
+    def _path_or_array(cls, mask: Any) -> Any:
+        if isinstance(mask, str | os.PathLike):
+            return Path(mask)
+        if mask is None or is_array(mask):
+            return mask
+        raise InputError("a mask is a file or an array")
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(
+            **{k: v for k, v in self.given().items() if k in ReadOptions.model_fields}
+        )
+
+    def given(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.model_fields_set}
+
+
+class _Document(Settings):
+    input: InputSettings | None = None
+    steps: Any
+
+
+@dataclass(frozen=True)
+class Workflow:
+    """Checked as far as is possible without the input. Its paths are absolute."""
+
+    input: InputSettings
+    steps: Mapping[str, Op]
+
+    def with_input(self, **keys: Any) -> "Workflow":
+        """Override keys of the `input` section; a None leaves its key as it is."""
+        given = InputSettings(**keys).relative_to(Path.cwd()).given()
+        given = {key: value for key, value in given.items() if value is not None}
+        return replace(self, input=InputSettings(**self.input.given() | given))
+
+    def describe(self) -> dict[str, Any]:
+        """JSON values with every default filled in. Arrays and functions are only named."""
+        steps = {name: {"op": op.op, **_described(op)} for name, op in self.steps.items()}
+        return as_json({"input": _described(self.input), "steps": steps})
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return {key: _described(item) for key, item in value if item is not None}
+    if isinstance(value, Mapping):
+        return {str(key): _described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_described(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if is_array(value) and not isinstance(value, type):
+        return f"array of shape {tuple(value.shape)}"
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}:{named.__qualname__}"
+    return value
+
+
+def as_workflow(workflow: Workflow | Mapping[str, Any] | str | os.PathLike) -> Workflow:
+    """Accept a workflow file, its contents, or a mapping of names to steps."""
+    if isinstance(workflow, Workflow):
+        return workflow
+    if isinstance(workflow, str | os.PathLike):
+        path = Path(workflow).expanduser().absolute()
+        document = load_yaml(path, "workflow")
+        try:
+            return _from_document(document, path.parent)
+        except InputError as error:
+            raise InputError(f"{workflow}: {error}") from None
+    steps = workflow.get("steps") if isinstance(workflow, Mapping) else None
+    is_document = isinstance(steps, Mapping) and not isinstance(steps.get("op"), str)
+    return _from_document(workflow if is_document else {"steps": workflow}, Path.cwd())
+
+
+def _from_document(document: object, folder: Path) -> Workflow:
+    parsed = _Document.from_mapping(document)
+    if not isinstance(parsed.steps, Mapping) or not parsed.steps:
+        raise InputError("a workflow needs `steps`: one or more names, each with its op")
+    if len(parsed.steps) > MAX_STEPS:
+        raise InputError(f"the workflow has {len(parsed.steps):,} steps; the limit is {MAX_STEPS}")
+    names = _names_by_spelling(parsed.steps)
+    steps = {}
+    for name, step in parsed.steps.items():
+        try:
+            steps[name] = _linked(_as_op(step), names).relative_to(folder)
+        except InputError as error:
+            raise InputError(f"step {name!r}: {error}") from None
+    return Workflow((parsed.input or InputSettings()).relative_to(folder), steps)
+
+
+def _names_by_spelling(steps: Mapping[Any, Any]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for name in steps:
+        if not isinstance(name, str) or not _STEP_NAME.fullmatch(name) or fold(name) == "zarr.json":
+            raise InputError(
+                f"{name!r} cannot name a step: start with a letter or digit, and use up to 100 "
+                "letters, digits, spaces and _ - + ."
+            )
+        if (other := names.setdefault(name.casefold(), name)) != name:
+            raise InputError(f"the steps {other!r} and {name!r} differ only in letter case")
+    return names
+
+
+def _as_op(step: object) -> Op:
+    if isinstance(step, Op):
+        return step
+    known = {
+        kind.op: kind
+        for kind in vars(ops).values()
+        if isinstance(kind, type) and issubclass(kind, Op) and kind is not Op
+    }
+    keys = dict(step) if isinstance(step, Mapping) else {}
+    op_key = next((key for key in keys if fold(key) == "op"), None)
+    if op_key is None:
+        raise InputError(f"a step needs the key 'op', one of {', '.join(sorted(known))}")
+    name = keys.pop(op_key)
+    if fold(name) not in known:
+        raise InputError(unknown("op", name, sorted(known)))
+    return known[fold(name)].from_mapping(keys)
+
+
+def _linked(op: Op, names: Mapping[str, str]) -> Op:
+    """The op with the steps that it refers to spelt as they were named."""
+    links = {}
+    for key in ("input", "mask"):
+        if (name := getattr(op, key)) is not None:
+            if name.casefold() not in names:
+                raise InputError(f"{key}: {unknown('step', name, names.values())}")
+            links[key] = names[name.casefold()]
+    return op.model_copy(update=links)

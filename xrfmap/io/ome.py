@@ -1,0 +1,87 @@
+"""OME-Zarr 0.5 attributes of a map's group."""
+
+from typing import Any
+
+import numpy as np
+
+from xrfmap.fields import IMAGE, STACK, Field
+
+_UNITS = {
+    "m": "meter",
+    "cm": "centimeter",
+    "mm": "millimeter",
+    "um": "micrometer",
+    "µm": "micrometer",
+    "μm": "micrometer",
+    "micron": "micrometer",
+    "microns": "micrometer",
+    "nm": "nanometer",
+}
+_COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
+_CHANNELS_SHOWN_AT_FIRST = 3
+
+
+def describes(field: Field) -> bool:
+    """OME-Zarr wants y and x last, which leaves out cubes."""
+    return field.dims in (IMAGE, STACK)
+
+
+def ome_attributes(name: str, field: Field, lower_levels: int, coarsest: np.ndarray) -> dict:
+    """The `ome` attribute. `coarsest` holds some of the map's values, to set display ranges."""
+    placed = [_placement(field, dim) for dim in IMAGE]
+    leading = len(field.dims) - 2
+    axes: list[dict[str, str]] = [{"name": "component", "type": "channel"}] * leading
+    for dim, (_, _, unit) in zip(IMAGE, placed, strict=True):
+        axes.append({"name": dim, "type": "space"} | ({"unit": unit} if unit else {}))
+    datasets = []
+    for level in range(lower_levels + 1):
+        factor = 2**level
+        scale = [step * factor for step, _, _ in placed]
+        centre = [first + step * (factor - 1) / 2 for step, first, _ in placed]
+        transforms = [
+            {"type": "scale", "scale": [1.0] * leading + scale},
+            {"type": "translation", "translation": [0.0] * leading + centre},
+        ]
+        path = f"{level}/data" if level else "data"
+        datasets.append({"path": path, "coordinateTransformations": transforms})
+    labels = field.coords["component"].values.tolist() if leading else [name]
+    planes = coarsest.reshape(len(labels), -1)
+    return {
+        "version": "0.5",
+        "multiscales": [{"name": name, "axes": axes, "datasets": datasets, "type": "mean"}],
+        "omero": {
+            "channels": [
+                _channel(index, str(label), plane, alone=len(labels) == 1)
+                for index, (label, plane) in enumerate(zip(labels, planes, strict=True))
+            ]
+        },
+    }
+
+
+def _placement(field: Field, dim: str) -> tuple[float, float, str | None]:
+    """Pixel size, first position and unit along one axis."""
+    coord = field.coords.get(dim)
+    if coord is None or coord.values.dtype.kind not in "iuf":
+        return 1.0, 0.0, None
+    known = np.flatnonzero(np.isfinite(coord.values))
+    if len(known) < 2 or coord.values[known[0]] == coord.values[known[-1]]:
+        return 1.0, 0.0, None
+    first, last = float(coord.values[known[0]]), float(coord.values[known[-1]])
+    step = (last - first) / int(known[-1] - known[0])
+    first -= step * int(known[0])
+    unit = coord.units if coord.units in _UNITS.values() else _UNITS.get(coord.units.lower())
+    # Viewers reject a negative scale, so an axis that runs backwards is mirrored about 0.
+    return abs(step), first if step > 0 else -first, unit
+
+
+def _channel(index: int, label: str, values: np.ndarray, alone: bool) -> dict[str, Any]:
+    finite = values[np.isfinite(values)].astype(np.float64)
+    low, start, end, high = np.percentile(finite, [0, 1, 99, 100]) if finite.size else (0, 0, 1, 1)
+    if end <= start:
+        end = high = max(high, start + 1)
+    return {
+        "label": label,
+        "color": "FFFFFF" if alone else _COLOURS[index % len(_COLOURS)],
+        "active": index < _CHANNELS_SHOWN_AT_FIRST,
+        "window": {"min": float(low), "start": float(start), "end": float(end), "max": float(high)},
+    }

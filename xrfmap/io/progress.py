@@ -1,0 +1,91 @@
+"""The bookkeeping of an unfinished store: who is writing it, and which blocks are done."""
+
+import io
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from xrfmap.errors import RunError
+from xrfmap.grid import Shape
+
+FOLDER = "_progress"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """One run's view of the bookkeeping. It is pickled to the workers.
+
+    Zarr leaves no trace of which chunks are final, so each block writes a marker, last. The
+    marker holds the block's partial results.
+    """
+
+    folder: Path
+    run_id: str
+
+    @classmethod
+    def begin(cls, store: Path) -> "Ledger":
+        """Start a run. Tasks left over from an earlier one can no longer write."""
+        ledger = cls(store / FOLDER, uuid.uuid4().hex)
+        write_atomically(ledger.folder / "run", ledger.run_id.encode())
+        return ledger
+
+    def end(self) -> None:
+        (self.folder / "run").unlink(missing_ok=True)
+
+    def check_current(self) -> None:
+        try:
+            current = (self.folder / "run").read_text()
+        except FileNotFoundError:
+            current = None
+        if current != self.run_id:
+            raise RunError(
+                f"{self.folder.parent} is not open for this run: it was stopped, moved or taken "
+                "over, or this worker does not see it at the same path"
+            )
+
+    def block_shapes(self) -> list[Shape] | None:
+        """The block of each pass; None until the store is fully laid out."""
+        try:
+            return [(ny, nx) for ny, nx in json.loads((self.folder / "blocks.json").read_bytes())]
+        except FileNotFoundError:
+            return None
+
+    def record_block_shapes(self, shapes: list[Shape]) -> None:
+        for number in range(len(shapes)):
+            (self.folder / str(number)).mkdir(exist_ok=True)
+        write_atomically(self.folder / "blocks.json", json.dumps(shapes).encode())
+
+    def done(self, pass_number: int) -> set[int]:
+        markers = (self.folder / str(pass_number)).iterdir()
+        return {int(marker.name) for marker in markers if marker.name.isdigit()}
+
+    def mark(self, pass_number: int, block: int, partials: dict[str, dict]) -> None:
+        content = io.BytesIO()
+        names = {step: list(arrays) for step, arrays in partials.items()}
+        content.write(json.dumps(names).encode() + b"\n")
+        for arrays in partials.values():
+            for array in arrays.values():
+                np.save(content, array, allow_pickle=False)
+        write_atomically(self.folder / str(pass_number) / str(block), content.getvalue())
+
+    def partials(self, pass_number: int, block: int) -> dict[str, dict]:
+        marker = self.folder / str(pass_number) / str(block)
+        try:
+            with marker.open("rb") as file:
+                return {
+                    step: {name: np.load(file, allow_pickle=False) for name in names}
+                    for step, names in json.loads(file.readline()).items()
+                }
+        except (ValueError, EOFError):
+            raise RunError(
+                f"{marker} is damaged, as after a power cut; run again with --overwrite"
+            ) from None

@@ -1,0 +1,29 @@
+"""A rectangle of a source, seen as a map of its own."""
+
+import numpy as np
+
+from xrfmap.grid import Window
+from xrfmap.io.arrays import ArraySource
+from xrfmap.io.source import Source
+
+
+class _Region(Source):
+    def __init__(self, whole: Source, region: Window) -> None:
+        self.whole = whole
+        self.region = region
+        self.field = whole.field.cropped(region)
+        self.chunks = (min(whole.chunks[0], region.shape[0]), min(whole.chunks[1], region.shape[1]))
+
+    def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
+        return self.whole.read(window.shifted(self.region.y0, self.region.x0), out)
+
+    def scaler(self, name: str) -> Source:
+        return cropped(self.whole.scaler(name), self.region)
+
+
+def cropped(source: Source, region: Window) -> Source:
+    if region.shape == source.field.map_shape:
+        return source
+    if isinstance(source, ArraySource):
+        return ArraySource(source.part(region), source.field.cropped(region))
+    return _Region(source, region)

@@ -1,0 +1,114 @@
+"""The groups and arrays of a result store."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import ZstdCodec
+from zarr.storage import LocalStore
+
+from xrfmap.fields import IMAGE, Field
+from xrfmap.grid import Shape, ceil_div
+from xrfmap.io.store_claim import write_root
+
+_LARGEST_CHUNK_BYTES = 8_000_000
+_LONGEST_CHUNK_SIDE = 1024
+
+
+def as_json(value: Any) -> Any:
+    """Plain JSON values. NaN and infinity, which JSON lacks, become text."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, np.ndarray | np.generic):
+            return other.tolist()
+        return dict(other) if isinstance(other, Mapping) else str(other)
+
+    return json.loads(json.dumps(value, default=plain), parse_constant=str)
+
+
+def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
+    """Chunks that divide a block, so that no two tasks ever write the same one."""
+    if not field.is_map:
+        return tuple(max(size, 1) for size in field.shape)
+    sizes = field.sizes
+    for dim, side in zip(IMAGE, block, strict=True):
+        alone = side >= sizes[dim]
+        side = min(side, sizes[dim])
+        while side > _LONGEST_CHUNK_SIDE and (alone or side % 2 == 0):
+            side = ceil_div(side, 2)
+        sizes[dim] = side
+    # Few chunks write fastest; a large one is split so that one component can be read alone.
+    too_large = math.prod(sizes.values()) * field.dtype.itemsize > _LARGEST_CHUNK_BYTES
+    if too_large and "component" in sizes:
+        sizes["component"] = 1
+    return tuple(sizes.values())
+
+
+class StoreWriter:
+    """Creates, fills and seals a store that has been claimed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._store = LocalStore(path)
+        self._arrays: dict[str, zarr.Array] = {}
+
+    def create_group(self, group: str, outputs: Mapping[str, Field], block: Shape) -> None:
+        self.set_attributes(group, {})
+        coords = {name: c for field in outputs.values() for name, c in field.coords.items()}
+        for name, coord in coords.items():
+            units = {"units": coord.units} if coord.units else {}
+            labels = Field((coord.dim,), coord.values.shape, coord.values.dtype, attrs=units)
+            self._create_array(f"{group}/{name}", labels, block)[...] = coord.values
+        for name, field in outputs.items():
+            self._create_array(f"{group}/{name}", field, block)
+
+    def _create_array(self, path: str, field: Field, block: Shape) -> zarr.Array:
+        attributes = as_json(field.attrs)
+        # xarray finds coordinates that are not named after a dimension through this attribute.
+        if others := [name for name, coord in field.coords.items() if name != coord.dim]:
+            attributes["coordinates"] = " ".join(others)
+        self._arrays[path] = zarr.create_array(
+            self._store,
+            name=path,
+            shape=field.shape,
+            dtype=str if field.dtype.kind in "UOT" else field.dtype,
+            chunks=chunk_shape(field, block),
+            compressors=ZstdCodec(level=1, checksum=True),
+            fill_value=np.nan if field.dtype.kind == "f" else None,
+            dimension_names=field.dims,
+            attributes=attributes,
+            config={"write_empty_chunks": True},
+        )
+        return self._arrays[path]
+
+    def array(self, group: str, name: str) -> zarr.Array:
+        path = f"{group}/{name}"
+        if path not in self._arrays:
+            with zarr.config.set({"array.write_empty_chunks": True}):
+                self._arrays[path] = zarr.open_array(self._store, path=path, mode="r+")
+        return self._arrays[path]
+
+    def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
+        opened = zarr.open_group(self._store, path=group, mode="a", zarr_format=3)
+        if attributes:
+            opened.update_attributes(as_json(attributes))
+
+    def seal(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
+        """Mark the store as finished, together with the index of its arrays that xarray reads.
+
+        zarr.consolidate_metadata would take a second write, and a kill between the two would
+        leave a finished store without its index.
+        """
+        nodes = list(groups)
+        for group, outputs in groups.items():
+            names = {*outputs, *(name for field in outputs.values() for name in field.coords)}
+            nodes += [f"{group}/{name}" for name in sorted(names)]
+        metadata = {
+            node: json.loads((self.path / node / "zarr.json").read_bytes()) for node in nodes
+        }
+        index = {"kind": "inline", "must_understand": False, "metadata": metadata}
+        write_root(self.path, as_json(record | {"complete": True}), consolidated_metadata=index)
