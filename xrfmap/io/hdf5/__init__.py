@@ -1,0 +1,1 @@
+"""HDF5 files, and reading their datasets from many threads at once."""

@@ -1,0 +1,120 @@
+"""Where the stored chunks of a selection are, and their bytes as they lie in the file."""
+
+import io
+import itertools
+import math
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+
+from xrfmap.grid import ceil_div
+from xrfmap.io.readers.base import Box
+from xrfmap.io.readers.raw import SMALL_GAP_BYTES, read_exactly
+
+_RECORDS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class StoredChunks:
+    """The written chunks that a selection touches, in file order.
+
+    Attributes
+    ----------
+    origins
+        (chunks, rank): the index of each one's first value in the dataset.
+    offsets, sizes
+        In bytes, from the start of the file.
+    skipped
+        Bit i is set if the chunk did not pass through filter i.
+    complete
+        False if the selection also touches chunks that were never written.
+    """
+
+    origins: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    skipped: np.ndarray
+    complete: bool
+
+    def fetch(self, file: io.RawIOBase) -> tuple[np.ndarray, np.ndarray]:
+        """The stored bytes, in few reads, and where each chunk starts among them."""
+        ends = self.offsets + self.sizes
+        gaps = self.offsets[1:] - ends[:-1]
+        opens_run = np.append(True, (gaps > SMALL_GAP_BYTES) | (gaps < 0))
+        run_offsets = self.offsets[opens_run]
+        run_sizes = ends[np.append(opens_run[1:], True)] - run_offsets
+        run_starts = np.cumsum(run_sizes) - run_sizes
+        packed = np.empty(run_sizes.sum(), np.uint8)
+        target = packed.data
+        for offset, start, size in np.column_stack([run_offsets, run_starts, run_sizes]).tolist():
+            read_exactly(file, offset, target[start : start + size])
+        return packed, self.offsets + (run_starts - run_offsets)[np.cumsum(opens_run) - 1]
+
+
+class ChunkIndex:
+    """Every written chunk of a dataset. Its size follows the file's, not the declared shape."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self.chunks = dataset.chunks
+        self._counts = tuple(map(ceil_div, dataset.shape, self.chunks))
+        origins, places = _listed(dataset)
+        inside = (origins < dataset.shape).all(axis=1)
+        numbers = np.ravel_multi_index(tuple((origins[inside] // self.chunks).T), self._counts)
+        order = np.argsort(numbers, kind="stable")
+        self._numbers = numbers[order]
+        self._skipped, self._offsets, self._sizes = places[inside][order].T.copy()
+
+    def agrees_with(self, dataset: h5py.Dataset, file: io.RawIOBase) -> bool:
+        """Check the addresses against HDF5's own reading; some releases leave out a user block."""
+        if not len(self._numbers):
+            return True
+        if (self._offsets + self._sizes).max() > file.seek(0, io.SEEK_END):
+            return False
+        if self._offsets.min() < 0 or self._sizes.min() <= 0:
+            return False
+        if not dataset.file.userblock_size:
+            return True
+        sample = self._chosen(np.array([self._sizes.argmin()]), complete=True)
+        _, expected = dataset.id.read_direct_chunk(tuple(sample.origins[0].tolist()))
+        return sample.fetch(file)[0].tobytes() == expected
+
+    def locate(self, box: Box) -> StoredChunks:
+        numbers = np.zeros(1, np.int64)
+        for axis, (part, size) in enumerate(zip(box, self.chunks, strict=True)):
+            along = np.arange(part.start // size, ceil_div(part.stop, size))
+            numbers = np.add.outer(numbers, along * math.prod(self._counts[axis + 1 :])).ravel()
+        rows = np.searchsorted(self._numbers, numbers)
+        listed = rows < len(self._numbers)
+        rows = rows[listed][self._numbers[rows[listed]] == numbers[listed]]
+        return self._chosen(rows[np.argsort(self._offsets[rows])], len(rows) == len(numbers))
+
+    def _chosen(self, rows: np.ndarray, complete: bool) -> StoredChunks:
+        origins = np.column_stack(np.unravel_index(self._numbers[rows], self._counts)) * self.chunks
+        return StoredChunks(
+            origins, self._offsets[rows], self._sizes[rows], self._skipped[rows], complete
+        )
+
+
+def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The origin of each chunk, and its (skipped filters, offset, size)."""
+    origins, places = [np.empty((0, dataset.ndim), np.int64)], [np.empty((0, 3), np.int64)]
+    records: list[tuple] = []
+
+    # A map may have millions of chunks, which as Python objects would take gigabytes.
+    def pack() -> None:
+        corners, *columns = zip(*records, strict=True)
+        flat = np.fromiter(itertools.chain.from_iterable(corners), np.int64)
+        origins.append(flat.reshape(len(records), -1))
+        places.append(np.array(columns, np.int64).T)
+        records.clear()
+
+    def note(record: tuple) -> None:
+        records.append(record)
+        if len(records) == _RECORDS_AT_ONCE:
+            pack()
+
+    dataset.id.chunk_iter(note)
+    if records:
+        pack()
+    return np.concatenate(origins), np.concatenate(places)

@@ -1,0 +1,80 @@
+"""Bliss (ESRF): one entry a scan, with flat lists of points."""
+
+from xrfmap.fields import Detector
+from xrfmap.grid import Shape
+from xrfmap.io.axes import POINTS
+from xrfmap.io.hdf5.tree import Tree, join, leaf, number, text
+from xrfmap.io.layouts.detectors import shared_members
+from xrfmap.io.layouts.neighbours import find_beam_energy
+from xrfmap.io.layouts.quantities import calibration, scaler
+from xrfmap.io.scan import Scaler, Scan
+
+_MESHES = ("amesh", "dmesh", "mesh")
+
+
+def find(tree: Tree) -> list[Scan]:
+    scans = []
+    for entry in tree.entries(r"(.*_)?\d+\.\d+"):
+        by_channels: dict[int, list[str]] = {}
+        for group in tree.children(f"{entry}/instrument"):
+            for name in (join(group, "spectrum"), join(group, "data")):
+                if (shape := tree.shape(name)) and len(shape) == 2:
+                    by_channels.setdefault(shape[1], []).append(name)
+                    break
+        for spectra in by_channels.values():
+            # Counting a stored sum along with its parts would double the map.
+            parts = [name for name in spectra if "sum" not in leaf(name.rpartition("/")[0]).lower()]
+            scans.append(_scan(tree, entry, parts or spectra))
+    return scans
+
+
+def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
+    groups = [name.rpartition("/")[0] for name in spectra]
+    scalers = shared_members(tree, groups, 1)
+    motors = {}
+    for group in tree.children(f"{entry}/instrument"):
+        if tree.rank(f"{group}/value") == 1:
+            motors[leaf(group)] = scaler(tree, f"{group}/value")
+        elif tree.rank(f"{group}/data") == 1:
+            scalers.setdefault(leaf(group), scaler(tree, f"{group}/data"))
+    shape, origin, names = _declared(tree, entry)
+    positions: list[Scaler | None] = [(scalers | motors).get(name) for name in names]
+    if not any(positions) and len(motors) == 2:
+        positions = [*motors.values()]
+    energy, energy_origin = find_beam_energy(tree, entry)
+    detectors = []
+    for group in groups:
+        terms = tree.values(f"{group}/calibration")
+        detectors.append(
+            Detector(leaf(group), None if terms is None else calibration(*terms.ravel()[:3]))
+        )
+    arrays = tuple(map(tree.array, spectra))
+    return Scan(
+        "ESRF Bliss",
+        arrays,
+        POINTS,
+        shape=shape,
+        detectors=tuple(detectors),
+        incident_energy=energy,
+        scalers=scalers | motors,
+        positions=(positions[0], positions[1]),
+        # A single count, as taken while aligning, is no rival to the file's map.
+        by_name_only=shape is None and arrays[0].shape[0] < 2,
+        origins={"shape": origin, "incident_energy": energy_origin},
+    )
+
+
+def _declared(tree: Tree, entry: str) -> tuple[Shape | None, str, tuple[str, str]]:
+    """The shape, where it stands, and the names of the slow and the fast motor."""
+    origin = f"{entry}/instrument/fscan_parameters"
+    ny, nx = (number(tree.values(f"{origin}/{axis}_npoints")) for axis in ("slow", "fast"))
+    slow, fast = (text(tree.values(f"{origin}/{axis}_motor")) for axis in ("slow", "fast"))
+    words = text(tree.values(f"{entry}/title")).replace(",", " ").split()
+    if len(words) >= 9 and words[0] in _MESHES:
+        slow, fast = slow or words[5], fast or words[1]
+        intervals = (number(words[8]), number(words[4]))
+        if not (ny and nx) and intervals[0] is not None and intervals[1] is not None:
+            ny, nx, origin = intervals[0] + 1, intervals[1] + 1, f"{entry}/title"
+    if ny and nx and min(ny, nx) >= 1:
+        return (int(ny), int(nx)), origin, (slow, fast)
+    return None, "the positions", (slow, fast)

@@ -1,0 +1,39 @@
+"""Scans whose detectors each have a group of their own."""
+
+import dataclasses
+
+from xrfmap.io.hdf5.tree import Tree, join, leaf
+from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.scalers import by_detector
+from xrfmap.io.scan import Scaler, Scan
+
+
+def shared_members(tree: Tree, groups: list[str], rank: int) -> dict[str, Scaler]:
+    """The datasets of this rank that each of the groups has, such as `live_time`."""
+    return {
+        name: scaler(tree, *(join(group, name) for group in groups))
+        for name in map(leaf, tree.children(groups[0]))
+        if all(tree.rank(join(group, name)) == rank for group in groups)
+    }
+
+
+def one_detector(scan: Scan, index: int) -> Scan:
+    """The part of a scan with one dataset a detector that belongs to one of them."""
+    if len(scan.arrays) == 1:
+        return scan
+    scalers = dict(scan.scalers)
+    for name, each in scan.scalers.items():
+        if len(parts := by_detector(each)) == len(scan.arrays):
+            scalers[name] = Scaler((parts[index],), parts[index].name, units=each.units)
+    return dataclasses.replace(
+        scan,
+        arrays=(scan.arrays[index],),
+        detectors=scan.detectors[index : index + 1],
+        scalers=scalers,
+    )
+
+
+def with_sum(summed: Scan | None, apart: Scan | None) -> list[Scan]:
+    if summed:
+        return [dataclasses.replace(summed, per_detector=apart)]
+    return [apart] if apart else []

@@ -1,0 +1,41 @@
+"""Praxes and phynx (CHESS): SPEC scans as flat lists of points."""
+
+import re
+
+from xrfmap.io.axes import POINTS
+from xrfmap.io.hdf5.tree import Tree, leaf, number, text
+from xrfmap.io.layouts.detectors import shared_members
+from xrfmap.io.layouts.quantities import calibration, scaler
+from xrfmap.io.scan import Scan
+
+
+def find(tree: Tree) -> list[Scan]:
+    return [
+        _scan(tree, entry, group)
+        for entry in tree.entries()
+        if tree.attr(entry, "acquisition_shape") is not None
+        for group in tree.children(f"{entry}/measurement")
+        if tree.rank(f"{group}/counts") == 2
+    ]
+
+
+def _scan(tree: Tree, entry: str, group: str) -> Scan:
+    scalers = shared_members(tree, [group], 1)
+    scalers.pop("channels", None)
+    motors = {}
+    for name in tree.children(f"{entry}/measurement/scalar_data"):
+        if tree.rank(name) == 1:
+            scalers.setdefault(leaf(name), scaler(tree, name))
+            motors[number(tree.attr(name, "axis"))] = scalers[leaf(name)]
+    sizes = [int(size) for size in re.findall(r"\d+", text(tree.attr(entry, "acquisition_shape")))]
+    terms = re.findall(r"[^\s,()\[\]]+", text(tree.attr(group, "calibration")))
+    return Scan(
+        "Praxes",
+        (tree.array(f"{group}/counts"),),
+        POINTS,
+        shape=(sizes[0], sizes[1]) if len(sizes) == 2 and all(sizes) else None,
+        calibration=calibration(*terms),
+        scalers=scalers,
+        positions=(motors.get(2), motors.get(1)),
+        origins={"calibration": f"{group}@calibration", "shape": f"{entry}@acquisition_shape"},
+    )

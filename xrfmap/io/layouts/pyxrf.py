@@ -1,0 +1,56 @@
+"""PyXRF's files, as NSLS-II writes them."""
+
+import re
+from typing import Any
+
+from xrfmap.fields import CUBE, Detector
+from xrfmap.io.hdf5.tree import Tree, leaf
+from xrfmap.io.layouts.detectors import with_sum
+from xrfmap.io.layouts.quantities import beam_energy, earlier_result, named_planes
+from xrfmap.io.scan import Scaler, Scan
+
+_ENERGY = ("/xrfmap/scan_metadata", "instrument_mono_incident_energy")
+
+
+def find(tree: Tree) -> list[Scan]:
+    groups = tree.children("/xrfmap", r"det(\d+|sum)")
+    if not groups:
+        return []
+    energy = beam_energy(tree.attr(*_ENERGY))
+    shared: dict[str, Any] = {
+        # The rows are in order even where the metadata says that the stage snaked.
+        "snake": False,
+        "incident_energy": energy,
+        "scalers": named_planes(tree, "/xrfmap/scalers/val", "/xrfmap/scalers/name", 2),
+        "positions": _positions(tree),
+        "origins": {"incident_energy": "@".join(_ENERGY)} if energy else {},
+    }
+    measured = [group for group in groups if tree.rank(f"{group}/counts") == 3]
+    summed = apart = None
+    if "/xrfmap/detsum" in measured:
+        measured.remove("/xrfmap/detsum")
+        summed = Scan("PyXRF", (tree.array("/xrfmap/detsum/counts"),), CUBE, **shared)
+    if measured:
+        arrays = tuple(tree.array(f"{group}/counts") for group in measured)
+        detectors = tuple(Detector(leaf(group)) for group in measured)
+        apart = Scan("PyXRF", arrays, CUBE, detectors=detectors, **shared)
+    results = [
+        earlier_result(tree, "PyXRF", name, f"{name}_name", **shared)
+        for group in groups
+        for name in tree.children(group, "xrf_fit|xrf_roi")
+        if tree.rank(name) == 3
+    ]
+    return with_sum(summed, apart) + results
+
+
+def _positions(tree: Tree) -> tuple[Scaler | None, Scaler | None]:
+    found = named_planes(tree, "/xrfmap/positions/pos", "/xrfmap/positions/name", 0)
+
+    def take(letter: str) -> Scaler | None:
+        named = [name for name in found if letter in re.split(r"[^a-z]", name.casefold())]
+        return found.pop(named[0]) if named else None
+
+    x, y = take("x"), take("y")
+    others = iter(found.values())
+    x = x or next(others, None)
+    return (y or next(others, None), x)

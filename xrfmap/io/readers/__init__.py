@@ -1,0 +1,1 @@
+"""Stored arrays of any rank, which know nothing of maps."""

@@ -1,0 +1,161 @@
+"""What every stored array offers."""
+
+import itertools
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+Box = tuple[slice, ...]
+T = TypeVar("T")
+
+
+class DamagedChunks(Exception):
+    """Some chunks could not be decoded. All the rest of the selection has been read."""
+
+    def __init__(self, boxes: list[Box], cause: str) -> None:
+        super().__init__(cause)
+        self.boxes = boxes
+
+
+class Array(ABC):
+    """A stored array that pickles as a description and holds no open file.
+
+    Attributes
+    ----------
+    name
+        The dataset's path inside its file; empty if the file is the array.
+    files
+        Every file that the values depend on.
+    dtype
+        As delivered, in the machine's byte order.
+    chunks
+        The shape of the pieces that are decoded whole; None if any part can be read alone.
+    fortran
+        Whether the first axis, not the last, varies fastest in an array without chunks.
+    """
+
+    name: str = ""
+    files: tuple[Path, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[int, ...] | None = None
+    compression: str | None = None
+    fortran: bool = False
+    warnings: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read(self, box: Box, out: np.ndarray) -> None:
+        """Fill `out`, which has the box's shape, this dtype and any positive strides.
+
+        Raises DamagedChunks, or OSError if the file as a whole cannot be read.
+        """
+
+    def check(self) -> None:  # noqa: B027 - most arrays have nothing to check
+        """Look closely, once this array is chosen: complete `files` and `warnings`, or refuse."""
+
+    def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
+        """The values of one chunk, decoded once, in pieces as small as its format allows."""
+        yield chunk, self.take(chunk)
+
+    @property
+    def decodes_whole_chunks(self) -> bool:
+        return self.chunks is not None
+
+    def take(self, box: Box) -> np.ndarray:
+        out = np.empty(extent(box), self.dtype)
+        self.read(box, out)
+        return out
+
+    @property
+    def label(self) -> str:
+        return f"{self.files[0]}::{self.name}" if self.name else str(self.files[0])
+
+
+class PerProcess(Generic[T]):
+    """A value that is made on first use, shared by threads, and left behind by pickling."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._made: list[T] = []
+
+    def get(self, make: Callable[[], T]) -> T:
+        with self._lock:
+            if not self._made:
+                self._made.append(make())
+            return self._made[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (type(self), ())
+
+
+def delivered(stored: np.dtype) -> np.dtype:
+    """The dtype in which values stored as `stored` are handed on."""
+    if stored.kind == "f" and stored.itemsize > 8:
+        return np.dtype(np.float64)
+    return np.dtype(stored.name) if stored.kind in "biuf" else stored
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box` counted from the corner of `outer`."""
+    return tuple(
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True)
+    )
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    shared = tuple(
+        slice(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
+    return shared if all(part.start < part.stop for part in shared) else None
+
+
+def chunks_in(box: Box, chunks: tuple[int, ...]) -> Iterator[Box]:
+    """`box` cut at the edges of chunks."""
+    cuts = [
+        [
+            slice(max(start, part.start), min(start + size, part.stop))
+            for start in range(part.start - part.start % size, part.stop, size)
+        ]
+        for part, size in zip(box, chunks, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+def slab_shape(shape: tuple[int, ...], values: int) -> tuple[int, ...]:
+    """The largest block of at most `values` that lies in one run of a C-ordered array."""
+    return tuple(
+        min(size, max(values // math.prod(shape[axis + 1 :]), 1)) for axis, size in enumerate(shape)
+    )
+
+
+def read_each_chunk(
+    box: Box,
+    out: np.ndarray,
+    chunks: tuple[int, ...],
+    read: Callable[[Box], np.ndarray],
+    failures: tuple[type[Exception], ...],
+) -> None:
+    """Read chunk by chunk, to learn which ones are damaged."""
+    damaged, cause = [], ""
+    for piece in chunks_in(box, chunks):
+        try:
+            out[within(piece, box)] = read(piece)
+        except failures as error:
+            damaged.append(piece)
+            cause = str(error)
+    if damaged:
+        raise DamagedChunks(damaged, cause)

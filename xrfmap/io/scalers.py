@@ -1,0 +1,132 @@
+"""Scalers and positions, laid out on the same pixels as the spectra."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.errors import InputError, RunError
+from xrfmap.fields import IMAGE, Coordinate
+from xrfmap.io.placement import Placement, Raster
+from xrfmap.io.positions import as_coordinate, profile, span
+from xrfmap.io.readers.base import Array
+from xrfmap.io.readers.views import Computed, Picked, Spread
+from xrfmap.io.scan import Scaler
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """How a scan stores its pixels: the names and sizes of those axes, in stored order."""
+
+    axes: tuple[str, ...]
+    stored: tuple[int, ...]
+    raster: Raster
+    skip_bad_chunks: bool = False
+
+    def scaler_from(self, array: Array, detectors: int) -> Scaler:
+        """Tell from its shape how a dataset that the user names belongs to the pixels."""
+        axis = detector_axis(array.shape, self.stored, detectors)
+        return Scaler((array,), array.name, axis)
+
+    def place(self, arrays: tuple[Array, ...], scaler: Scaler, warnings: list[str]) -> Placement:
+        """Lay out `arrays`, the chosen parts of `scaler`, as float64. Appends to `warnings`."""
+        for array in arrays:
+            if array.dtype.kind not in "biuf":
+                raise InputError(f"{array.label} holds {array.dtype.name} values, not numbers")
+            array.check()
+        arrays = tuple(Computed([array]) for array in arrays)
+        shape, axes, raster = arrays[0].shape, self.axes, self.raster
+        rows = min(array.shape[0] for array in arrays) if shape else 0
+        if scaler.along is not None and len(axes) == 2 and len(shape) == 1:
+            return self._spread(arrays[0], scaler)
+        if len(axes) == 1 and shape == raster.shape and not raster.snake:
+            return Placement(arrays, IMAGE, raster, (), self.skip_bad_chunks)
+        if len(axes) == 2 and len(shape) == 1 and axes == IMAGE and rows == np.prod(self.stored):
+            return Placement(arrays, ("point",), raster, (), self.skip_bad_chunks)
+        ends_elsewhere = shape[1:] == self.stored[1:] and axes[0] != "x"
+        if len(shape) != len(axes) or not (shape == self.stored or ends_elsewhere):
+            raise InputError(self._mismatch(scaler, shape))
+        values = rows * (shape[1] if len(shape) == 2 else 1)
+        needed = min(int(np.prod(self.stored)), raster.shape[0] * raster.shape[1])
+        if values < needed or (values > needed and len(axes) == 1):
+            warnings.append(
+                f"{scaler.origin} has {values:,} values for {needed:,} spectra; "
+                + ("the first are used" if values > needed else "the rest are NaN")
+            )
+        return Placement(arrays, axes, raster.stopped_after(values), (), self.skip_bad_chunks)
+
+    def _spread(self, array: Array, scaler: Scaler) -> Placement:
+        assert scaler.along is not None
+        sizes = dict(zip(IMAGE, self.raster.shape, strict=True))
+        dim = self.axes[scaler.along]
+        if array.shape[0] not in (self.stored[scaler.along], sizes[dim]):
+            raise InputError(
+                f"{scaler.origin} has {array.shape[0]:,} positions for {sizes[dim]:,} pixels "
+                f"along {dim}"
+            )
+        shape = (array.shape[0], sizes["x"]) if dim == "y" else self.raster.shape
+        # Such a list is in the map's order, whichever way the rows were scanned.
+        raster = Raster(self.raster.shape).stopped_after(shape[0] * shape[1])
+        return Placement((Spread(array, IMAGE.index(dim), shape),), IMAGE, raster)
+
+    def _mismatch(self, scaler: Scaler, shape: tuple[int, ...]) -> str:
+        return (
+            f"{scaler.origin} has the shape {shape}, which does not give one value for each of "
+            f"the pixels, stored as {self.stored}"
+        )
+
+
+def detector_axis(shape: tuple[int, ...], pixels: tuple[int, ...], detectors: int) -> int | None:
+    """Which axis of a per-pixel array counts detectors, if one does."""
+    if len(shape) == len(pixels) + 1:
+        if shape[:-1] == pixels and shape[-1] in (1, detectors):
+            return len(pixels)
+        if shape[1:] == pixels and shape[0] in (1, detectors):
+            return 0
+    return None
+
+
+def by_detector(scaler: Scaler) -> tuple[Array, ...]:
+    """One array for each detector, or a single one that they share."""
+    if (axis := scaler.detector_axis) is None:
+        return scaler.arrays
+    array = scaler.arrays[0]
+    return tuple(Picked(array, axis, index) for index in range(array.shape[axis]))
+
+
+def mean(*values: np.ndarray) -> np.ndarray:
+    return sum(values[1:], values[0]) / len(values)
+
+
+def locate(
+    positions: tuple[Scaler | None, Scaler | None], pixels: Pixels, warnings: list[str]
+) -> tuple[dict[str, Scaler], dict[str, Coordinate]]:
+    """Tell which positions are y and which x, and make coordinates of them."""
+    found = []
+    problems: list[str] = []
+    for position in positions:
+        profiles = None
+        if position is not None:
+            try:
+                placed = pixels.place(position.arrays, position, problems)
+                profiles = {dim: profile(placed, dim) for dim in IMAGE}
+            except (InputError, RunError) as error:
+                problems.append(f"{error}; the map has pixel coordinates instead")
+        found.append((position, profiles) if position and profiles else None)
+    warnings += problems[:1]
+    # Names mislead: either motor may be the fast one.
+    crossed = [
+        pixels.axes[entry[0].along] != dim
+        if entry[0].along is not None and len(pixels.axes) == 2
+        else span(entry[1][other]) > span(entry[1][dim])
+        for entry, dim, other in zip(found, IMAGE, IMAGE[::-1], strict=True)
+        if entry
+    ]
+    if crossed and all(crossed):
+        found.reverse()
+    scalers, coords = {}, {}
+    for dim, entry in zip(IMAGE, found, strict=True):
+        if entry:
+            scalers[f"position_{dim}"] = entry[0]
+            if (values := as_coordinate(entry[1][dim])) is not None:
+                coords[dim] = Coordinate(dim, values, entry[0].units)
+    return scalers, coords

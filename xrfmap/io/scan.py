@@ -1,0 +1,126 @@
+"""What a format or a layout finds in a file, before the user's options are applied."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration, Coordinate, Detector
+from xrfmap.grid import Shape
+from xrfmap.io.readers.base import Array
+
+# The names that files give to the values that steps ask for, the likeliest first.
+ROLES = {
+    "i0": ("i0", "usic", "sclri0", "sclr1i0"),
+    "live_time": ("livetime", "elapsedlivetime", "elt", "elt1", "live"),
+    "real_time": ("realtime", "elapsedrealtime", "elapsedtime", "ert", "ert1", "real"),
+    "dead_time_factor": ("deadtimefactor", "dtfactor"),
+}
+DETECTOR_ROLES = ("live_time", "real_time", "dead_time_factor")
+
+
+def plain(name: str) -> str:
+    """The spelling under which the names of scalers are compared."""
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """One number a pixel, stored with the pixels in the same order as the spectra.
+
+    Attributes
+    ----------
+    arrays
+        One, or one for each detector.
+    origin
+        Where it comes from, for people.
+    detector_axis
+        Of a single array that holds a value for each detector.
+    along
+        For a list of positions beside a grid: which of the grid's two stored axes it follows.
+    """
+
+    arrays: tuple[Array, ...]
+    origin: str
+    detector_axis: int | None = None
+    along: int | None = None
+    units: str = ""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One map in a file.
+
+    Attributes
+    ----------
+    arrays
+        One, or one for each detector.
+    axes
+        Of each array, in stored order; None if the file leaves them in doubt, and then `doubt`
+        says what to set.
+    shape
+        (ny, nx) of a list of points; or of the valid part of a grid that was allocated ahead.
+    snake
+        None lets the positions tell.
+    row_lengths
+        How many pixels of each row were measured, in the order of acquisition.
+    positions
+        Those of the slow and of the fast axis, as far as their names tell.
+    per_detector
+        The same map with its detectors apart, if `arrays` is their sum.
+    by_name_only
+        Set on what is opened only when the user names it, such as an earlier fit.
+    lookup
+        Finds another array of the same file by its path.
+    origins
+        Where the calibration, the energy and the shape come from.
+    """
+
+    layout: str
+    arrays: tuple[Array, ...]
+    axes: tuple[str, ...] | None
+    doubt: str = ""
+    shape: Shape | None = None
+    snake: bool | None = None
+    row_lengths: tuple[int, ...] | None = None
+    detectors: tuple[Detector, ...] = ()
+    calibration: Calibration | None = None
+    incident_energy: float | None = None
+    scalers: Mapping[str, Scaler] = field(default_factory=dict)
+    positions: tuple[Scaler | None, Scaler | None] = (None, None)
+    coords: Mapping[str, Coordinate] = field(default_factory=dict)
+    per_detector: "Scan | None" = None
+    by_name_only: bool = False
+    lookup: Callable[[str], Array] | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def scaler_named(self, name: str) -> Scaler | None:
+        """By the file's own name, in any spelling, or by one of ROLES."""
+        if name in self.scalers:
+            return self.scalers[name]
+        by_plain = {plain(key): value for key, value in reversed(list(self.scalers.items()))}
+        aliases = next((names for role, names in ROLES.items() if plain(role) == plain(name)), ())
+        return next((by_plain[key] for key in (plain(name), *aliases) if key in by_plain), None)
+
+
+class Undecided(InputError):
+    """Several things in a file could be the map. `candidates` holds their names and shapes."""
+
+    def __init__(self, message: str, candidates: list[dict[str, Any]] | None = None) -> None:
+        super().__init__(message)
+        self.candidates = candidates or []
+
+
+def undecided(file: object, problem: str, shapes: Mapping[str, tuple[int, ...]]) -> Undecided:
+    most = 40
+    width = max(map(len, list(shapes)[:most]))
+    lines = [f"  {name:{width}}  {shape}" for name, shape in list(shapes.items())[:most]]
+    if len(shapes) > most:
+        lines.append(f"  and {len(shapes) - most:,} more")
+    advice = f"Choose one with `dataset` (--dataset), or as {file}::{next(iter(shapes))}"
+    return Undecided(
+        "\n".join([f"{file} {problem}:", *lines, advice]),
+        [{"dataset": name, "shape": list(shape)} for name, shape in shapes.items()],
+    )

@@ -1,0 +1,253 @@
+"""The one Source of all files: a scan, read as the options say."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xrfmap.errors import InputError, unknown
+from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
+from xrfmap.grid import Window
+from xrfmap.io import limits
+from xrfmap.io.options import ReadOptions
+from xrfmap.io.placement import Placement
+from xrfmap.io.raster import settle_raster
+from xrfmap.io.readers.base import Array
+from xrfmap.io.readers.views import Computed, Listed
+from xrfmap.io.scalers import Pixels, by_detector, locate, mean
+from xrfmap.io.scan import DETECTOR_ROLES, ROLES, Scaler, Scan
+from xrfmap.io.source import Source
+
+
+class PlacedSource(Source):
+    def __init__(
+        self, placement: Placement, field: Field, choices: dict[str, Any], warnings: Iterable[str]
+    ) -> None:
+        self.placement = placement
+        self.field = field
+        self.chunks = placement.chunks
+        self.warnings = tuple(dict.fromkeys(warnings))
+        files = dict.fromkeys(file for array in placement.arrays for file in array.files)
+        self.identity = {
+            "files": [_stamp(file) for file in files],
+            "datasets": [array.name for array in placement.arrays],
+            "shape": list(placement.raster.shape),
+            "snake": placement.raster.snake,
+            **choices,
+        }
+
+    def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
+        return self.placement.read(window, out)
+
+
+class ScanSource(PlacedSource):
+    def __init__(self, scan: Scan, options: ReadOptions) -> None:
+        axes = settle_axes(scan, options)
+        sizes = dict(zip(axes, scan.arrays[0].shape, strict=True))
+        self._all_detectors = _detectors(scan, sizes)
+        self._chosen = _choose(self._all_detectors, options, scan.arrays[0].label)
+        if len(scan.arrays) > 1:
+            scan = dataclasses.replace(scan, arrays=tuple(scan.arrays[i] for i in self._chosen))
+        for array in scan.arrays:
+            _refuse_unusable(array, axes, sizes)
+            array.check()
+        warnings = list(scan.warnings)
+        raster = settle_raster(scan, axes, options, warnings)
+        if "y" not in sizes or sizes["y"] <= raster.shape[0]:
+            warnings += [warning for array in scan.arrays for warning in array.warnings][:1]
+
+        spatial = {axis: size for axis, size in sizes.items() if axis in ("y", "x", "point")}
+        self._pixels = Pixels(
+            tuple(spatial), tuple(spatial.values()), raster, options.skip_bad_chunks
+        )
+        self._scan, self._axes = scan, axes
+        self._positions, coords = locate(scan.positions, self._pixels, warnings)
+        dtype = np.result_type(*(array.dtype for array in scan.arrays))
+        arrays = tuple(a if a.dtype == dtype else Computed([a], dtype=dtype) for a in scan.arrays)
+        placement = Placement(arrays, axes, raster, self._chosen, options.skip_bad_chunks)
+        sizes |= dict(zip(IMAGE, raster.shape, strict=True))
+        shape = tuple(sizes[dim] for dim in placement.dims)
+        detectors = tuple(self._all_detectors[i] for i in self._chosen if self._all_detectors)
+        is_cube = "channel" in axes
+        field = Field(
+            placement.dims,
+            shape,
+            dtype,
+            coords | _stored_coords(scan, dict(zip(placement.dims, shape, strict=True))),
+            gaps=raster.row_lengths is not None or options.skip_bad_chunks,
+            calibration=(_mean_calibration(detectors) or scan.calibration) if is_cube else None,
+            incident_energy=scan.incident_energy,
+            detectors=detectors,
+        )
+        choices = {
+            "axes": list(axes),
+            "detectors": [detector.name for detector in detectors],
+            "skip_bad_chunks": options.skip_bad_chunks,
+        }
+        super().__init__(placement, field, choices, warnings)
+
+    def scaler(self, name: str) -> Source:
+        scaler = self._find(name)
+        arrays, detectors = by_detector(scaler), ()
+        if len(arrays) > 1 and not self._all_detectors:
+            arrays = (Computed(arrays, mean),)
+        elif len(arrays) > 1 and len(arrays) != len(self._all_detectors):
+            raise InputError(
+                f"{scaler.origin} has values for {len(arrays)} detectors, "
+                f"but there are spectra of {len(self._all_detectors)}"
+            )
+        elif len(arrays) > 1:
+            arrays = tuple(arrays[index] for index in self._chosen)
+            detectors = self.field.detectors  # type: ignore[assignment]
+        warnings: list[str] = []
+        placement = self._pixels.place(arrays, scaler, warnings)
+        attrs = {"units": scaler.units} if scaler.units else {}
+        field = dataclasses.replace(
+            self.field.image(np.float64, **attrs),
+            gaps=placement.raster.row_lengths is not None or self._pixels.skip_bad_chunks,
+            detectors=detectors,
+        )
+        choices = {"scaler": scaler.origin, "detectors": [d.name for d in field.detectors]}
+        return PlacedSource(placement, field, choices, warnings)
+
+    def _scalers(self) -> dict[str, Scaler]:
+        """Under the names that steps use, then under the file's own."""
+        scan = self._scan
+        found = {role: scan.scaler_named(role) for role in ROLES}
+        for role in DETECTOR_ROLES:
+            if found[role] is None and scan.per_detector:
+                found[role] = scan.per_detector.scaler_named(role)
+        for dim, coord in self.field.coords.items():
+            if dim in IMAGE and dim in self._pixels.axes:
+                listed = (Listed(coord.values, scan.arrays[0]),)
+                along = self._pixels.axes.index(dim)
+                found[f"position_{dim}"] = Scaler(listed, dim, along=along, units=coord.units)
+        roles = {name: scaler for name, scaler in found.items() if scaler} | self._positions
+        return roles | {name: scaler for name, scaler in scan.scalers.items() if name not in roles}
+
+    def _find(self, name: str) -> Scaler:
+        scalers = self._scalers()
+        if found := dataclasses.replace(self._scan, scalers=scalers).scaler_named(name):
+            return found
+        if "/" in name and self._scan.lookup:
+            count = len(self._all_detectors)
+            if self._scan.per_detector:
+                count = len(self._scan.per_detector.detectors)
+            return self._pixels.scaler_from(self._scan.lookup(name), count)
+        problem = unknown("per-pixel value", name, [])
+        if scalers:
+            problem = unknown("per-pixel value", name, scalers).split("; choose")[0].rstrip("?")
+            problem += "?" * ("did you mean" in problem)
+        listed = ", ".join(list(scalers)[:40]) + ", ..." * (len(scalers) > 40) or "none"
+        advice = "; any other dataset can be named by its path" if self._scan.lookup else ""
+        raise InputError(f"{problem} ({self._scan.arrays[0].files[0]} has {listed}{advice})")
+
+    def describe(self) -> dict[str, Any]:
+        scan, field, array = self._scan, self.field, self._scan.arrays[0]
+        raster = self._pixels.raster
+        return {
+            "file": str(array.files[0]),
+            "layout": scan.layout,
+            "dataset": array.name or None,
+            "datasets": [each.name for each in scan.arrays if each.name],
+            **super().describe(),
+            "stored_axes": list(self._axes),
+            "stored_shape": list(array.shape),
+            "chunks": array.chunks and list(array.chunks),
+            "compression": array.compression,
+            "snake": raster.snake,
+            "measured_pixels": raster.measured,
+            "detectors": [dataclasses.asdict(detector) for detector in field.detectors],
+            "summed_detectors": [d.name for d in scan.per_detector.detectors]
+            if scan.per_detector
+            else [],
+            "calibration": field.calibration and dataclasses.asdict(field.calibration),
+            "incident_energy": field.incident_energy,
+            "coordinates": {
+                dim: {"first": float(c.values[0]), "last": float(c.values[-1]), "units": c.units}
+                for dim, c in field.coords.items()
+                if dim in IMAGE
+            },
+            "components": field.coords["component"].values.tolist()
+            if "component" in field.coords
+            else [],
+            "scalers": {name: scaler.origin for name, scaler in self._scalers().items()},
+            "origins": dict(scan.origins),
+            "warnings": list(self.warnings),
+        }
+
+
+def settle_axes(scan: Scan, options: ReadOptions) -> tuple[str, ...]:
+    array = scan.arrays[0]
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{array.label} holds {array.dtype.name} values, not real numbers")
+    if 0 in array.shape:
+        raise InputError(f"{array.label} is empty: its shape is {array.shape}")
+    if (axes := options.axes or scan.axes) is None:
+        raise InputError(f"{array.label} has the shape {array.shape}: {scan.doubt}")
+    if len(axes) != len(array.shape):
+        raise InputError(
+            f"`axes` names {len(axes)} axes, but {array.label} has {len(array.shape)}: "
+            f"its shape is {array.shape}"
+        )
+    if "detector" in axes and len(scan.arrays) > 1:
+        raise InputError(f"each detector of {array.files[0]} is a dataset, not an axis in `axes`")
+    return axes
+
+
+def _refuse_unusable(array: Array, axes: tuple[str, ...], sizes: dict[str, int]) -> None:
+    own = dict(zip(axes, array.shape, strict=False))
+    if len(array.shape) != len(axes) or any(
+        own[axis] != size for axis, size in sizes.items() if axis not in ("y", "point")
+    ):
+        raise InputError(
+            f"{array.label} has the shape {array.shape}, unlike the other detectors' "
+            f"{tuple(sizes.values())}; choose one with `dataset`"
+        )
+    if 0 in array.shape:
+        raise InputError(f"{array.label} is empty; leave it out with `detectors`")
+    for axis in ("channel", "component"):
+        limits.refuse_beyond(limits.MAX_CHANNELS, own.get(axis, 0), f"{axis}s", array.label)
+    limits.refuse_beyond(limits.MAX_VALUES, math.prod(array.shape), "values", array.label)
+
+
+def _detectors(scan: Scan, sizes: dict[str, int]) -> tuple[Detector, ...]:
+    count = sizes.get("detector", len(scan.arrays))
+    limits.refuse_beyond(limits.MAX_DETECTORS, count, "detectors", scan.arrays[0].label)
+    if len(scan.detectors) == count:
+        return scan.detectors
+    if count == 1 and "detector" not in sizes:
+        return ()
+    return tuple(Detector(str(index), scan.calibration) for index in range(count))
+
+
+def _choose(detectors: tuple[Detector, ...], options: ReadOptions, label: str) -> tuple[int, ...]:
+    count = max(len(detectors), 1)
+    if not isinstance(options.detectors, tuple):
+        return tuple(range(count))
+    if max(options.detectors) >= count:
+        has = f"{count}, numbered 0 to {count - 1}" if count > 1 else "only one, numbered 0"
+        raise InputError(f"there is no detector {max(options.detectors)}: {label} has {has}")
+    return options.detectors
+
+
+def _mean_calibration(detectors: tuple[Detector, ...]) -> Calibration | None:
+    known = [dataclasses.astuple(d.calibration) for d in detectors if d.calibration]
+    if len(set(known)) > 1:
+        return Calibration(*np.mean(known, axis=0).tolist())
+    return Calibration(*known[0]) if known else None
+
+
+def _stored_coords(scan: Scan, sizes: dict[str, int]) -> dict[str, Coordinate]:
+    coords = {name: c for name, c in scan.coords.items() if len(c.values) == sizes.get(c.dim)}
+    if "component" in sizes and "component" not in coords:
+        coords["component"] = Coordinate("component", np.arange(sizes["component"]).astype(str))
+    return coords
+
+
+def _stamp(file: Path) -> dict[str, Any]:
+    status = file.stat()
+    return {"path": str(file), "size": status.st_size, "modified_ns": status.st_mtime_ns}
