@@ -1,0 +1,176 @@
+"""Sixteen numbers as one value inside numba functions.
+
+LLVM lowers such a vector to whatever SIMD registers the machine has. Its own vectoriser gives up
+on the short loops and indirect rows of the fit kernels, and is slow to compile where it does not.
+
+Vectors take + - * / with each other and with scalars. `load` and `store` count
+elements from the start of a C-contiguous array of any rank, and check no bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+# Fusing a multiply with an add is the only liberty taken: NaN and infinity keep their meaning.
+_FUSED = ("contract",)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+
+compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+# For functions that only other compiled functions call, whose cached code then holds them.
+internal = njit(
+    error_model="numpy",
+    no_cfunc_wrapper=True,
+    no_cpython_wrapper=True,
+    forceinline=True,
+    _nrt=False,
+)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: types.Type) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, LANES))
+
+
+def _as(vector: Vector, context: Any, builder: Any, value: Any, given: types.Type) -> Any:
+    """A scalar, or a vector of either precision, as the type `vector`."""
+    target = context.get_value_type(vector)
+    if given == vector:
+        return value
+    if isinstance(given, Vector):
+        return (builder.fpext if vector.dtype == types.float64 else builder.fptrunc)(value, target)
+    scalar = context.cast(builder, value, given, vector.dtype)
+    first = builder.insert_element(target(ir.Undefined), scalar, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, first, _INTEGERS(None))
+
+
+def _lanewise(emit: Callable[..., Any], *given: types.Type, dtype: Any = None) -> Any:
+    """An intrinsic's signature and code: `emit(builder, *operands)`, all of one vector type."""
+    vector = Vector(dtype) if dtype else next(g for g in given if isinstance(g, Vector))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as(vector, context, builder, *pair) for pair in pairs))
+
+    return vector(*given), generate
+
+
+def _define(function: Callable[..., Any], instruction: str) -> None:
+    """Give vectors an operator. `overload` would do too, but compiles a function for each use."""
+
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, instruction)(left, right, flags=_FUSED)
+
+    @type_callable(function)
+    def result_type(_: Any) -> Any:
+        return lambda left, right: next((t for t in (left, right) if isinstance(t, Vector)), None)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _lanewise(emit, *signature.args)[1](context, builder, signature, values)
+
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *operands)(generate)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _instruction)
+    _define(getattr(operator, f"i{_name}"), _instruction)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    offset = context.cast(builder, values[1], signature.args[1], types.intp)
+    vector = context.get_value_type(Vector(signature.args[0].dtype))
+    return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return Vector(array.dtype)(array, offset), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = _as(Vector(array.dtype), context, builder, values[2], signature.args[2])
+        builder.store(vector, _address(context, builder, signature, values), align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, offset, value), generate
+
+
+@intrinsic
+def single(_: Any, value: Any) -> Any:
+    """A scalar or a vector as a float32 vector."""
+    return _lanewise(lambda builder, x: x, value, dtype=types.float32)
+
+
+@intrinsic
+def double(_: Any, value: Any) -> Any:
+    """A scalar or a vector as a float64 vector."""
+    return _lanewise(lambda builder, x: x, value, dtype=types.float64)
+
+
+@intrinsic
+def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`then if left < right else otherwise`, lane by lane."""
+
+    def emit(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), yes, no)
+
+    return _lanewise(emit, left, right, then, otherwise)
+
+
+@intrinsic
+def exponent(_: Any, value: Any) -> Any:
+    """floor(log2(value)) of a positive float32 vector."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        biased = builder.lshr(builder.bitcast(x, _INTEGERS), _INTEGERS(_MANTISSA_BITS))
+        return builder.sitofp(builder.sub(biased, _INTEGERS(_EXPONENT_BIAS)), x.type)
+
+    return _lanewise(emit, value)
+
+
+@intrinsic
+def power_of_two(_: Any, value: Any) -> Any:
+    """2 ** value, for a float32 vector of whole numbers from -126 to 127."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        # Adding 2**23 leaves a whole number in the lowest bits of the mantissa.
+        low = builder.fadd(x, x.type(float(2**_MANTISSA_BITS + _EXPONENT_BIAS)))
+        bits = builder.shl(builder.bitcast(low, _INTEGERS), _INTEGERS(_MANTISSA_BITS))
+        return builder.bitcast(bits, x.type)
+
+    return _lanewise(emit, value)
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, half = values[0], LANES // 2
+        while half:
+            upper = _INTEGERS([(lane + half) % LANES for lane in range(LANES)])
+            x, half = builder.fadd(x, builder.shuffle_vector(x, x, upper)), half // 2
+        return builder.extract_element(x, cgutils.int32_t(0))
+
+    return value.dtype(value), generate

@@ -1,0 +1,191 @@
+"""What the fit kernels need, worked out once on the host and shared by both devices.
+
+Each of the topics `nnls`, `weighted` and `poisson` has one function,
+`fit(problem, spectra, valid)`. `spectra` is (pixel, channel) in any integer or float dtype and
+`valid` is (pixel,) or None. It returns float32 maps of shape (`problem.rows`, pixel), NaN at
+invalid pixels, and the float64 sum of the valid spectra over the fit range.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A column is cut to 0 where it has fallen this far below its peak, which float32 cannot see.
+_NEGLIGIBLE = 1e-9
+# The share of a column's squared norm that binning may cost in the Fisher matrix.
+_BINNING_LOSS = 0.01
+_WIDEST_BIN = 8
+
+# The Poisson solver's settings, the same on both devices. It works on spectra scaled to a sum of 1.
+POISSON = {
+    "EM_STEPS": 10,
+    "NEWTON_STEPS": 60,
+    "BACKTRACKS": 12,
+    # A pixel has converged after a step that promised less than this in log-likelihood, or
+    # less than float32 can resolve.
+    "TOLERANCE": 1e-3,
+    "RESOLUTION": 2e-10,
+    # Small values are no counts, and converge as if the spectrum held this many.
+    "FEWEST_COUNTS": 100.0,
+    # Keeps the model above 0 in every channel.
+    "FLOOR": 1e-12,
+    # Keeps a Hessian summed in float32 positive definite. It does not move the optimum.
+    "RIDGE": 4e-6,
+    # A column at 0 whose gradient pushes it down harder than this sits out a Newton step.
+    "RESTING": 0.05,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """float32 `values` (column, channel), 0 outside each column's half-open `spans`."""
+
+    values: np.ndarray
+    spans: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "Columns":
+        """From a (channel, column) matrix."""
+        size = np.abs(matrix.T)
+        seen = size > _NEGLIGIBLE * size.max(axis=1, keepdims=True)
+        first, last = seen.argmax(axis=1), len(matrix) - seen[:, ::-1].argmax(axis=1)
+        spans = np.stack([first, last], axis=1) * seen.any(axis=1, keepdims=True)
+        values = np.ascontiguousarray(np.where(seen, matrix.T, 0), dtype=np.float32)
+        return cls(values, spans.astype(np.int32))
+
+
+@dataclass(frozen=True, eq=False)
+class NnlsProblem:
+    """SNIP, then non-negative least squares.
+
+    The rows of the result are each column's counts, the background's sum, and the numerator and
+    the denominator of the R factor.
+
+    Attributes
+    ----------
+    columns, gram
+        The columns scaled to unit length, and their float64 Gram matrix.
+    areas
+        Counts per unit of each scaled column.
+    neighbours
+        uint16 (pass, channel, 2): the two channels that SNIP averages. No pass, no background.
+    """
+
+    channels: tuple[int, int]
+    columns: Columns
+    gram: np.ndarray
+    areas: np.ndarray
+    neighbours: np.ndarray
+
+    @classmethod
+    def of(cls, channels: tuple[int, int], matrix: np.ndarray, snip: np.ndarray) -> "NnlsProblem":
+        lengths = np.linalg.norm(matrix, axis=0)
+        unit = matrix / np.where(lengths > 0, lengths, 1)
+        columns = Columns.of(unit)
+        # The Gram matrix must be that of the rounded columns, or their collinearity would
+        # amplify the mismatch.
+        rounded = columns.values.astype(np.float64)
+        neighbours = np.ascontiguousarray(snip, dtype=np.uint16)
+        return cls(channels, columns, rounded @ rounded.T, unit.sum(axis=0), neighbours)
+
+    @property
+    def rows(self) -> int:
+        return len(self.areas) + 3
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedProblem:
+    """Signed least squares with fixed weights, which makes all but one sum linear in the data.
+
+    The rows of the result are each line's counts, each line's variance, the weighted sum of
+    squared residuals, and the value that Poisson noise alone would give that sum.
+
+    Attributes
+    ----------
+    projection
+        float32 (channel, rank + lines + 1). It takes a spectrum to its coordinates in an
+        orthonormal basis of the weighted columns, the variances, and the expected sum.
+    solution
+        float32 (rank, lines), from those coordinates to counts.
+    """
+
+    channels: tuple[int, int]
+    weights: np.ndarray
+    projection: np.ndarray
+    solution: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        channels: tuple[int, int],
+        matrix: np.ndarray,
+        lines: int,
+        weights: np.ndarray,
+        rcond: float,
+    ) -> "WeightedProblem":
+        """The first `lines` columns of `matrix` are reported; the others are continuum."""
+        weights = weights.astype(np.float32)
+        root = np.sqrt(weights, dtype=np.float64)[:, None]
+        basis, solution = orthonormalised(matrix * root, rcond)
+        solution = solution[:, :lines]
+        variance = (basis * root @ solution) ** 2
+        expected = root**2 * (1 - (basis**2).sum(axis=1, keepdims=True))
+        projection = np.hstack([basis * root, variance, expected])
+        # Denormal numbers would slow a CPU down a hundredfold.
+        projection[np.abs(projection) < 1e-25] = 0
+        return cls(channels, weights, _single(projection), _single(solution))
+
+    @property
+    def rows(self) -> int:
+        return 2 * self.solution.shape[1] + 2
+
+
+@dataclass(frozen=True, eq=False)
+class PoissonProblem:
+    """Non-negative maximum likelihood, for columns that are not negative and sum to 1.
+
+    The rows of the result are those of a WeightedProblem, then 1 where a pixel did not
+    converge, then 1 where it held a negative value, which is fitted as 0.
+
+    Attributes
+    ----------
+    lines
+        How many columns are reported; the others are continuum.
+    binned
+        The columns in bins too narrow to blur them, from which the variances come cheaper.
+    """
+
+    channels: tuple[int, int]
+    lines: int
+    columns: Columns
+    binned: Columns
+
+    @classmethod
+    def of(cls, channels: tuple[int, int], matrix: np.ndarray, lines: int) -> "PoissonProblem":
+        binned = matrix
+        for width in range(2, _WIDEST_BIN + 1):
+            wider = np.add.reduceat(matrix, np.arange(0, len(matrix), width))
+            if ((wider**2).sum(0) / width < (1 - _BINNING_LOSS) * (matrix**2).sum(0))[:lines].any():
+                break
+            binned = wider
+        return cls(channels, lines, Columns.of(matrix), Columns.of(binned))
+
+    @property
+    def rows(self) -> int:
+        return 2 * self.lines + 4
+
+
+def orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.ndarray]:
+    """`basis` and `solution`, such that `y @ basis @ solution` fits `matrix` to `y`.
+
+    Columns are scaled to one length first, so that `rcond` judges their shapes alone.
+    """
+    lengths = np.linalg.norm(matrix, axis=0)
+    lengths[lengths == 0] = 1
+    basis, singular, directions = np.linalg.svd(matrix / lengths, full_matrices=False)
+    kept = singular > rcond * singular[0]
+    return basis[:, kept], directions[kept] / singular[kept, None] / lengths
+
+
+def _single(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array, dtype=np.float32)

@@ -1,0 +1,192 @@
+"""The columns that each detector's spectra are fitted with, from a model or a basis."""
+
+import hashlib
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from dataclasses import field as default
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration, Field
+from xrfmap.physics import columns, continuum
+from xrfmap.physics.model import Model
+from xrfmap.physics.reading import load_model, model_keys
+
+MOST_COLUMNS = 1000
+# Summing detectors whose peaks lie this many FWHM apart visibly widens them.
+_SMEARING = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """`peaks` is (channel, column) over `channels`, and each column sums to 1."""
+
+    channels: tuple[int, int]
+    peaks: np.ndarray
+    calibration: Calibration | None
+    snip_width: float = 0.5
+    detector: str | None = None
+
+    def edges(self) -> np.ndarray:
+        """The keV at which the channels of the range begin and end."""
+        scale = self.calibration or continuum.NOMINAL_CALIBRATION
+        return scale.energy(np.arange(self.channels[0], self.channels[1] + 1) - 0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """One template for the summed spectra, or one for each detector."""
+
+    names: tuple[str, ...]
+    templates: tuple[Template, ...]
+    resolved: dict[str, Any]
+    warnings: tuple[str, ...]
+    lines: tuple[tuple[str, float, str], ...] = ()
+    attrs: dict[str, Any] = default(default_factory=dict)
+
+
+def from_model(
+    given: Path | Model, field: Field, channels: tuple[int, int] | None, pyxrf: bool
+) -> Setup:
+    model, warnings = load_model(given) if isinstance(given, Path) else (given, ())
+    if channels is not None:
+        model = model.changed(channels=channels, range=None)
+    own = bool(model.detectors) or model.calibration is None
+    detectors = field.detectors if own and field.detectors else (None,)
+    designs = [
+        columns.design(
+            model,
+            field.depth,
+            calibration=field.calibration or _any_calibration(model, field),
+            incident_energy=field.incident_energy,
+            detector=detector,
+            pyxrf=pyxrf,
+        )
+        for detector in detectors
+    ]
+    first = designs[0]
+    if all(
+        d.channels == first.channels and np.array_equal(d.matrix, first.matrix) for d in designs
+    ):
+        designs, detectors = [first], (None,)
+    templates = tuple(
+        Template(
+            d.channels, d.matrix, d.calibration, d.background_width, detector and detector.name
+        )
+        for d, detector in zip(designs, detectors, strict=True)
+    )
+    # What the model left to the input's file is part of the result's record too.
+    filled: dict[str, Any] = {"calibration": model.calibration or first.calibration}
+    if not (model.incident_energy or model.tube or model.beam):
+        filled["incident_energy"] = field.incident_energy
+    warnings += (*first.warnings, *_detector_warnings(model, field, templates[0]))
+    resolved = {"model": model_keys(model.changed(**filled))}
+    attrs = {"sensitivity": first.sensitivity}
+    return Setup(first.names, templates, resolved, warnings, first.lines, attrs)
+
+
+def _any_calibration(model: Model, field: Field) -> Calibration | None:
+    """One scale on which to choose the columns, when only single detectors have one."""
+    for detector in field.detectors:
+        own = model.detectors.get(detector.name)
+        if (
+            scale := own.calibration.calibration()
+            if own and own.calibration
+            else detector.calibration
+        ):
+            return scale
+    return None
+
+
+def _detector_warnings(model: Model, field: Field, template: Template) -> list[str]:
+    if model.detectors:
+        missing = [d.name for d in field.detectors if d.name not in model.detectors]
+        listed = f"the model describes the detectors {', '.join(model.detectors)}"
+        if not field.detectors:
+            return [f"{listed}, but the input has only their sum: the shared calibration is used"]
+        return [f"{listed}, but not {', '.join(missing)}: they get what all share"] * bool(missing)
+    scales = [d.calibration for d in field.detectors if d.calibration]
+    if template.detector is not None or len(scales) < 2:
+        return []
+    apart = np.ptp([scale.energy(np.array(template.channels)) for scale in scales], axis=0).max()
+    if apart < _SMEARING * continuum.peak_width(template.peaks) * scales[0].gain:
+        return []
+    return [
+        f"the input's detectors have calibrations up to {apart * 1000:.0f} eV apart, but the model "
+        "has one for all, so their sum has smeared peaks; give each its own under `detectors`"
+    ]
+
+
+def from_basis(
+    given: Path | Mapping[str, Any], field: Field, channels: tuple[int, int] | None, signed: bool
+) -> Setup:
+    where = f"the basis {given}" if isinstance(given, Path) else "the basis"
+    names, spectra = _named_spectra(_read(given) if isinstance(given, Path) else given, where)
+    lo, hi = channels or (0, field.depth)
+    if spectra.shape[1] != field.depth:
+        raise InputError(
+            f"{where} has {spectra.shape[1]} channels and the input {field.depth}; its spectra "
+            "must cover all channels, whatever the fit range"
+        )
+    if hi - lo < len(names):
+        raise InputError(f"{hi - lo} channels cannot determine the {len(names)} spectra of {where}")
+    peaks = spectra[:, lo:hi].T
+    for name, column in zip(names, peaks.T, strict=True):
+        if not np.isfinite(column).all():
+            raise InputError(f"{name!r} in {where} has a value that is not finite")
+        if not column.sum() > 0:
+            raise InputError(f"{name!r} in {where} has no counts in the channels {lo} to {hi}")
+        if not signed and column.min() < 0:
+            raise InputError(f"{name!r} in {where} has negative values; use method: weighted")
+    peaks = np.ascontiguousarray(peaks / peaks.sum(axis=0))
+    digest = hashlib.sha256(spectra.astype("<f8").tobytes()).hexdigest()
+    return Setup(
+        names,
+        (Template((lo, hi), peaks, field.calibration),),
+        {"basis": {"names": list(names), "sha256": digest}},
+        tuple(columns._indistinguishable(names, peaks)),
+    )
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is not an .npz file")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as stored:
+                if missing := {"names", "spectra"} - set(stored):
+                    found = ", ".join(stored) or "nothing"
+                    raise ValueError(f"it lacks {' and '.join(sorted(missing))}, and holds {found}")
+                return {name: stored[name] for name in ("names", "spectra")}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the basis {path}: {cause}") from None
+
+
+def _named_spectra(basis: Mapping[str, Any], where: str) -> tuple[tuple[str, ...], np.ndarray]:
+    as_in_a_file = set(basis) == {"names", "spectra"}
+    labels = np.ravel(basis["names"]).tolist() if as_in_a_file else list(basis)
+    names = tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in labels)
+    try:
+        values = basis["spectra"] if as_in_a_file else list(basis.values())
+        spectra = np.atleast_2d(np.asarray(values).astype(np.float64, casting="same_kind"))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"the spectra of {where} must be real numbers, all of one length"
+        ) from None
+    if not 0 < len(names) <= MOST_COLUMNS:
+        raise InputError(f"{where} has {len(names)} spectra; give 1 to {MOST_COLUMNS}")
+    if spectra.ndim != 2 or len(spectra) != len(names):
+        raise InputError(
+            f"{where} has {len(names)} names, so its spectra must have the shape "
+            f"({len(names)}, channels), not {spectra.shape}"
+        )
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{where} has the name {twice[0]!r} twice")
+    return names, spectra

@@ -1,0 +1,187 @@
+"""What lies under the peaks: PyXRF's SNIP background, and a continuum as columns of a fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.fields import Calibration
+
+# What SNIP's window is worked out from when spectra have no calibration.
+NOMINAL_CALIBRATION = Calibration(0.0, 0.01)
+
+_FWHM_PER_SIGMA = 2 * np.sqrt(2 * np.log(2))
+_SNIP_LAST_NEIGHBOUR = 4096
+
+# Distances between knots, in peak widths: of each pixel's splines, and of those that trace the
+# map's mean continuum.
+_COARSE_SPACING, _FINE_SPACING = 9.0, 2.5
+_MOST_SPLINES, _MOST_FINE_SPLINES = 20, 120
+# A model is trusted to this share of the counts. So it is the valleys that place the continuum.
+_MODEL_ERROR = 0.02
+# How far the continuum is expected to stray from the coarse splines, as a share of its level.
+_ROUGHNESS = 0.3
+# No weight is larger than that of a channel at this share of the mean level.
+_LOWEST_LEVEL = 1e-3
+
+
+def snip_neighbours(channels: int, calibration: Calibration, width: float) -> np.ndarray:
+    """(pass, channel, 2): the channels that each pass of SNIP averages, exactly as in PyXRF.
+
+    PyXRF puts the calibration where the resolution belongs, counts energy from the start of the
+    fit range, and looks no further than its channel 4096. Equal numbers need all three.
+    """
+    index = np.arange(channels)
+    variance = (calibration.offset / _FWHM_PER_SIGMA) ** 2
+    variance = variance + 2.96 * calibration.gain * calibration.energy(index)
+    window = width * _FWHM_PER_SIGMA * np.sqrt(np.maximum(variance, 0)) / calibration.gain
+    windows = [window] * 3
+    while window.max() >= 0.5:
+        windows.append(window)
+        window = window / np.sqrt(2)
+    reach = np.array(windows)[..., None] * np.array([-1, 1])
+    return np.clip(index[:, None] + reach, 0, min(_SNIP_LAST_NEIGHBOUR, channels - 1)).astype(int)
+
+
+def snip(spectrum: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """The background of one spectrum; 0 if `neighbours` has no pass."""
+    if not len(neighbours):
+        return np.zeros(len(spectrum))
+    with np.errstate(all="ignore"):
+        level = np.log1p(np.log1p(np.convolve(spectrum, np.ones(3) / 3)[1:-1]))
+        for pairs in neighbours:
+            mean = level[pairs].mean(axis=1)
+            level = np.where(mean < level, mean, level)
+        return np.nan_to_num(np.expm1(np.expm1(level)), posinf=0.0)
+
+
+def peak_width(peaks: np.ndarray) -> float:
+    """The typical FWHM, in channels, of the highest peak in each column."""
+    widths = []
+    for column in peaks.T:
+        top = column.argmax()
+        low = np.concatenate([[-1], np.flatnonzero(column < column[top] / 2), [len(column)]])
+        widths.append(low[low > top][0] - low[low < top][-1] - 1)
+    return float(np.median(widths))
+
+
+def splines(channels: int, count: int) -> np.ndarray:
+    """(channel, count): B-splines on even knots, cubic if there are enough. They add up to 1."""
+    from scipy.interpolate import BSpline
+
+    degree = min(3, count - 1)
+    knots = np.pad(np.linspace(0, channels, count - degree + 1), degree, mode="edge")
+    return BSpline(knots, np.eye(count), degree)(np.arange(channels) + 0.5)
+
+
+def smooth_columns(peaks: np.ndarray) -> np.ndarray:
+    """Splines too stiff to pass for one of `peaks`. Each sums to 1."""
+    channels, lines = peaks.shape
+    widths = channels / peak_width(peaks)
+    count = min(round(widths / _COARSE_SPACING) + 3, round(widths / 2.5), _MOST_SPLINES)
+    columns = splines(channels, max(1, min(count, (channels - lines) // 4)))
+    return columns / columns.sum(axis=0)
+
+
+def non_negative(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
+    """The least-squares coefficients that are not negative."""
+    from scipy.optimize import nnls
+
+    lengths = np.linalg.norm(matrix, axis=0)
+    return nnls(matrix / lengths, spectrum, maxiter=50 * len(lengths))[0] / lengths
+
+
+def likeliest(matrix: np.ndarray, spectrum: np.ndarray, model_error: float = 0.0) -> np.ndarray:
+    """The non-negative coefficients that fit a spectrum of counts, by reweighted least squares."""
+    floor = _LOWEST_LEVEL * np.abs(spectrum).mean() or 1.0
+    expected = _smoothed(np.maximum(spectrum, 0), 5)
+    for _ in range(3):
+        deviation = np.sqrt(expected + floor + (model_error * expected) ** 2)
+        x = non_negative(matrix / deviation[:, None], spectrum / deviation)
+        expected = _expectation(matrix @ x, spectrum)
+    return x
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    """What a sample of the map's spectra says about all of them.
+
+    Attributes
+    ----------
+    continuum
+        (channel, column). No value is negative, and each column sums to 1.
+    weights
+        The inverse of the sample's expected counts, scaled so that its mean has a mean of 1.
+    """
+
+    continuum: np.ndarray
+    weights: np.ndarray
+
+
+def learn(peaks: np.ndarray, smooth: np.ndarray, total: np.ndarray) -> Learnt:
+    """Study `total`, the sum of a sample. `smooth` is from `smooth_columns`, or has no columns.
+
+    Where the sample's continuum has humps or edges that the smooth columns cannot follow, its
+    shape becomes one more column. Each pixel then pays for one parameter, not for a finer basis.
+    """
+    if not total.sum() > 0:
+        return Learnt(smooth, np.ones(len(total)))
+    counts = total / count_unit(total)
+    continuum = smooth
+    if smooth.size and (shape := _rough_continuum(peaks, smooth, counts)) is not None:
+        continuum = np.column_stack([smooth, shape / shape.sum()])
+    matrix = np.hstack([peaks, continuum])
+    expected = _expectation(matrix @ likeliest(matrix, counts), counts)
+    # A sample of few counts cannot show that a stretch of channels is empty.
+    expected = expected + _LOWEST_LEVEL * expected.mean() + 0.1
+    return Learnt(continuum, expected.mean() / expected)
+
+
+def count_unit(spectrum: np.ndarray) -> float:
+    """The value that one count has: 1 for whole numbers, otherwise judged from the noise."""
+    if len(spectrum) < 8 or np.array_equal(spectrum, spectrum.round()):
+        return 1.0
+    level = _smoothed(spectrum, 5)[2:-2]
+    ratios = np.diff(spectrum, 4)[level > 0] ** 2 / (70 * level[level > 0])
+    # 0.455 is the median of a squared normal deviate.
+    unit = np.median(ratios) / 0.455 if ratios.size else 1.0
+    return float(max(unit, 1e-9 * np.abs(spectrum).sum()))
+
+
+def _rough_continuum(
+    peaks: np.ndarray, smooth: np.ndarray, counts: np.ndarray
+) -> np.ndarray | None:
+    """The continuum with its fine structure, or None if it has none beyond the noise."""
+    channels, lines = peaks.shape
+    matrix = np.hstack([peaks, smooth])
+    x = likeliest(matrix, counts, _MODEL_ERROR)
+    fitted, level = matrix @ x, smooth @ x[lines:]
+    count = round(channels / max(peak_width(peaks), 2) / _FINE_SPACING) + 3
+    fine = splines(channels, min(count, _MOST_FINE_SPLINES))
+    expected = _expectation(fitted, counts) + _LOWEST_LEVEL * counts.mean() + 0.1
+    deviation = np.sqrt(expected + (_MODEL_ERROR * expected) ** 2)
+    # The prior on the fine splines settles what a row of adjacent peaks leaves undetermined.
+    spread = _ROUGHNESS * (np.maximum(level, np.percentile(expected, 10)) @ fine) / fine.sum(axis=0)
+    both = np.hstack([matrix, fine * spread]) / deviation[:, None]
+    prior = np.eye(both.shape[1])[matrix.shape[1] :]
+    lengths = np.linalg.norm(both, axis=0) + prior.sum(axis=0)
+    side = np.concatenate([(counts - fitted) / deviation, np.zeros(len(prior))])
+    change = np.linalg.lstsq(np.vstack([both, prior]) / lengths, side, rcond=1e-6)[0] / lengths
+    moved = both @ change * deviation
+    if (moved**2 / expected).sum() < len(prior) + 3 * np.sqrt(2 * len(prior)):
+        return None
+    shape = np.maximum(level + both[:, lines:] @ change[lines:] * deviation, 0)
+    return shape if shape.sum() > 1e-4 * counts.sum() else None
+
+
+def _expectation(fitted: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The fitted curve, raised where the counts are far above it, as under an unlisted line.
+
+    Unlike the counts themselves it hardly follows their noise, which would bias a weighted fit.
+    """
+    width = 5
+    local = _smoothed(np.maximum(counts, 0), width)
+    return np.maximum(np.maximum(fitted, local - 3 * np.sqrt(local / width)), 0)
+
+
+def _smoothed(spectrum: np.ndarray, width: int) -> np.ndarray:
+    return np.convolve(np.pad(spectrum, width // 2, mode="edge"), np.ones(width) / width, "valid")
