@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from xrfmap.grid import Shape, Window
 
@@ -22,7 +23,7 @@ class Calibration:
     gain: float
     quadratic: float = 0.0
 
-    def energy(self, channel: np.ndarray) -> np.ndarray:
+    def energy(self, channel: ArrayLike) -> np.ndarray:
         channel = np.asarray(channel, dtype=np.float64)
         return self.offset + self.gain * channel + self.quadratic * channel**2
 

@@ -129,13 +129,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 0620 as an octal number; someone who pads a channel means 620.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: (
-        int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
-    ),
-)
+def _construct_int(loader: _Loader, node: Any) -> int:
+    # YAML 1.1 reads 0620 as an octal number; someone who pads a channel means 620.
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 
 
 def _refuse_runaway_aliases(root: yaml.Node) -> None:

@@ -27,6 +27,9 @@ Axes = Annotated[
 MapShape = Annotated[str | None, Option(metavar="NYxNX", help="For a flat list of points.")]
 Snake = Annotated[bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")]
 Detectors = Annotated[str | None, Option(metavar="0,1,...", help="Those to sum; all by default.")]
+SkipBadChunks = Annotated[
+    bool, Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on.")
+]
 
 
 def listed(text: str | None) -> list[str] | None:
@@ -40,13 +43,15 @@ def input_keys(
     shape: str | None,
     snake: bool | None,
     detectors: str | None,
+    skip_bad_chunks: bool = False,
 ) -> dict[str, Any]:
     """The keys of a workflow's `input` section that flags have set."""
     keys = {
         "dataset": dataset,
-        "axes": listed(axes),
+        "axes": axes,
         "shape": None if shape is None else parse_shape(shape, "--shape"),
         "snake": snake,
-        "detectors": listed(detectors),
+        "detectors": detectors,
+        "skip_bad_chunks": skip_bad_chunks or None,
     }
     return {key: value for key, value in keys.items() if value is not None}

@@ -24,6 +24,7 @@ def plan(
     shape: options.MapShape = None,
     snake: options.Snake = None,
     detectors: options.Detectors = None,
+    skip_bad_chunks: options.SkipBadChunks = False,
 ) -> None:
     """Check a job and show its passes, blocks, outputs and memory, without running it."""
     from dask.utils import format_bytes
@@ -34,7 +35,7 @@ def plan(
     from xrfmap.engine.tiling import tile_passes, worker_bytes
     from xrfmap.engine.workflow import as_workflow
 
-    keys = options.input_keys(dataset, axes, shape, snake, detectors)
+    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
     planned = make_plan(input, as_workflow(workflow).with_input(**keys))
     for note in planned.warnings:
         warnings.warn(note, XrfmapWarning, stacklevel=1)

@@ -1,4 +1,4 @@
-"""What is known only when a pass is over: summaries, warnings, and the metadata that seals a store."""
+"""What is known only when a pass is over: summaries, warnings, and the final metadata."""
 
 from typing import Any
 
@@ -68,9 +68,7 @@ class Findings:
         pixels = int(np.prod(scan.field.map_shape))
         notes = []
         # A source that knows of its gaps beforehand has already said why they are there.
-        unforeseen = not scan.warnings or getattr(
-            self._plan.workflow.input, "skip_bad_chunks", False
-        )
+        unforeseen = not scan.warnings or self._plan.workflow.input.skip_bad_chunks
         if counts["unmeasured"] and unforeseen:
             notes.append(
                 f"{counts['unmeasured']:,} of {pixels:,} pixels were not measured or could not "

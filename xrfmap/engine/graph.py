@@ -45,10 +45,11 @@ def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str
             {name: summaries[name] for name in needed},
             dask.delayed(work.samples(), traverse=False),
         )
-        blocks = [
+        computed = (
             dask.delayed(_block, nout=2)(prepared, index, work.parts_in_memory(index))
             for index in range(len(tiling.blocks))
-        ]
+        )
+        blocks = [dask.delayed(_both)(*halves) for halves in computed]
         finished = dask.delayed(_finished)(prepared, _merged(prepared, [b[1] for b in blocks]))
         for step in pass_.steps:
             summaries[step.name] = finished[step.name]
@@ -68,6 +69,15 @@ def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str
 def _block(work: Work, index: int, parts: Mapping[Role, np.ndarray]) -> tuple[dict, Partials]:
     computed = compute_block(work, index, parts)
     return computed.maps, computed.partials
+
+
+def _both(maps: dict, partials: Partials) -> tuple[dict, Partials]:
+    """Rejoin a block's halves.
+
+    Dask optimises each xarray object alone, and fuses a task into its only dependent. The block
+    would then be read once for every step. With two dependents it stays one shared task.
+    """
+    return maps, partials
 
 
 def _merged(work: Any, partials: list[Any]) -> Any:

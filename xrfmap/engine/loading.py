@@ -1,6 +1,7 @@
 """Reading one piece, moving it to the device once, and cutting each step's Block from it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,8 @@ class DevicePiece:
             return xp.ascontiguousarray(array[index])
 
         def extra(role: Role) -> Array:
-            index = self.work.sources[role].field.index(inside)
-            values = self.extras[role][..., *index]
-            return self.lane.upload(np.ascontiguousarray(values))
+            index: Any = (..., *self.work.sources[role].field.index(inside))
+            return self.lane.upload(np.ascontiguousarray(self.extras[role][index]))
 
         valid = self.valid
         if step.mask:

@@ -93,7 +93,8 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What is known to be amiss before the job runs."""
-        notes = [*self.scan.warnings]
+        of_scalers = (note for scaler in self.scalers.values() for note in scaler.warnings)
+        notes = list(dict.fromkeys([*self.scan.warnings, *of_scalers]))
         for name in self.workflow.steps:
             notes += [f"step {name!r}: {note}" for note in self.steps[name].stage.warnings]
         return notes

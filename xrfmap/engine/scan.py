@@ -12,6 +12,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Window
 from xrfmap.io.arrays import is_array, open_array
+from xrfmap.io.opening import open_source, split_location
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.region import cropped
 from xrfmap.io.source import Source
@@ -60,7 +61,7 @@ def open_scan(location: Any, settings: InputSettings) -> Scan:
         mask_identity = mask.identity
         mask = _fitted_mask(mask, source, region)
     named = [item for item in (location, settings.mask) if isinstance(item, str | os.PathLike)]
-    files = tuple(Path(os.fspath(item).partition("::")[0]).expanduser() for item in named)
+    files = tuple(split_location(item)[0] for item in named)
     return Scan(
         cropped(source, region), mask, source.identity, mask_identity, files, source.warnings
     )
@@ -68,8 +69,6 @@ def open_scan(location: Any, settings: InputSettings) -> Scan:
 
 def _opened(location: Any, options: ReadOptions) -> Source:
     if isinstance(location, str | os.PathLike):
-        from xrfmap.io.opening import open_source
-
         return open_source(location, options)
     if is_array(location):
         return open_array(location, options)

@@ -39,7 +39,7 @@ class Region(Settings):
             if not start < stop <= size:
                 cause = "is out of range" if max(start, stop) > size else "is empty"
                 raise InputError(
-                    f"region: {dim} [{start}, {stop}] {cause}; the map has {size} pixels along {dim}"
+                    f"region: {dim} [{start}, {stop}] {cause}; the map has {size} along {dim}"
                 )
             bounds += [start, stop]
         return Window(*bounds)

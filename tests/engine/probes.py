@@ -1,0 +1,58 @@
+"""An op through which tests watch and disturb the engine."""
+
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from xrfmap.ops.base import Op, Stage
+
+
+class Probe(Op):
+    """Gives total counts, and logs each call as a file in `folder`.
+
+    It fails at `fail_from_row` while `folder/fail` exists, and hangs there while `folder/hang` does.
+    """
+
+    op = "probe"
+    folder: str
+    from_row: int = 0
+    most_pixels: int = 10**9
+
+    def bind(self, upstream):
+        return _Probing(self, upstream.field)
+
+
+class _Probing(Stage):
+    def __init__(self, op, field):
+        self.op = op
+        self.outputs = {"data": field.image(np.float64)}
+
+    def compute(self, block):
+        folder, core = Path(self.op.folder), block.core
+        if core.pixels > self.op.most_pixels:
+            if block.device.name == "gpu":
+                block.device.xp.empty(2**42, np.uint8)
+            raise MemoryError("no room")
+        if core.y0 >= self.op.from_row:
+            if (folder / "fail").exists():
+                raise ZeroDivisionError("as asked")
+            while (folder / "hang").exists():
+                (folder / "hanging").touch()
+                time.sleep(0.02)
+        (folder / f"{core.y0}_{core.x0}_{uuid.uuid4().hex}.call").touch()
+        return {"data": block.data.sum(axis=2, dtype=np.float64)}
+
+
+def calls(folder):
+    """The corners of the pieces that were computed since this was last asked."""
+    logged = list(Path(folder).glob("*.call"))
+    for path in logged:
+        path.unlink()
+    return sorted(tuple(map(int, path.name.split("_")[:2])) for path in logged)
+
+
+def contents(store):
+    files = (path for path in Path(store).rglob("*") if path.is_file())
+    return {str(path.relative_to(store)): path.read_bytes() for path in files}

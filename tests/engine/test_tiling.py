@@ -1,0 +1,69 @@
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xrfmap import InputError, ops
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.tiling import MB, tile_passes
+from xrfmap.engine.workflow import as_workflow
+from xrfmap.fields import CUBE, IMAGE, Field
+from xrfmap.grid import Grid, Window
+from xrfmap.io.store_writer import chunk_shape
+from xrfmap.kernels.device import CPU, GPU
+
+COUNTS = {"counts": ops.Reduce("sum", over="channel")}
+LAPTOP = Capacity(CPU, workers=1, threads=4, thread_bytes=2048 * MB)
+
+
+def tiling(shape, chunks, capacity=LAPTOP, steps=COUNTS, block=None):
+    array = da.empty(shape, chunks=(*chunks, *shape[2:]), dtype=np.uint32)
+    return tile_passes(make_plan(array, as_workflow(steps)), capacity, block)[0]
+
+
+@pytest.mark.parametrize("chunks", [(1, 64), (16, 32), (7, 100)])
+@pytest.mark.parametrize("device", [CPU, GPU], ids=["host", "card"])
+def test_blocks_and_pieces_hold_whole_chunks(chunks, device):
+    tiled = tiling((500, 1000, 4096), chunks, Capacity(device, 1, 8, 4096 * MB))
+    for sides in (tiled.piece, tiled.blocks.tile):
+        for side, chunk, size in zip(sides, chunks, (500, 1000), strict=True):
+            assert side % chunk == 0 or side == size
+
+
+def test_more_workers_get_more_blocks():
+    few, many = (tiling((512, 1024, 4096), (1, 64), Capacity(CPU, n, n, 2**32)) for n in (2, 64))
+    assert len(few.blocks) < 64 * 4 <= len(many.blocks)
+
+
+@pytest.mark.parametrize("memory", [16 * MB, 100 * MB, 4096 * MB])
+def test_one_chunk_for_all_is_still_read_within_memory(memory):
+    tiled = tiling((512, 1024, 4096), (512, 1024), Capacity(GPU, 1, 4, memory))
+    assert np.prod(tiled.piece) * 4096 * 4 < tiled.thread_bytes <= memory
+
+
+def test_a_block_larger_than_the_map_is_clipped():
+    assert tiling((5, 7, 8), (1, 7), block=(100, 3)).blocks.tile == (5, 3)
+
+
+def test_a_halo_is_small_beside_its_core():
+    tiled = tiling((400, 400, 512), (1, 1), steps={"m": ops.Median(5)})
+    assert min(tiled.piece) >= 16
+
+
+def test_too_many_blocks_are_refused():
+    with pytest.raises(InputError, match="the limit is 2,000,000"):
+        tiling((3000, 3000, 8), (3000, 3000), block=(1, 1))
+
+
+sides = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
+
+
+@given(sides, sides, st.sampled_from([IMAGE, CUBE]))
+def test_no_chunk_of_the_store_has_two_writers(shape, block, dims):
+    field = Field(dims, (*shape, 64)[: len(dims)], np.dtype(np.float32))
+    second = Grid(Window.covering(shape), block)[0]
+    chunks = chunk_shape(field, second.shape)
+    for edge, size, chunk in zip(second.shape, shape, chunks, strict=False):
+        assert edge == size or edge % chunk == 0
