@@ -25,6 +25,13 @@ class Transition:
     energy: float
     rate: float
 
+    @property
+    def family(self) -> str:
+        """Ka, Kb, L1, L2, L3 or M."""
+        return next(
+            f for f in ("Ka", "Kb", "L1", "L2", "L3", "M") if re.match(FAMILIES[f], self.name)
+        )
+
 
 def _or_zero(lookup: Callable[..., float], *arguments: float) -> float:
     # xraylib raises for a line that an element lacks and for a shell that is not excited.

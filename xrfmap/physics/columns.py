@@ -94,7 +94,7 @@ def design(
     if np.any(np.diff(axis) <= 0):
         raise InputError(f"with a quadratic term of {used.quadratic:g}, energy falls in the range")
     resolution = own.resolution or model.resolution
-    matrix = shapes.render(kept, axis, resolution, model.shape, model.compton)
+    matrix = shapes.render(kept, axis, resolution, model.shape, own.compton or model.compton)
     names = tuple(emission.name for emission in kept)
     totals = matrix.sum(axis=0)
     if empty := [name for name, total in zip(names, totals, strict=True) if not total > 0]:
@@ -108,7 +108,7 @@ def design(
         matrix=matrix,
         calibration=used,
         background_width=model.background_width,
-        warnings=(*warnings, *_indistinguishable(names, matrix)),
+        warnings=(*warnings, *indistinguishable(names, matrix)),
         lines=_main_lines(kept, model, axis),
         sensitivity={name: in_range[name] for name in elements} if beam else {},
     )
@@ -170,10 +170,10 @@ def usable(
     kept, dark, outside = [], [], []
     for emission in candidates:
         if not emission.weights.sum() > 0:
-            dark += [_why_dark(emission.name, beam)] if emission.name in model.lines else []
+            dark += [_why_dark(emission.name, beam)] if emission.name in model.groups else []
         elif share_within(emission, model, ends) >= _LEAST_IN_RANGE[pyxrf]:
             kept.append(emission)
-        elif emission.name in model.lines or emission.name in model.peaks:
+        elif emission.name in model.groups or emission.name in model.peaks:
             outside.append(f"{emission.name} ({emission.main_energy:.2f} keV)")
     warnings = []
     if dark:
@@ -182,7 +182,7 @@ def usable(
     if outside:
         span = f"{ends[0]:.2f} to {ends[1]:.2f} keV"
         warnings.append(f"left out, as they lie outside the range of {span}: {', '.join(outside)}")
-    if not any(emission.name in model.lines or emission.name in model.peaks for emission in kept):
+    if not any(emission.name in model.groups or emission.name in model.peaks for emission in kept):
         raise InputError("; ".join(["the model has no lines to fit", *warnings]))
     if beam is None:
         warnings.append(
@@ -201,7 +201,7 @@ def _why_dark(name: str, beam: Beam | None) -> str:
     return f"{name} (wholly absorbed, or not tabulated)"
 
 
-def _indistinguishable(names: tuple[str, ...], matrix: np.ndarray) -> list[str]:
+def indistinguishable(names: tuple[str, ...], matrix: np.ndarray) -> list[str]:
     unit = matrix / np.linalg.norm(matrix, axis=0)
     values, vectors = np.linalg.eigh(unit.T @ unit)
     # The projector on the null space links the columns that can stand in for each other.

@@ -1,6 +1,7 @@
 """The peaks that each column of a model is made of, before the detector blurs them."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from xrfmap.physics import absorption, atoms
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import SIEGBAHN, Group, parts
-from xrfmap.physics.model import Adjustment, Model
+from xrfmap.physics.model import Model
 
 _SIEGBAHN_OF = {iupac: name for name, iupac in SIEGBAHN.items()}
 _NEGLIGIBLE = 1e-5  # of a column's counts
@@ -52,17 +53,29 @@ class Emission:
         energies, weights, shifts, widenings, labels = (values[keep] for values in arrays)
         return Emission(self.name, energies, weights, shifts, widenings, labels, self.compton)
 
-    def pruned(self) -> "Emission":
-        return self.where(self.weights > _NEGLIGIBLE * self.weights.sum())
+    def pruned(self, share: float = _NEGLIGIBLE) -> "Emission":
+        return self.where(self.weights > share * self.weights.sum())
+
+    def scaled(self, factor: np.ndarray | float) -> "Emission":
+        return replace(self, weights=self.weights * factor)
 
     @property
     def main_energy(self) -> float:
         return float(self.energies[self.weights.argmax()])
 
 
+def merged(name: str, emissions: Sequence[Emission]) -> Emission:
+    """One column with the peaks of several, which are all Compton peaks or none."""
+    arrays = zip(
+        *((e.energies, e.weights, e.shifts, e.widenings, e.labels) for e in emissions), strict=True
+    )
+    energies, weights, shifts, widenings, labels = map(np.concatenate, arrays)
+    return Emission(name, energies, weights, shifts, widenings, labels, emissions[0].compton)
+
+
 def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
     """The model's columns in order. One that the beam cannot excite has no peaks."""
-    found = [of_entry(name, model, beam, pyxrf) for name in model.lines]
+    found = [of_entry(name, model, beam, pyxrf) for name in model.groups]
     for name, energy in model.peaks.items():
         found.append(Emission.plain(name, np.array([energy]), np.ones(1)))
     for ending, (energies, photons) in (beam.sharp if beam else {}).items():
@@ -104,10 +117,14 @@ def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) ->
     made = np.array([line.rate * by_shell[line.shell] for line in lines])
     made *= absorption.self_absorption(model.matrix, beam.energies, energies)
     names = [_SIEGBAHN_OF.get(line.name) for line in lines]
-    unchanged = Adjustment()
-    changes = [model.adjust.get(f"{group.symbol}_{name}", unchanged) for name in names]
-    ratios, shifts, widenings = np.array([(c.ratio, c.shift, c.widen) for c in changes]).T
-    weights = made.sum(axis=1) * _seen(model, energies) * ratios
+    weights = made.sum(axis=1) * _seen(model, energies)
+    shifts, widenings = np.zeros((2, len(lines)))
+    for index, line in enumerate(lines if model.adjust else []):
+        for part in (line.family, names[index]):
+            if change := model.adjust.get(f"{group.symbol}_{part}"):
+                weights[index] *= change.ratio
+                shifts[index] += change.shift
+                widenings[index] += change.widen
     labels = np.array([f"{group.symbol} {name}" if name else "" for name in names])
     emission = Emission(str(group), energies, weights, shifts, widenings, labels)
     return emission.where(weights > 0) if pyxrf else emission.pruned()

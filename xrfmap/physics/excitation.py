@@ -56,6 +56,7 @@ def beam_of(model: Model, incident_energy: float | None) -> Beam | None:
             f"_{index + 1}" if index else "": (np.array([energy]), np.ones(1))
             for index, energy in enumerate(model.scatter)
         }
+    peaks = {ending: (at + model.scatter_shift, part) for ending, (at, part) in peaks.items()}
     return Beam(energies, photons / photons.sum(), peaks if model.scatter else {})
 
 

@@ -17,7 +17,7 @@ from pydantic import (
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
 from xrfmap.physics import units
-from xrfmap.physics.groups import SIEGBAHN, canonical, element_symbol, parse_group
+from xrfmap.physics.groups import canonical, element_symbol, parse_group, parts
 from xrfmap.settings import Settings
 
 Positive = Annotated[float, Field(gt=0)]
@@ -124,7 +124,7 @@ class Tube(_Keys):
 
 
 class Adjustment(_Keys):
-    """A factor on one line's intensity, and keV added to its centre and standard deviation."""
+    """A factor on some lines' intensity, and keV added to their centre and standard deviation."""
 
     ratio: NonNegative = 1.0
     shift: float = 0.0
@@ -136,6 +136,7 @@ class DetectorModel(_Keys):
 
     calibration: EnergyScale | None = None
     resolution: Resolution | None = None
+    compton: Compton | None = None
 
 
 class Model(_Keys):
@@ -150,10 +151,12 @@ class Model(_Keys):
     range: tuple[float, float] | None = None
     channels: tuple[Annotated[int, Field(ge=0)], int] | None = None
     lines: tuple[str, ...]
+    pileup: tuple[str, ...] = ()
     peaks: dict[str, Energy] = Field(default_factory=dict)
     shape: PeakShape = Field(default_factory=PeakShape)
     escape: bool | Annotated[float, Field(ge=0, lt=1)] = False
     scatter: bool | tuple[Energy, ...] = True
+    scatter_shift: float = 0.0
     compton: Compton = Field(default_factory=Compton)
     sensor: Sensor = Field(default_factory=Sensor)
     absorbers: tuple[Layer, ...] = ()
@@ -162,24 +165,24 @@ class Model(_Keys):
     adjust: dict[str, Adjustment] = Field(default_factory=dict)
     background_width: Positive = 0.5
 
-    @field_validator("lines", mode="before")
+    @field_validator("lines", "pileup", mode="before")
     @classmethod
     def _split(cls, lines: Any) -> Any:
         if isinstance(lines, str):
             return [name for name in re.split(r"[,;]", lines) if name.strip()]
         return () if lines is None else lines
 
-    @field_validator("lines")
+    @field_validator("lines", "pileup")
     @classmethod
     def _spelled(cls, lines: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(canonical(name) for name in lines))
 
     @field_validator("adjust")
     @classmethod
-    def _single_lines(cls, adjust: dict[str, Adjustment]) -> dict[str, Adjustment]:
+    def _part_of_a_shell(cls, adjust: dict[str, Adjustment]) -> dict[str, Adjustment]:
         for name in adjust:
-            if parse_group(name).family not in SIEGBAHN:
-                raise InputError(f"{name!r} is not a single line, such as Fe_Kb1")
+            if len(parse_group(name).family) == 1:
+                raise InputError(f"{name!r} is a whole shell; name a part, such as Fe_Kb or Au_Lb1")
         return {str(parse_group(name)): change for name, change in adjust.items()}
 
     @field_validator("range", mode="before")
@@ -203,10 +206,18 @@ class Model(_Keys):
             given = [key for key in alternatives if getattr(self, key)]
             if len(given) > 1:
                 raise InputError(f"give {given[0]!r} or {given[1]!r}, not both")
+        for name in self.pileup:
+            if len(parts(name)) == 1:
+                raise InputError(f"pileup: {name!r} is not a sum, such as Fe_K+Cr_K")
         for name in self.peaks:
-            if name in self.lines or name.startswith(("elastic", "compton")):
+            if name in self.groups or name.startswith(("elastic", "compton")):
                 raise InputError(f"peaks: the name {name!r} is taken by another column")
         return self
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The names of the columns that are made of elements' lines."""
+        return tuple(dict.fromkeys(self.lines + self.pileup))
 
     def changed(self, **keys: Any) -> "Model":
         """This model with other values for some keys, checked like a new one."""

@@ -149,7 +149,7 @@ def from_basis(
         names,
         (Template((lo, hi), peaks, field.calibration),),
         {"basis": {"names": list(names), "sha256": digest}},
-        tuple(columns._indistinguishable(names, peaks)),
+        tuple(columns.indistinguishable(names, peaks)),
     )
 
 

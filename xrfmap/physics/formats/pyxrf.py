@@ -85,7 +85,8 @@ def translate(text: str) -> tuple[dict[str, Any], list[str]]:
         "resolution": {"noise": number("fwhm_offset"), "fano": fano},
         "incident_energy": number("coherent_sct_energy"),
         "range": [number("energy_bound_low"), number("energy_bound_high")],
-        "lines": lines,
+        "lines": [name for name in lines if "-" not in name],
+        "pileup": [name for name in lines if "-" in name],
         "peaks": {
             name: _USER_PEAK_KEV + number(f"{fold(name)}_delta_center", 0.0) for name in user_peaks
         },

@@ -1,0 +1,77 @@
+"""Sum spectra made straight from xraylib, without any of the code under test."""
+
+import numpy as np
+import xraylib
+
+LINES = {
+    "K": "KL3 KL2 KM3 KM2 KN3 KN2",
+    "L": "L3M5 L3M4 L3M1 L3N5 L3N4 L3N1 L3O45 L2M4 L2M1 L2N4 L2O4 L1M3 L1M2 L1N2 L1N3 L1M5",
+    "M": "M5N7 M5N6 M4N6 M3N5",
+}
+
+
+def lines_of(name, beam):
+    symbol, shell = name.split("_")
+    z, found = xraylib.SymbolToAtomicNumber(symbol), []
+    for line in (getattr(xraylib, f"{iupac}_LINE") for iupac in LINES[shell].split()):
+        try:
+            found.append((xraylib.LineEnergy(z, line), xraylib.CS_FluorLine_Kissel(z, line, beam)))
+        except ValueError:
+            continue
+    energies, strengths = np.array(found).T
+    return energies, strengths / strengths.sum()
+
+
+def escape_fraction(crystal, energy):
+    z = xraylib.SymbolToAtomicNumber(crystal)
+    if energy <= xraylib.EdgeEnergy(z, xraylib.K_SHELL):
+        return 0.0
+    ratio = xraylib.CS_Total(z, xraylib.LineEnergy(z, xraylib.KA_LINE)) / xraylib.CS_Total(
+        z, energy
+    )
+    return {"Si": 0.0225, "Ge": 0.24}[crystal] * (1 - ratio * np.log(1 + 1 / ratio))
+
+
+def sum_spectrum(
+    counts, beam, gain, *, offset=0.0, noise=0.11, channels=2048, crystal="Si", pileup=0.0,
+    scatter=0.05, continuum=0.1, kb=1.0, seed=0,
+):  # fmt: skip
+    """`counts` by group; `pileup`, `scatter` and `continuum` are fractions of their total."""
+    axis, total = offset + gain * np.arange(channels), sum(counts.values())
+
+    def peak(centre, area, broadening=1.0):
+        sigma = broadening * np.sqrt((noise / 2.3548) ** 2 + 0.00385 * 0.114 * centre)
+        return (
+            area
+            * gain
+            / (sigma * np.sqrt(2 * np.pi))
+            * np.exp(-0.5 * ((axis - centre) / sigma) ** 2)
+        )
+
+    photons = [
+        (beam, 0.4 * scatter * total, 1),
+        (beam / (1 + beam / 511), 0.6 * scatter * total, 2),
+    ]
+    for name, count in counts.items():
+        energies, shares = lines_of(name, beam)
+        shares = shares * np.where(energies > 1.05 * energies[0], kb, 1)
+        photons += [(e, count * s / shares.sum(), 1) for e, s in zip(energies, shares, strict=True)]
+    expected = np.zeros(channels)
+    for energy, area, broadening in photons:
+        lost = escape_fraction(crystal, energy) if crystal else 0
+        expected += peak(energy, area * (1 - lost), broadening)
+        for loss, share in (
+            {"Si": [(1.74, 1)], "Ge": [(9.876, 0.87), (10.98, 0.13)]}[crystal] if lost else []
+        ):
+            expected += peak(energy - loss, area * lost * share, broadening)
+    doubled = np.convolve(expected, expected)
+    expected += (
+        pileup / total * np.interp(axis, 2 * offset + gain * np.arange(len(doubled)), doubled)
+    )
+    smooth = (
+        np.exp(-axis / beam)
+        / (1 + np.exp(np.minimum((axis - beam - 0.5) / 0.4, 50)))
+        * (axis > 0.3)
+    )
+    expected += continuum * total * smooth / smooth.sum()
+    return np.random.default_rng(seed).poisson(expected)

@@ -1,0 +1,198 @@
+"""Non-linear refinement of the energy scale, the resolution and the shapes of peaks.
+
+The areas are solved for at each trial (variable projection), so the optimiser sees only the few
+parameters that are not linear.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from xrfmap.fields import Calibration
+from xrfmap.physics import shapes
+from xrfmap.physics.calibration.target import Target
+from xrfmap.physics.emission import Emission, merged
+from xrfmap.physics.model import Compton, Model, PeakShape, Resolution
+
+Values = dict[str, float]
+
+SCALE = ("calibration.offset", "calibration.gain")
+WIDTH = ("resolution.noise", "resolution.fano")
+COMPTON = tuple(f"compton.{key}" for key in ("angle", "broadening", "tail", "tail_slope"))
+
+# Lower bound, upper bound, and the spread of a weak prior around the starting value, which
+# settles what the spectrum leaves open.
+_LIMITS = {
+    "calibration.offset": (-np.inf, np.inf, 0.05),
+    "resolution.noise": (0.01, 3.0, 0.1),
+    "resolution.fano": (0.0, 0.6, 0.03),
+    "shape.tail": (0.0, 0.5, 0.05),
+    "shape.tail_slope": (0.05, 1.0, 0.1),
+    "shape.long_tail": (0.0, 0.3, 0.02),
+    "shape.long_tail_slope": (0.5, 20.0, 1.0),
+    "shape.step": (0.0, 0.02, 0.002),
+    "compton.angle": (30.0, 180.0, 20.0),
+    "compton.broadening": (1.0, 8.0, 1.0),
+    "compton.tail": (0.0, 5.0, 0.5),
+    "compton.tail_slope": (1.0, 30.0, 4.0),
+    "compton.high_tail": (0.0, 2.0, 0.1),
+    "scatter_shift": (-0.2, 0.2, 0.02),
+}
+_RATIO_LIMITS = (0.4, 2.0, 0.1)
+_GAIN_SPREAD = 0.03
+
+
+@dataclass(frozen=True)
+class Column:
+    """An emission, and parts of it whose strength may be refined, by their key in the values."""
+
+    whole: Emission
+    adjustable: Mapping[str, Emission] | None = None
+
+    def at(self, values: Values) -> Emission:
+        if self.whole.name.startswith(("elastic", "compton")):
+            return replace(self.whole, energies=self.whole.energies + values["scatter_shift"])
+        if not self.adjustable:
+            return self.whole
+        extra = [part.scaled(values.get(key, 1.0) - 1) for key, part in self.adjustable.items()]
+        return merged(self.whole.name, [self.whole, *extra])
+
+
+@dataclass(frozen=True)
+class Refined:
+    """All the values, the standard errors of those that were free, and chi-squared."""
+
+    values: Values
+    errors: Values
+    misfit: float
+
+
+def values_of(model: Model) -> Values:
+    """What can be refined in a calibrated model, by dotted key."""
+    groups = ("calibration", "resolution", "shape", "compton")
+    values = {f"{g}.{key}": value for g in groups for key, value in getattr(model, g)}
+    return values | {"scatter_shift": 0.0}
+
+
+def section(values: Values, name: str) -> dict[str, float]:
+    return {key[len(name) + 1 :]: v for key, v in values.items() if key.startswith(f"{name}.")}
+
+
+def calibration_of(values: Values) -> Calibration:
+    return Calibration(**section(values, "calibration"))
+
+
+def render(emissions: Sequence[Emission], values: Values, channels: np.ndarray) -> np.ndarray:
+    """(channel, column): counts in each channel for each unit of the emissions' weights."""
+    return values["calibration.gain"] * shapes.render(
+        emissions,
+        calibration_of(values).energy(channels),
+        Resolution.model_construct(None, **section(values, "resolution")),
+        PeakShape.model_construct(None, **section(values, "shape")),
+        Compton.model_construct(None, **section(values, "compton")),
+    )
+
+
+def misfit(
+    target: Target, columns: Sequence[Column], values: Values, extra: np.ndarray | None = None
+) -> float:
+    """The weighted sum of squares at the best areas."""
+    residual = target.solve(_matrix(target, columns, values, extra))[1]
+    return float(residual @ residual)
+
+
+def _matrix(
+    target: Target, columns: Sequence[Column], values: Values, extra: np.ndarray | None
+) -> np.ndarray:
+    peaks = render([column.at(values) for column in columns], values, target.channels)
+    return peaks if extra is None else np.hstack([peaks, extra])
+
+
+def refine(
+    target: Target,
+    columns: Sequence[Column],
+    values: Values,
+    free: Sequence[str],
+    *,
+    extra: np.ndarray | None = None,
+    trials: int = 25,
+) -> Refined:
+    """Refine the values whose keys are in `free`. `extra` are fixed columns."""
+    gain = values["calibration.gain"]
+    limits = _LIMITS | {"calibration.gain": (0.7 * gain, 1.4 * gain, _GAIN_SPREAD * gain)}
+    low, high, spread = np.array([limits.get(key, _RATIO_LIMITS) for key in free]).T
+    start = np.array([values[key] for key in free])
+    low, high = np.minimum(low, start), np.maximum(high, start)
+    solved: dict[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def values_at(step: np.ndarray) -> Values:
+        return values | dict(zip(free, (start + step * spread).tolist(), strict=True))
+
+    def solution(step: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if step.tobytes() not in solved:
+            matrix = _matrix(target, columns, values_at(step), extra)
+            solved.clear()
+            solved[step.tobytes()] = (matrix, *target.solve(matrix))
+        return solved[step.tobytes()]
+
+    def jacobian(step: np.ndarray) -> np.ndarray:
+        matrix, areas, _ = solution(step)
+        present = [(c, area) for c, area in zip(columns, areas, strict=False) if area > 0]
+        slopes = _slopes(present, values_at(step), dict(zip(free, spread, strict=True)), target)
+        # Kaufman's approximation: of each slope, only what the areas cannot make up for.
+        active = np.hstack([matrix, target.continuum])[:, areas > 0] * target.weights[:, None]
+        basis = np.linalg.qr(active)[0]
+        slopes *= target.weights[:, None]
+        return np.vstack([slopes - basis @ (basis.T @ slopes), np.eye(len(free))])
+
+    # The optimiser takes its first step's length from the start, so that is put at 1, not 0.
+    best = least_squares(
+        lambda x: np.concatenate([solution(x - 1)[2], x - 1]),
+        np.ones(len(free)),
+        lambda x: jacobian(x - 1),
+        bounds=((low - start) / spread + 1, (high - start) / spread + 1),
+        method="dogbox",
+        ftol=3e-4,
+        max_nfev=trials,
+    )
+    residual = best.fun[: -len(free)]
+    refined = np.clip(start + (best.x - 1) * spread, low, high)
+    chi2 = float(residual @ residual)
+    variances = np.diag(np.linalg.pinv(best.jac.T @ best.jac)) * max(chi2 / len(residual), 1)
+    return Refined(
+        values | dict(zip(free, refined.tolist(), strict=True)),
+        dict(zip(free, (spread * np.sqrt(variances)).tolist(), strict=True)),
+        chi2,
+    )
+
+
+def _slopes(
+    present: list[tuple[Column, float]], values: Values, units: Values, target: Target
+) -> np.ndarray:
+    """(channel, parameter): the change of the fitted peaks for one of `units` of each."""
+    nudge = 1e-4
+
+    def curve(members: list[tuple[Column, float]], at: Values) -> np.ndarray:
+        scaled = [column.at(at).scaled(area) for column, area in members]
+        kinds = ([e for e in scaled if e.compton == compton] for compton in (False, True))
+        return render([merged("", kind) for kind in kinds if kind], at, target.channels).sum(axis=1)
+
+    def depends(column: Column, key: str) -> bool:
+        if key.startswith("adjust."):
+            return key in (column.adjustable or {})
+        if key == "scatter_shift":
+            return column.whole.name.startswith(("elastic", "compton"))
+        return column.whole.compton or not key.startswith("compton.")
+
+    unchanged: dict[tuple[int, ...], np.ndarray] = {}
+    slopes = []
+    for key, unit in units.items():
+        indices = tuple(i for i, (column, _) in enumerate(present) if depends(column, key))
+        members = [present[i] for i in indices]
+        if indices not in unchanged:
+            unchanged[indices] = curve(members, values)
+        nudged = curve(members, values | {key: values[key] + nudge * unit})
+        slopes.append((nudged - unchanged[indices]) / nudge)
+    return np.array(slopes).T

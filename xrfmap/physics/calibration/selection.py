@@ -1,0 +1,128 @@
+"""Choosing the fewest, likeliest line groups that explain a spectrum."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from xrfmap.physics.calibration.candidates import LISTED, Candidate
+from xrfmap.physics.calibration.refine import Values, render
+from xrfmap.physics.calibration.target import Target, solve_normal
+from xrfmap.physics.emission import Emission
+
+_TRIED_EACH_ROUND = 3
+_ROUGH_GROUPS = 14
+
+
+class Selection:
+    """Stepwise regression in which each candidate must pay its cost in chi-squared.
+
+    A candidate is any non-negative mixture of its two variants, so a Kb line that absorption has
+    made stronger is not taken for the next element. A `rough` selection only adds, and stops early.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        values: Values,
+        fixed: np.ndarray,
+        candidates: Sequence[Candidate],
+        strictness: float = 1.0,
+        rough: bool = False,
+    ) -> None:
+        self._candidates = candidates
+        self._costs = strictness * np.array([candidate.cost for candidate in candidates])
+        variants = [variant for candidate in candidates for variant in candidate.variants()]
+        self._peaks = render(variants, values, target.channels)
+        matrix = np.hstack([self._peaks, fixed, target.continuum]) * target.weights[:, None]
+        self._norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-150)
+        matrix /= self._norms
+        data = target.counts * target.weights
+        self._gram, self._projections, self._total = matrix.T @ matrix, data @ matrix, data @ data
+        self._always = list(range(len(variants), matrix.shape[1]))
+        # The foot of a peak that lies outside the range would fit anything at the range's edge.
+        inside = self._peaks.sum(axis=0) / [variant.weights.sum() for variant in variants]
+        self._eligible = inside[::2] > 0.3
+        self._listed = frozenset(i for i, c in enumerate(candidates) if c.cost == LISTED)
+        self._solved: dict[frozenset[int], tuple[np.ndarray, np.ndarray, float]] = {}
+        self._chosen = self._first_guess() if rough else self._search()
+
+    @property
+    def chosen(self) -> list[Candidate]:
+        return [self._candidates[index] for index in sorted(self._chosen)]
+
+    @property
+    def score(self) -> float:
+        """Chi-squared plus the costs paid."""
+        return self._score(self._chosen)
+
+    def counts(self) -> dict[str, float]:
+        """The fitted counts of each chosen group."""
+        columns, coefficients, _ = self._solve(self._chosen)
+        areas = np.zeros(len(self._norms))
+        areas[columns] = coefficients / self._norms[columns]
+        totals = (
+            (areas[: self._peaks.shape[1]] * self._peaks.sum(axis=0)).reshape(-1, 2).sum(axis=1)
+        )
+        return {self._candidates[index].name: float(totals[index]) for index in self._chosen}
+
+    def emissions(self) -> list[Emission]:
+        """Each chosen group in the mixture of its variants that fits."""
+        columns, coefficients, _ = self._solve(self._chosen)
+        areas = dict(zip(columns, coefficients / self._norms[columns], strict=True))
+        mixed = []
+        for index in sorted(self._chosen):
+            soft, hard = self._candidates[index].variants()
+            total = areas[2 * index] + areas[2 * index + 1]
+            share = areas[2 * index + 1] / total if total else 0.4
+            mixed.append(soft.scaled(1 - share + share * hard.weights / soft.weights))
+        return mixed
+
+    def _solve(self, chosen: frozenset[int]) -> tuple[np.ndarray, np.ndarray, float]:
+        if chosen not in self._solved:
+            columns = np.array([2 * i + j for i in sorted(chosen) for j in (0, 1)] + self._always)
+            projections = self._projections[columns]
+            found = solve_normal(self._gram[np.ix_(columns, columns)], projections)
+            self._solved[chosen] = columns, found, float(self._total - found @ projections)
+        return self._solved[chosen]
+
+    def _score(self, chosen: frozenset[int]) -> float:
+        names = {self._candidates[index].name for index in chosen} | {None}
+        if any(self._candidates[index].needs not in names for index in chosen):
+            return np.inf
+        return self._solve(chosen)[2] + float(self._costs[list(chosen)].sum())
+
+    def _promising(self, chosen: frozenset[int]) -> list[int]:
+        """The candidates that would gain the most, were the present areas free of bounds."""
+        columns, coefficients, _ = self._solve(chosen)
+        active, across = columns[coefficients > 0], self._gram[columns[coefficients > 0]]
+        left = self._projections - coefficients[coefficients > 0] @ across
+        within = self._gram[np.ix_(active, active)] + 1e-9 * np.eye(len(active))
+        novel = 1 - np.sum(across * np.linalg.solve(within, across), axis=0)
+        gains = np.maximum(left, 0) ** 2 / np.maximum(novel, 1e-6)
+        gains = gains[: 2 * len(self._costs)].reshape(-1, 2).max(axis=1) - self._costs
+        names = {self._candidates[index].name for index in chosen} | {None}
+        allowed = self._eligible & [candidate.needs in names for candidate in self._candidates]
+        order = np.argsort(-gains)
+        return [int(i) for i in order if allowed[i] and gains[i] > 0 and i not in chosen]
+
+    def _first_guess(self) -> frozenset[int]:
+        chosen = self._listed
+        for _ in range(_ROUGH_GROUPS):
+            chosen |= set(self._promising(chosen)[:1])
+        return chosen
+
+    def _search(self) -> frozenset[int]:
+        listed = self._listed
+        chosen, score = listed, self._score(listed)
+        while True:
+            trials = [chosen | {index} for index in self._promising(chosen)[:_TRIED_EACH_ROUND]]
+            scores = [self._score(trial) for trial in trials]
+            if min(scores, default=np.inf) >= score - 1e-3:
+                # Nothing more to add: drop an early guess, or put another in its place.
+                trials = [chosen - {index} for index in sorted(chosen - listed)]
+                trials += [t | {index} for t in trials for index in self._promising(t)[:2]]
+                trials = [trial for trial in trials if trial != chosen]
+                scores = [self._score(trial) for trial in trials]
+            if min(scores, default=np.inf) >= score - 1e-3:
+                return chosen
+            chosen, score = trials[int(np.argmin(scores))], min(scores)
