@@ -1,0 +1,1 @@
+"""What people take from a result: figures, the HTML report and exports."""

@@ -1,0 +1,134 @@
+"""Drawing a spectrum, and a fit with its lines and residual."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from xrfmap.report import style
+from xrfmap.report.wording import line_label, number, power_of_ten, shortened
+
+_LABEL_PIXELS = 13
+_MARGIN_PIXELS = 70
+_NARROW_PIXELS = 500
+# Of the axes' height: where the labels start, and where their leaders bend.
+_LABELS_AT, _BEND_AT = 1.0, 0.94
+# A group's lesser line is labelled if it rises this far above the background.
+_VISIBLE_PEAK = 0.3
+_MOST_DECADES = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Curves:
+    """A fit of one spectrum. `lines` are (label, position on `x`, component), main lines first."""
+
+    x: np.ndarray
+    measured: np.ndarray
+    fitted: np.ndarray
+    background: np.ndarray
+    lines: Sequence[tuple[str, float, str]] = ()
+    label: str = "Energy (keV)"
+
+
+def draw_spectrum(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, unit: str) -> None:
+    """One spectrum, without the empty channels at its end."""
+    used = np.flatnonzero(np.nan_to_num(values))
+    shown = slice(used[-1] + 2 if len(used) else None)
+    x, values = x[shown], values[shown].astype(np.float64)
+    axes.plot(x, values, color=style.BLUE, linewidth=0.9, marker="." if len(x) < 30 else "")
+    axes.set(xlabel=label, ylabel=unit)
+    _scale(axes, values, logarithmic=not (values < 0).any())
+
+
+def draw_fit(figure: Figure, curves: Curves) -> tuple[Axes, Axes]:
+    """Fill `figure` with the spectrum and its fit, and below them the residual."""
+    width = figure.get_figwidth() * style.PIXELS_AN_INCH
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(3.6, 1))
+    x, measured, fitted = curves.x, curves.measured, curves.fitted
+    top.plot(x, measured, color="#8793a3", linewidth=1.8 if width > _NARROW_PIXELS else 1.3)
+    top.plot(x, fitted, color=style.ORANGE, linewidth=0.9)
+    names = ["Measured", "Fit"]
+    if curves.background.any():
+        top.plot(x, curves.background, color=style.BLUE, linewidth=0.9, linestyle=(0, (4, 2)))
+        names.append("Background")
+    top.set_ylabel("Counts")
+    _scale(top, measured, logarithmic=True, headroom=0.1)
+    figure.legend(top.lines, names, loc="outside lower center", ncols=3, columnspacing=1.2)
+    _label_lines(top, curves, width - _MARGIN_PIXELS)
+
+    residual = (measured - fitted) / np.sqrt(np.maximum(fitted, 1))
+    reach = 1.1 * max(np.abs(residual[np.isfinite(residual)]).max(initial=0), 3)
+    bottom.axhline(0, color=style.MUTED, linewidth=0.6)
+    bottom.plot(x, residual, color=style.INK, linewidth=0.6)
+    bottom.set(xlabel=curves.label, ylabel="Residual (σ)", ylim=(-reach, reach))
+    bottom.margins(x=0)
+    bottom.yaxis.set_major_locator(MaxNLocator(4, symmetric=True, steps=[1, 2, 5]))
+    bottom.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+    bottom.xaxis.set_major_locator(MaxNLocator(max(width // 60, 8), steps=[1, 2, 5]))
+    figure.align_ylabels()
+    return top, bottom
+
+
+def _scale(axes: Axes, values: np.ndarray, logarithmic: bool, headroom: float = 0.04) -> None:
+    axes.margins(x=0)
+    axes.grid(axis="y")
+    positive = values[np.isfinite(values) & (values > 0)]
+    if not (logarithmic and positive.size and positive.max() > 10 * positive.min()):
+        axes.margins(y=2 * headroom)
+        return
+    high = positive.max()
+    low = max(np.percentile(positive, 1) / 2, high / 10**_MOST_DECADES)
+    axes.set_ylim(low, high * (high / low) ** headroom)
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 3), numticks=9))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: power_of_ten(value)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
+    """Labels stand in a row above the axes, pushed apart, each with a leader to its peak."""
+    from scipy.optimize import isotonic_regression
+
+    first, last = curves.x[0], curves.x[-1]
+    lines = _most_telling(curves, int(0.85 * pixels / _LABEL_PIXELS))
+    if not lines or first == last:
+        return
+    labels, places = zip(*sorted(lines, key=lambda line: line[1]), strict=True)
+    gap = (last - first) * _LABEL_PIXELS / pixels
+    taken = gap * np.arange(len(places))
+    spread = isotonic_regression(np.array(places) - taken).x
+    spread = np.clip(spread, first + gap / 2, last - gap / 2 - taken[-1]) + taken
+    peaks = np.interp(places, curves.x, np.maximum(curves.measured, curves.fitted))
+    ends = axes.yaxis.get_transform().transform(np.array(axes.get_ylim()))
+    scaled = axes.yaxis.get_transform().transform(np.maximum(peaks, axes.get_ylim()[0]))
+    heights = np.minimum((scaled - ends[0]) / (ends[1] - ends[0]) + 0.015, _BEND_AT)
+    leaders = [
+        [(place, height), (place, _BEND_AT), (moved, _LABELS_AT)]
+        for place, height, moved in zip(places, heights, spread, strict=True)
+    ]
+    frame = axes.get_xaxis_transform()
+    axes.add_collection(
+        LineCollection(leaders, colors="#aab3bf", linewidths=0.5, transform=frame, zorder=1),
+        autolim=False,
+    )
+    upright = {"rotation": 90, "rotation_mode": "anchor", "ha": "left", "va": "center"}
+    for label, moved in zip(labels, spread, strict=True):
+        text = shortened(line_label(label), 14)
+        axes.text(moved, _LABELS_AT + 0.01, text, transform=frame, fontsize=8.5, **upright)
+
+
+def _most_telling(curves: Curves, room: int) -> list[tuple[str, float]]:
+    """Each component's main line, tallest first, and then the other lines that show."""
+    ranked, seen = [], set()
+    for label, place, component in curves.lines:
+        if curves.x[0] <= place <= curves.x[-1]:
+            background = np.interp(place, curves.x, curves.background)
+            peak = np.interp(place, curves.x, curves.fitted) - background
+            if component not in seen or peak > _VISIBLE_PEAK * background:
+                ranked.append((component in seen, -peak, label, place))
+            seen.add(component)
+    return [(label, place) for *_, label, place in sorted(ranked)[:room]]

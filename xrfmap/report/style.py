@@ -1,0 +1,70 @@
+"""The look of the figures, and their embedding in a page."""
+
+import base64
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+INK, MUTED, RULE = "#1c2430", "#5b6675", "#dde2e8"
+BLUE, ORANGE = "#1f62b3", "#e0561b"
+MISSING = "#b9c0c9"
+MAP_COLOURS, QUALITY_COLOURS = "inferno", "viridis"
+# As in CSS, so that a point of a figure is a point of the page.
+PIXELS_AN_INCH = 96
+
+_SETTINGS: dict[Any, Any] = {
+    # Names are users' text, in which $ is only a dollar.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "font.family": "DejaVu Sans",
+    "font.size": 9,
+    "text.color": INK,
+    "axes.titlesize": 10,
+    "axes.edgecolor": MUTED,
+    "axes.labelcolor": INK,
+    "axes.linewidth": 0.7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": RULE,
+    "grid.linewidth": 0.5,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "xrfmap",
+}
+_PAGE_FONTS = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif"
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """Make and save figures in here."""
+    with matplotlib.rc_context(_SETTINGS):
+        yield
+
+
+def new_figure(width: int, height: int) -> Figure:
+    """A figure of so many CSS pixels, which needs no screen and which pyplot does not keep."""
+    return Figure(figsize=(width / PIXELS_AN_INCH, height / PIXELS_AN_INCH), layout="constrained")
+
+
+def data_url(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def svg_url(figure: Figure) -> str:
+    """The figure, with its text left for the browser to set."""
+    buffer = io.StringIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    svg = re.sub(r"'DejaVu Sans'(?=[;\"])", _PAGE_FONTS, buffer.getvalue())
+    return data_url(svg.encode(), "image/svg+xml")

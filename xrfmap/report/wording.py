@@ -1,0 +1,57 @@
+"""Numbers, lengths and names as people read them."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_PREFIXES = (("m", 1.0), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9))
+_LINE = re.compile(r"(?<=\s[KLM])[abg](?=\d*$)")
+
+
+def number(value: Any, digits: int = 3) -> str:
+    """Integers in full, and anything else to `digits` figures or to its units digit."""
+    if isinstance(value, int | np.integer):
+        text = f"{value:,}"
+    elif not math.isfinite(value):
+        text = str(float(value)).replace("nan", "NaN").replace("inf", "∞")
+    elif 10**digits - 0.5 <= abs(value) < 10 ** max(digits, 6):
+        text = f"{value:,.0f}"
+    else:
+        text = re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.{digits}g}")
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def power_of_ten(value: float) -> str:
+    exponent = round(math.log10(value))
+    if not math.isclose(value, 10.0**exponent) or 0 <= exponent <= 1:
+        return number(value)
+    return "10" + str(exponent).translate(_RAISED)
+
+
+def lengths(*metres: float) -> str:
+    """Such as `576 × 384 µm`."""
+    fitting = (prefix for prefix in _PREFIXES if min(metres) >= 0.9995 * prefix[1])
+    unit, size = next(fitting, _PREFIXES[-1])
+    return f"{' × '.join(number(length / size) for length in metres)} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """Without the characters that no font has and that XML forbids."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def shortened(text: str, longest: int) -> str:
+    text = printable(text)
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def line_label(label: str) -> str:
+    """`Fe Ka` as `Fe Kα`."""
+    return _LINE.sub(lambda letter: {"a": "α", "b": "β", "g": "γ"}[letter[0]], label)
