@@ -10,8 +10,14 @@ from xrfmap.grid import parse_shape
 
 WorkflowFile = Annotated[Path, Argument(metavar="WORKFLOW", help="A workflow's YAML file.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="A map: FILE, or FILE::/dataset.")]
-Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Maps: FILE, or FILE::/dataset.")]
-Output = Annotated[str, Option("--output", "-o", metavar="OUT", help="The result store.")]
+Inputs = Annotated[
+    list[str],
+    Argument(metavar="INPUT...", help="Files, folders or globs; each may end in ::/dataset."),
+]
+Output = Annotated[
+    str, Option("--output", "-o", metavar="OUT", help="The result store, or a folder for a batch.")
+]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Do every Nth map only; I is 1 to N.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="auto takes a GPU if there is one.")]

@@ -1,10 +1,16 @@
 """xrfmap run"""
 
+import contextlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xrfmap.cli import options
-from xrfmap.errors import InputError
+from xrfmap.cli.batch import Summary, describe, say
+from xrfmap.grid import parse_shape
+
+if TYPE_CHECKING:
+    from xrfmap.api.batch import Batch
+    from xrfmap.api.batch.execution import BatchRun
 
 
 def run(
@@ -16,23 +22,92 @@ def run(
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
     overwrite: options.Overwrite = False,
+    shard: options.Shard = None,
     dataset: options.Dataset = None,
     axes: options.Axes = None,
     shape: options.MapShape = None,
     snake: options.Snake = None,
     detectors: options.Detectors = None,
+    skip_bad_chunks: options.SkipBadChunks = False,
 ) -> None:
-    """Run a workflow on a map. An interrupted run goes on where it stopped."""
-    keys = options.input_keys(dataset, axes, shape, snake, detectors)
-    job = {"device": device, "block": block, "workers": workers, "scheduler": scheduler}
-    run_jobs(workflow, inputs, output, overwrite=overwrite, **job, **keys)
+    """Run a workflow on one map or many. An interrupted run goes on where it stopped."""
+    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    job: dict[str, Any] = {
+        "device": device,
+        "block": block,
+        "workers": workers,
+        "scheduler": scheduler,
+    }
+    run_jobs(workflow, inputs, output, shard=shard, overwrite=overwrite, **job, **keys)
 
 
-def run_jobs(steps: Any, inputs: list[str], output: str, **keywords: Any) -> None:
-    """Run `steps` on the inputs, with the keywords of `xrfmap.run`."""
+def run_jobs(
+    steps: Any,
+    inputs: list[str],
+    output: str,
+    *,
+    shard: str | None = None,
+    device: str = "auto",
+    block: str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    overwrite: bool = False,
+    **keys: Any,
+) -> "Batch":
+    """Run `steps` on the inputs, with the keywords of `xrfmap.run`; return only if all succeed.
+
+    `steps` may be a function from one map's location to its steps. Several threads call it.
+    """
+    from xrfmap.api.batch import list_batch
+    from xrfmap.api.batch.execution import BatchRun
+    from xrfmap.api.progress_bar import announce
     from xrfmap.api.running import run
+    from xrfmap.engine.capacity import check_choice
+    from xrfmap.engine.cluster import connected
+    from xrfmap.engine.workflow import InputSettings, Workflow, as_workflow
 
-    if len(inputs) > 1:
-        raise InputError("give one input")
-    result = run(inputs[0], steps, output, **keywords)
-    print(f"Done: {output} holds {', '.join(result)}", file=sys.stderr)
+    # What would fail every job alike is refused once, here.
+    check_choice(device)
+    block_shape = None if block is None else parse_shape(block, "--block")
+    common = Workflow(InputSettings(), {}) if callable(steps) else as_workflow(steps)
+    common = common.with_input(**keys)
+
+    def workflow_of(source: str) -> Workflow:
+        return as_workflow(steps(source)).with_input(**keys) if callable(steps) else common
+
+    batch = list_batch(inputs, output, shard, common)
+    describe(batch)
+    if batch.jobs and batch.single:
+        cluster: dict[str, Any] = {"device": device, "workers": workers, "scheduler": scheduler}
+        workflow = workflow_of(inputs[0])
+        result = run(inputs[0], workflow, output, block=block_shape, overwrite=overwrite, **cluster)
+        print(f"Done: {output} holds {', '.join(result)}", file=sys.stderr)
+    elif batch.jobs:
+        with connected(scheduler, device, workers) as (client, capacity):
+            announce(client, capacity)
+            _follow(batch, BatchRun(workflow_of, client, capacity, block_shape, overwrite))
+    return batch
+
+
+def _follow(batch: "Batch", running: "BatchRun") -> None:
+    from tqdm import tqdm
+
+    summary = Summary(batch)
+    layout = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} maps [{elapsed}<{remaining}]"
+    bar = tqdm(total=len(batch.jobs), bar_format=layout, smoothing=0.05, leave=False, disable=None)
+
+    def advance(maps: float) -> None:
+        bar.update(min(maps, len(batch.jobs)) - bar.n)
+
+    try:
+        with bar, contextlib.closing(running.outcomes(batch.jobs, advance)) as outcomes:
+            for outcome in outcomes:
+                for note in outcome.warnings:
+                    say(f"Warning: {outcome.job.name}: {note}")
+                summary.add(outcome.job, outcome.state, outcome.error)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command goes on from here.")
+        raise
+    finally:
+        summary.show()
+    summary.exit_on_failure()

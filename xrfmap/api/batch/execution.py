@@ -1,0 +1,115 @@
+"""Running a batch's jobs on one cluster, a few at a time."""
+
+import concurrent.futures
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import distributed
+
+from xrfmap.api.batch.listing import BatchJob
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.dispatch import Stopped
+from xrfmap.engine.driver import Progress, drive
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.workflow import Workflow
+from xrfmap.errors import InputError, RunError, XrfmapError
+from xrfmap.grid import Shape
+from xrfmap.io.store import read_record
+from xrfmap.io.store_claim import check_output
+
+# Opening files and laying out stores is Python, so more drivers would only queue for the GIL.
+_MOST_DRIVERS = 8
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job ended. The error is text, since a traceback would keep the job's arrays alive."""
+
+    job: BatchJob
+    state: Literal["done", "skipped", "refused", "failed"]
+    error: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class BatchRun:
+    """Several drivers share the workers, which stay busy while one opens a file or seals a store.
+
+    `workflow_of` is called in the drivers' threads, with each job's source.
+    """
+
+    workflow_of: Callable[[str], Workflow]
+    client: distributed.Client
+    capacity: Capacity
+    block: Shape | None = None
+    overwrite: bool = False
+    _stop: threading.Event = field(default_factory=threading.Event)
+    _shares_done: dict[BatchJob, float] = field(default_factory=dict)
+
+    def outcomes(
+        self, jobs: Iterable[BatchJob], on_progress: Callable[[float], None] = lambda maps: None
+    ) -> Generator[Outcome]:
+        """Yield each job as it ends. Closing this waits for the blocks that are running.
+
+        `on_progress` is told now and then how many maps are done, counting parts of maps.
+        """
+        drivers = min(self.capacity.threads + 1, _MOST_DRIVERS)
+        waiting, ended = iter(jobs), 0
+        running: dict[concurrent.futures.Future[Outcome], BatchJob] = {}
+        with concurrent.futures.ThreadPoolExecutor(drivers, "xrfmap-driver") as pool:
+            try:
+                while True:
+                    for job in itertools.islice(waiting, drivers - len(running)):
+                        running[pool.submit(self._outcome, job)] = job
+                    if not running:
+                        return
+                    finished, _ = concurrent.futures.wait(
+                        running, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED
+                    )
+                    for future in finished:
+                        self._shares_done.pop(running.pop(future), None)
+                        ended += 1
+                        yield future.result()
+                    if self.client.status != "running":
+                        raise RunError("the connection to the Dask scheduler was lost")
+                    on_progress(ended + sum(self._shares_done.copy().values()))
+            finally:
+                self._stop.set()
+
+    def _outcome(self, job: BatchJob) -> Outcome:
+        try:
+            return self._run(job)
+        except Stopped:
+            raise
+        except XrfmapError as error:
+            return Outcome(
+                job, "refused" if isinstance(error, InputError) else "failed", str(error)
+            )
+        except Exception as error:
+            return Outcome(job, "failed", f"{type(error).__name__}: {error}")
+
+    def _run(self, job: BatchJob) -> Outcome:
+        def on_progress(progress: Progress) -> None:
+            self._shares_done[job] = progress.done_pixels / progress.total_pixels
+
+        plan = make_plan(job.source, self.workflow_of(job.source))
+        plan.check_apart_from_inputs(job.output)
+        if check_output(job.output, plan.record, self.overwrite):
+            return Outcome(job, "skipped")
+        if self._stop.is_set():
+            raise Stopped
+        drive(
+            plan,
+            job.output,
+            self.client,
+            self.capacity,
+            block=self.block,
+            overwrite=self.overwrite,
+            on_progress=on_progress,
+            stop=self._stop,
+        )
+        return Outcome(job, "done", warnings=tuple(read_record(job.output)["warnings"]))

@@ -1,0 +1,141 @@
+"""The jobs that a command's inputs come to. Nothing is run or written here."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xrfmap.api.batch.finding import Found, Search, is_one_map, real
+from xrfmap.api.batch.naming import store_names
+from xrfmap.api.running import output_path
+from xrfmap.engine.workflow import Workflow
+from xrfmap.errors import InputError
+from xrfmap.io.opening import open_source, split_location
+from xrfmap.io.options import ReadOptions
+from xrfmap.io.store import find_record
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    """`source` and `output` are as `xrfmap.run` takes them; `name` is short, for people."""
+
+    source: str
+    output: Path
+    name: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`jobs` are this shard's, of `total`. If `single`, the output is itself the store.
+
+    `passed_over` gives, for each reason, the names of the files that were left out for it.
+    """
+
+    jobs: list[BatchJob]
+    total: int
+    single: bool
+    passed_over: dict[str, list[str]]
+
+
+def list_batch(
+    inputs: Sequence[str],
+    output: str | os.PathLike,
+    shard: str | None = None,
+    workflow: Workflow | None = None,
+) -> Batch:
+    """Expand files, folders and globs into jobs; `shard` is "I/N", counted from 1.
+
+    The list depends on the inputs alone, never on what is finished, so shards agree on it. The
+    `workflow` tells how to read the files, and which are its own, such as a mask.
+    """
+    share, target = _parse_shard(shard), output_path(output)
+    if len(inputs) == 1 and is_one_map(inputs[0]):
+        return Batch([BatchJob(inputs[0], target, inputs[0])][share], 1, True, {})
+    _check_folder(target)
+    search = Search(real(target))
+    for argument in inputs:
+        search.add(argument)
+    maps = _without_repeats(search)
+    parts = _parts_of_masters(maps, workflow.input.read_options() if workflow else ReadOptions())
+    reasons = dict.fromkeys(parts, "linked from a master file")
+    reasons |= dict.fromkeys(_own_files(workflow), "used by the workflow")
+    for found in maps:
+        if not found.named and (reason := reasons.get(real(found.path))):
+            search.passed_over[found.path] = reason
+    maps = [found for found in maps if found.named or real(found.path) not in reasons]
+
+    root = Path(os.path.commonpath(search.roots))
+    passed_over: dict[str, list[str]] = {}
+    for path in sorted(search.passed_over.keys() - {found.path for found in maps}):
+        passed_over.setdefault(search.passed_over[path], []).append(str(path.relative_to(root)))
+    if not maps:
+        left = "".join(f"; {len(names):,} {reason}" for reason, names in passed_over.items())
+        raise InputError(f"there is no map in {', '.join(inputs[:3])}{left}")
+    jobs = [
+        BatchJob(found.source, target / name, found.source.removeprefix(f"{root}{os.sep}"))
+        for found, name in zip(maps, store_names(maps, root), strict=True)
+    ]
+    return Batch(jobs[share], len(jobs), False, passed_over)
+
+
+def _parse_shard(shard: str | None) -> slice:
+    if shard is None:
+        return slice(None)
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", shard)):
+        raise InputError(f"--shard takes I/N, such as 2/8, not {shard!r}")
+    index, count = int(match[1]), int(match[2])
+    if not 1 <= index <= count:
+        raise InputError(
+            f"--shard {index}/{count}: shards count from 1 to N, as in sbatch --array=1-N"
+        )
+    return slice(index - 1, None, count)
+
+
+def _check_folder(output: Path) -> None:
+    advice = "several inputs, a folder or a glob need a folder for their results"
+    if find_record(output) is not None:
+        raise InputError(f"{output} is the result of one map; {advice}")
+    if os.path.lexists(output) and not output.is_dir():
+        raise InputError(f"{output} is not a folder; {advice}")
+
+
+def _without_repeats(search: Search) -> list[Found]:
+    """In natural order. Of several names for one file, one that is no link is kept."""
+    first: dict[tuple, Found] = {}
+    for found in sorted(search.maps, key=lambda f: (not f.named, real(f.path) != f.path, f.source)):
+        key = (real(found.path), (found.dataset or "").strip("/"))
+        if first.setdefault(key, found) is not found:
+            search.passed_over[found.path] = "another name of a map in this batch"
+    return sorted(first.values(), key=_natural)
+
+
+def _natural(found: Found) -> tuple[list[int | str], str]:
+    parts = re.split(r"([0-9]+)", found.source)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], found.source
+
+
+def _own_files(workflow: Workflow | None) -> Iterator[Path]:
+    for settings in (workflow.input, *workflow.steps.values()) if workflow else ():
+        yield from (split_location(value)[0] for _, value in settings if isinstance(value, Path))
+
+
+def _parts_of_masters(maps: Sequence[Found], options: ReadOptions) -> set[Path]:
+    """The files to which one of the maps leaves its detectors' data."""
+    from xrfmap.io.hdf5.links import outside_links
+
+    parts: set[Path] = set()
+    masters: set[Path] = set()
+    for found in maps if not all(found.named for found in maps) else ():
+        if not (os.path.isfile(found.path) and (links := outside_links(real(found.path)))):  # noqa: PTH113
+            continue
+        try:
+            files = open_source(found.source, options).identity["files"]
+        except InputError:
+            # It may be an index of many scans. If it is a broken master, its own job says so.
+            continue
+        masters.add(real(found.path))
+        parts.update(real(Path(file["path"])) for file in files)
+        # A link in the root stands for a whole scan; one further down, for another detector.
+        parts.update(real(file) for name, to in links.items() if "/" in name for file in to)
+    return parts - masters

@@ -1,0 +1,75 @@
+"""What the commands print about a batch."""
+
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import typer
+
+from xrfmap.cli import FAILED, REFUSED
+
+if TYPE_CHECKING:
+    from xrfmap.api.batch import Batch, BatchJob
+
+_MOST_NAMES_LISTED = 10
+_BAD = ("refused", "failed")
+
+
+def describe(batch: "Batch") -> None:
+    """Say how many maps there are, and which files are not among them."""
+    share = f"{len(batch.jobs):,} of " if len(batch.jobs) != batch.total else ""
+    if share or not batch.single:
+        say(f"Batch: {share}{_counted(batch.total, 'map')}")
+    for reason, names in batch.passed_over.items():
+        more = len(names) - _MOST_NAMES_LISTED
+        listed = ", ".join(names[:_MOST_NAMES_LISTED]) + (f" and {more:,} more" * (more > 0))
+        say(f"Passed over ({reason}): {listed}")
+
+
+class Summary:
+    """A line for each job as it ends, and the totals."""
+
+    def __init__(self, batch: "Batch") -> None:
+        self._batch = batch
+        self._states: Counter[str] = Counter()
+        self._errors: list[str] = []
+
+    def add(self, job: "BatchJob", state: str, error: str = "") -> None:
+        """Any `state` but "refused" and "failed" is a success."""
+        self._states[state] += 1
+        total = str(len(self._batch.jobs))
+        what = f"{job.name}: {error}" if error else job.name
+        say(f"[{self._states.total():{len(total)}}/{total}] {state:7} {what}")
+        if state in _BAD:
+            self._errors.append(what)
+
+    def show(self) -> None:
+        counts = {state: n for state, n in sorted(self._states.items()) if state not in _BAD}
+        if "skipped" in counts:
+            counts["skipped (already done)"] = counts.pop("skipped")
+        counts["failed"] = len(self._errors)
+        if left := len(self._batch.jobs) - self._states.total():
+            counts["unfinished"] = left
+        totals = ", ".join(f"{count:,} {state}" for state, count in counts.items())
+        if others := sum(map(len, self._batch.passed_over.values())):
+            totals += f"; {_counted(others, 'other file')} passed over"
+        say(f"{_counted(len(self._batch.jobs), 'map')}: {totals}")
+        for error in sorted(self._errors):
+            say(f"Failed: {error}")
+
+    def exit_on_failure(self) -> None:
+        """The batch as a whole counts as refused only if every job was."""
+        if self._errors:
+            raise typer.Exit(REFUSED if set(self._states) == {"refused"} else FAILED)
+
+
+def say(text: str) -> None:
+    """Print above any progress bar. A file's name cannot send the terminal control codes."""
+    from tqdm import tqdm
+
+    shown = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    tqdm.write("".join(shown).replace("\n", "\n    "), file=sys.stderr)
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
