@@ -1,15 +1,13 @@
-"""Runs one op over an array in ragged blocks, as the engine does, without a cluster or a store."""
+"""Runs a one-pass op in ragged blocks without a cluster or a store, for tests with many cases."""
 
 import functools
-import pickle
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.ops.base import Block, Resampler
+from xrfmap.ops.base import Block
 
 
 @dataclass
@@ -17,16 +15,7 @@ class Input:
     data: np.ndarray
     field: Field
     valid: np.ndarray | None = None
-    scalers: dict = field(default_factory=dict)
     beside: dict = field(default_factory=dict)
-
-    def scaler(self, name):
-        if name not in self.scalers:
-            raise InputError(f"no per-pixel value named {name!r}")
-        return self.field.image(np.float64)
-
-    def scaler_values(self, name):
-        return np.asarray(self.scalers[name], np.float64)[None]
 
 
 @dataclass
@@ -41,9 +30,9 @@ class Output:
         return self.arrays["data"]
 
 
-def image(data, valid=None, dims=IMAGE, scalers=(), **keys):
+def image(data, valid=None, dims=IMAGE, **keys):
     described = Field(dims, data.shape, data.dtype, gaps=valid is not None, **keys)
-    return Input(data, described, valid, dict(scalers))
+    return Input(data, described, valid)
 
 
 def cube(data, valid=None, **keys):
@@ -69,50 +58,29 @@ def random_mask(shape, seed=0):
 
 def run(op, source, device, block=(4, 6)):
     stage = op.bind(source)
-
-    class Survey:
-        def statistic(self, name):
-            return run(stage.statistics[name], source, device, block).arrays
-
-    ready = pickle.loads(pickle.dumps(stage.prepare(Survey())))
-    maps = {name: np.empty(f.shape, f.dtype) for name, f in ready.outputs.items() if f.is_map}
+    maps = {name: np.empty(f.shape, f.dtype) for name, f in stage.outputs.items() if f.is_map}
     partials = []
-    for core, window in _blocks(ready, source, block):
-        computed = ready.compute(_block(ready, source, device, core, window))
+    for core in Grid(Window.covering(source.field.map_shape), block):
+        window = core.grown(stage.halo, source.field.map_shape)
+        computed = stage.compute(_block(source, device, core, window))
         computed = {name: device.to_host(array) for name, array in computed.items()}
         for name, array in maps.items():
-            part, index = computed.pop(name), ready.outputs[name].index(core.shrunk(ready.shrink))
+            part, index = computed.pop(name), stage.outputs[name].index(core)
             assert (part.dtype, part.shape) == (array.dtype, array[index].shape)
             array[index] = part
         partials.append(computed)
     np.random.default_rng(0).shuffle(partials)
-    summary = ready.finish(functools.reduce(ready.merge, partials))
+    summary = stage.finish(functools.reduce(stage.merge, partials))
     arrays = maps | summary.arrays
-    declared = {name: (f.dtype, f.shape) for name, f in ready.outputs.items()}
+    declared = {name: (f.dtype, f.shape) for name, f in stage.outputs.items()}
     assert {name: (array.dtype, array.shape) for name, array in arrays.items()} == declared
-    attrs = {**ready.outputs["data"].attrs, **summary.attrs}
-    return Output(arrays, ready.outputs, attrs, ready.warnings + summary.warnings)
+    return Output(arrays, stage.outputs, summary.attrs, summary.warnings)
 
 
-def _blocks(stage, source, block):
-    if isinstance(stage, Resampler):
-        cores = Grid(Window.covering(stage.outputs["data"].map_shape), block)
-        return [(core, stage.reads(core)) for core in cores]
-    shape = source.field.map_shape
-    tile = tuple(-(-size // step) * step for size, step in zip(block, stage.shrink, strict=True))
-    return [(core, core.grown(stage.halo, shape)) for core in Grid(Window.covering(shape), tile)]
-
-
-def _block(stage, source, device, core, window):
+def _block(source, device, core, window):
     data = device.xp.array(source.data[source.field.index(window)], order="C")
     valid = None if source.valid is None else device.xp.array(source.valid[window.slices])
     if source.field.dims == CUBE and data.dtype.kind == "f":
         finite = device.kernels("reduce").finite_spectra(data)
         valid = finite if valid is None else valid & finite
-    if device.name == "cpu":
-        data.flags.writeable = False
-    scalers = {
-        name: device.xp.array(source.scaler_values(name)[:, *window.slices])
-        for name in stage.scalers
-    }
-    return Block(device, data, valid, window, core, scalers=scalers)
+    return Block(device, data, valid, window, core)

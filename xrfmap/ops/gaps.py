@@ -37,6 +37,11 @@ def present(device: Device, planes: Array, valid: Array | None) -> Array | None:
     return device.xp.ascontiguousarray(device.xp.broadcast_to(valid, planes.shape))
 
 
+def usable(block: Block, field: Field) -> Array | None:
+    """`present` for any input. A spectrum is valid or not as a whole, so a cube's is (y, x)."""
+    return block.valid if field.dims == CUBE else present(block.device, block.data, block.valid)
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """The narrowest float that holds the values of `dtype`, as far as any does."""
     return np.result_type(dtype, np.float32)

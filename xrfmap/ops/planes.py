@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape
 from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Upstream
 
 
 def as_planes(data: Array, field: Field) -> Array:
@@ -36,3 +38,18 @@ def _odd(size: Shape) -> Shape:
 
 
 OddSize = Annotated[Shape, BeforeValidator(for_both_axes), AfterValidator(_odd)]
+
+
+def sigma_of(upstream: Upstream) -> tuple[str, ...]:
+    """`Stage.beside` for a step that carries the input's uncertainty along, if it has one."""
+    sigma = upstream.beside.get("sigma")
+    return ("sigma",) if sigma is not None and sigma.shape == upstream.field.shape else ()
+
+
+def refuse_cube(field: Field, op: str) -> None:
+    """Raise InputError if a step that works on maps is given spectra."""
+    if field.dims == CUBE:
+        raise InputError(
+            f"{op} works on images and stacks, not on spectra; name a reduce, roi or fit step "
+            "as its input"
+        )

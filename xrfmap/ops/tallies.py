@@ -150,7 +150,12 @@ class Extreme(Tally):
             return values
         if self.kind == "absmax" and values.dtype.kind != "u":
             return np.where(values < 0, values, -values)
-        return -values if values.dtype.kind == "f" else ~values
+        return descending(values)
+
+
+def descending(values: np.ndarray) -> np.ndarray:
+    """A key that sorts the largest value first, and cannot overflow."""
+    return -values if values.dtype.kind == "f" else ~values
 
 
 TALLIES: dict[str, Tally] = {

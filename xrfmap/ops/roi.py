@@ -1,0 +1,157 @@
+"""Counts in windows of each spectrum."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field as Key
+from pydantic import field_validator, model_validator
+
+from xrfmap.errors import InputError
+from xrfmap.fields import CUBE, Calibration, Field
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.gaps import blanked
+from xrfmap.ops.tallies import sum_dtype, summed, total_as
+from xrfmap.physics.model import EnergyScale
+
+MAX_WINDOWS = 4096
+
+
+class Roi(Op):
+    """One map for each named window of the spectrum.
+
+    Parameters
+    ----------
+    channels, kev
+        Half-open windows by name, such as ``{"Fe": (6.2, 6.6)}``; give one of the two. A window
+        in keV holds the channels whose energy lies in it.
+    calibration
+        `offset`, `gain` and `quadratic`, or a model file; by default the input's own.
+    net
+        Subtract a straight background, drawn through the two ends of each window.
+    edge
+        How many channels at each end are averaged for that background.
+    """
+
+    op = "roi"
+
+    channels: dict[str, tuple[int, int]] | None = None
+    kev: dict[str, tuple[float, float]] | None = None
+    calibration: EnergyScale | Path | None = None
+    net: bool = False
+    edge: Annotated[int, Key(ge=1)] = 1
+
+    @field_validator("channels", "kev")
+    @classmethod
+    def _ascending(cls, windows: dict[str, Any] | None) -> dict[str, Any] | None:
+        if windows is not None and not 0 < len(windows) <= MAX_WINDOWS:
+            raise InputError(f"give 1 to {MAX_WINDOWS:,} windows, not {len(windows):,}")
+        for name, (low, high) in (windows or {}).items():
+            if not -math.inf < low < high < math.inf:
+                raise InputError(f"the window {name!r} must run from low to high: [{low}, {high}]")
+        return windows
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.channels is None) == (self.kev is None):
+            raise InputError("give the windows under either 'channels' or 'kev'")
+        if self.edge != 1 and not self.net:
+            raise InputError("'edge' shapes the background, so it needs net: true")
+        return self
+
+    def bind(self, upstream: Upstream) -> Stage:
+        field = upstream.field
+        if field.dims != CUBE:
+            raise InputError(f"roi needs spectra, but its input has the axes {field.dims}")
+        count = field.sizes["channel"]
+        windows, resolved = dict(self.channels or {}), {}
+        if self.kev:
+            calibration = self._calibration(field)
+            windows = {
+                name: _channels_of(name, ends, calibration, count)
+                for name, ends in self.kev.items()
+            }
+            resolved = {"calibration": asdict(calibration), "channels": windows}
+        for name, (start, stop) in windows.items():
+            if start < 0 or stop > count:
+                raise InputError(
+                    f"the window {name!r}, channels [{start}, {stop}], is out of range: "
+                    f"the spectra have {count} channels"
+                )
+            if self.net and stop - start <= 2 * self.edge:
+                raise InputError(
+                    f"the window {name!r} has {stop - start} channels, which leaves none between "
+                    f"the {self.edge} at each end that set its background"
+                )
+        stage = _RoiStage(field, windows, self.edge if self.net else None)
+        stage.resolved = resolved
+        return stage
+
+    def _calibration(self, field: Field) -> Calibration:
+        scale = self.calibration
+        if isinstance(scale, Path):
+            from xrfmap.physics.reading import load_model
+
+            if (scale := load_model(scale)[0].calibration) is None:
+                raise InputError(f"the model {self.calibration} holds no calibration")
+        if scale is not None:
+            return scale.calibration()
+        if field.calibration is None:
+            raise InputError(
+                "windows in keV need a calibration, and the input has none: add "
+                "calibration: {offset: ..., gain: ...} or calibration: <model file> to this step, "
+                "or give the windows in channels"
+            )
+        return field.calibration
+
+
+def _channels_of(
+    name: str, kev: tuple[float, float], calibration: Calibration, count: int
+) -> tuple[int, int]:
+    energies = calibration.energy(np.arange(-1, count + 1))
+    if not np.all(np.diff(energies) > 0):
+        raise InputError(f"the calibration does not rise over all {count} channels")
+    # An end that is typed as a channel's energy means that channel, however the product rounds.
+    slack = 1e-6 * calibration.gain
+    start, stop = (int(at) - 1 for at in np.searchsorted(energies, np.array(kev) - slack))
+    window = f"the window {name!r}, [{kev[0]:g}, {kev[1]:g}] keV,"
+    if start < 0 or stop > count:
+        raise InputError(
+            f"{window} is out of range: the spectra span {energies[1]:g} to {energies[-1]:g} keV"
+        )
+    if start == stop:
+        raise InputError(f"{window} is so narrow that it holds no channel")
+    return start, stop
+
+
+class _RoiStage(Stage):
+    def __init__(self, field: Field, windows: dict[str, tuple[int, int]], edge: int | None) -> None:
+        self.edge = edge
+        self.windows = np.array(list(windows.values()), np.int64)
+        starts, stops = self.windows.T
+        self.widths = stops - starts
+        if edge:
+            ends = (np.stack([starts, starts + edge], 1), np.stack([stops - edge, stops], 1))
+            self.windows = np.concatenate([self.windows, *ends])
+        self.bytes_per_pixel = 32 * len(self.windows)
+        dtype = np.float64 if edge or field.gaps else sum_dtype(field.dtype)
+        channels = {name: list(ends) for name, ends in windows.items()}
+        self.outputs = {"data": field.stack(list(windows), dtype, channels=channels)}
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        output, xp = self.outputs["data"], block.device.xp
+        window_sums = block.device.kernels("reduce").window_sums
+        parts = summed(
+            lambda values, dtype: window_sums(values, self.windows, dtype),
+            block.data.reshape(block.core.pixels, -1),
+        )
+        counts = total_as(output.dtype, parts, xp)
+        if self.edge:
+            gross, left, right = counts.reshape(3, len(self.widths), -1)
+            with np.errstate(invalid="ignore"):
+                counts = gross - (left + right) * xp.asarray(self.widths)[:, None] / (2 * self.edge)
+        counts = counts.reshape(-1, *block.core.shape)
+        return {"data": blanked(block.device, counts, block.valid, output)}
