@@ -1,0 +1,142 @@
+"""Points at jittered or irregular positions, put on a regular grid."""
+
+import hashlib
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from pydantic import BeforeValidator
+from pydantic import Field as Key
+
+from xrfmap.errors import InputError
+from xrfmap.fields import CUBE, IMAGE, Coordinate, Field
+from xrfmap.grid import Grid, Window
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
+from xrfmap.ops.gaps import blanked
+from xrfmap.ops.lattice import Axis, typical_axes
+from xrfmap.ops.planes import for_both_axes, sigma_of
+
+# Of the points and of the cells: the driver holds the positions, and each worker a table of cells.
+MAX_PIXELS = 25_000_000
+_CELLS_AT_ONCE = (1024, 1024)
+
+_Length = Annotated[float, Key(gt=0, allow_inf_nan=False)]
+
+
+class Regrid(Op):
+    """Give each cell of a regular grid the value of the point that was measured nearest to it.
+
+    Parameters
+    ----------
+    pixel_size
+        One number or [y, x], in the units of the positions. By default the scan's typical step.
+    reach
+        A cell is NaN if no point lies within this many steps (or pixels, if they are larger).
+    """
+
+    op = "regrid"
+    positional = ("pixel_size",)
+
+    pixel_size: Annotated[tuple[_Length, _Length], BeforeValidator(for_both_axes)] | None = None
+    reach: _Length = 0.9
+
+    def bind(self, upstream: Upstream) -> Stage:
+        field = upstream.field
+        y, x = _positions(upstream)
+        typical = typical_axes(y, x)
+        steps = np.array([axis.step for axis in typical])
+        sizes = np.array(self.pixel_size or steps)
+        known = np.flatnonzero(~np.isnan(y))
+        points = np.stack([y.ravel()[known], x.ravel()[known]], axis=1)
+        spans = [Axis(typical[i].anchor, sizes[i]).covering(points[:, i]) for i in (0, 1)]
+        if not spans[0][1] * spans[1][1] <= MAX_PIXELS:
+            raise InputError(
+                f"pixels of {sizes[0]:g} x {sizes[1]:g} give a grid of {spans[0][1]:,.0f} x "
+                f"{spans[1][1]:,.0f}; the limit is {MAX_PIXELS:,} cells. Choose a larger "
+                f"pixel_size (the typical step is {steps[0]:g} x {steps[1]:g})"
+            )
+        coords = {name: coord for name, coord in field.coords.items() if coord.dim not in IMAGE}
+        for dim, (first, count), size in zip(IMAGE, spans, sizes, strict=True):
+            coords[dim] = Coordinate(dim, first + size * np.arange(count), _units(upstream, dim))
+        unit = np.maximum(steps, sizes)
+        cells = (coords["y"].values / unit[0], coords["x"].values / unit[1])
+        nearest = np.append(known, -1).astype(np.int32)[_nearest(points / unit, *cells, self.reach)]
+
+        gaps = field.gaps or bool((nearest < 0).any())
+        data = replace(field, shape=field.shape_of(nearest.shape), coords=coords, gaps=gaps)
+        stage = _RegridStage(field, data, nearest, sigma_of(upstream))
+        stage.resolved = {
+            "pixel_size": sizes.tolist(),
+            "cells": hashlib.sha256(nearest).hexdigest(),
+        }
+        if len(known) < y.size:
+            stage.warnings += (f"{y.size - len(known):,} points have no position and are left out",)
+        if np.prod(sizes / steps) > 2:
+            stage.warnings += (
+                "the pixels are larger than the scan's step, so most points go unused; to keep "
+                "their counts, regrid at the scan's step and then bin",
+            )
+        return stage
+
+
+def _positions(upstream: Upstream) -> tuple[np.ndarray, np.ndarray]:
+    ny, nx = upstream.field.map_shape
+    if ny * nx > MAX_PIXELS:
+        raise InputError(f"regrid takes up to {MAX_PIXELS:,} points, not {ny * nx:,}")
+    try:
+        y, x = (upstream.scaler_values(f"position_{dim}")[0] for dim in IMAGE)
+    except InputError as error:
+        raise InputError(f"regrid needs the position of each pixel, but {error}") from None
+    known = np.isfinite(y) & np.isfinite(x)
+    if not known.any():
+        raise InputError("regrid needs the position of each pixel, but all of them are NaN")
+    return np.where(known, y, np.nan), np.where(known, x, np.nan)
+
+
+def _units(upstream: Upstream, dim: str) -> str:
+    nominal = upstream.field.coords.get(dim)
+    return upstream.scaler(f"position_{dim}").attrs.get("units", nominal.units if nominal else "")
+
+
+def _nearest(points: np.ndarray, y: np.ndarray, x: np.ndarray, reach: float) -> np.ndarray:
+    """The index of each cell's nearest point; the number of points where none is in reach."""
+    from scipy.spatial import KDTree
+
+    tree = KDTree(points, balanced_tree=False)
+    nearest = np.empty((len(y), len(x)), np.int32)
+    for part in Grid(Window.covering((len(y), len(x))), _CELLS_AT_ONCE):
+        cells = np.stack(np.meshgrid(y[part.slices[0]], x[part.slices[1]], indexing="ij"), axis=-1)
+        nearest[part.slices] = tree.query(cells, distance_upper_bound=reach)[1]
+    return nearest
+
+
+class _RegridStage(Resampler):
+    def __init__(
+        self, source: Field, data: Field, nearest: np.ndarray, beside: tuple[str, ...]
+    ) -> None:
+        self.width, self.nearest, self.beside = source.map_shape[1], nearest, beside
+        data = replace(data, dtype=data.dtype_with_gaps, detectors=())
+        self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in beside}
+        self.bytes_per_pixel = 2 * data.depth * data.dtype.itemsize + 32
+
+    def reads(self, core: Window) -> Window:
+        cells = self.nearest[core.slices]
+        y, x = np.divmod(cells[cells >= 0], self.width)
+        if not len(y):
+            return Window(0, 1, 0, 1)
+        return Window(int(y.min()), int(y.max()) + 1, int(x.min()), int(x.max()) + 1)
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        xp, cells = block.device.xp, self.nearest[block.core.slices]
+        filled = cells >= 0
+        y, x = np.divmod(cells, self.width)
+        at = xp.asarray((y - block.window.y0) * filled), xp.asarray((x - block.window.x0) * filled)
+        valid = None if filled.all() else xp.asarray(filled)
+        if block.valid is not None:
+            valid = block.valid[at] if valid is None else block.valid[at] & valid
+        index = at if self.outputs["data"].dims == CUBE else (..., *at)
+        return {
+            name: blanked(block.device, values[index], valid, self.outputs[name])
+            for name, values in {"data": block.data, **block.beside}.items()
+        }
