@@ -1,0 +1,130 @@
+"""Joining neighbouring pixels and channels."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field as Key
+
+from xrfmap.errors import InputError
+from xrfmap.fields import CUBE, IMAGE, STACK, Calibration, Field
+from xrfmap.grid import ceil_div
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.gaps import per_pixel, usable
+from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.tallies import sum_dtype, summed, total_as
+
+_Factor = Annotated[int, Key(ge=1)]
+# numpy's sum is slow over very short axes; up to this length, adding slices is faster.
+_MOST_SLICES = 8
+
+
+class Bin(Op):
+    """Add up neighbouring pixels or channels, keeping every count.
+
+    A bin at the far edge, or with masked pixels, holds fewer of them; `pixels` beside the result
+    says how many.
+
+    Parameters
+    ----------
+    y, x, channel
+        How many are joined along each axis.
+    stat
+        `mean` divides by the number of valid pixels in the bin. Channels are always added.
+    """
+
+    op = "bin"
+    positional = ("y", "x", "channel")
+
+    y: _Factor = 1
+    x: _Factor = 1
+    channel: _Factor = 1
+    stat: Literal["sum", "mean"] = "sum"
+
+    def bind(self, upstream: Upstream) -> Stage:
+        factors = {dim: getattr(self, dim) for dim in CUBE if getattr(self, dim) > 1}
+        if not factors:
+            raise InputError("give a factor above 1 for y, x or channel")
+        for dim, factor in factors.items():
+            if factor > (size := upstream.field.sizes.get(dim, 0)):
+                problem = f"only {size} along {dim}" if size else "no channels"
+                raise InputError(f"{dim}: cannot join {factor}, as the input has {problem}")
+        return _BinStage(upstream, factors, self.stat)
+
+
+def _binned_field(field: Field, factors: dict[str, int]) -> Field:
+    shape = tuple(ceil_div(size, factors.get(dim, 1)) for dim, size in field.sizes.items())
+    coords = dict(field.coords)
+    for name, coord in field.coords.items():
+        if factor := factors.get(coord.dim):
+            totals = _bin_axis(coord.values, 0, factor, np.float64, np)
+            counts = _bin_axis(np.ones(len(coord.values)), 0, factor, np.float64, np)
+            coords[name] = replace(coord, values=totals / counts)
+    binned = replace(field, shape=shape, coords=coords, detectors=())
+    if (old := field.calibration) and (factor := factors.get("channel")):
+        centre = (factor - 1) / 2
+        offset, slope = old.energy(np.array(centre)), old.gain + 2 * old.quadratic * centre
+        new = Calibration(float(offset), factor * slope, factor**2 * old.quadratic)
+        binned = replace(binned, calibration=new)
+        if "energy" in coords:
+            binned = replace(binned, coords=coords | binned.channel_coords())
+    return binned
+
+
+def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Array:
+    values = xp.moveaxis(values, axis, 0)
+    total = values[::factor].astype(dtype)
+    if factor <= _MOST_SLICES:
+        for offset in range(1, factor):
+            part = values[offset::factor]
+            total[: len(part)] += part
+    else:
+        whole = len(values) // factor
+        bins = values[: whole * factor].reshape(whole, factor, *values.shape[1:])
+        total[:whole] = bins.sum(axis=1, dtype=dtype)
+        total[whole:] = values[whole * factor :].sum(axis=0, dtype=dtype)
+    return xp.moveaxis(total, 0, axis)
+
+
+class _BinStage(Stage):
+    def __init__(self, upstream: Upstream, factors: dict[str, int], stat: str) -> None:
+        field, self.factors, self.stat = upstream.field, factors, stat
+        self.shrink, self.beside = (factors.get("y", 1), factors.get("x", 1)), sigma_of(upstream)
+        dtype = np.dtype(np.float64) if field.gaps or stat == "mean" else sum_dtype(field.dtype)
+        data = replace(_binned_field(field, factors), dtype=dtype)
+        self.outputs = {
+            "data": data,
+            "pixels": replace(data.image(np.int64), gaps=False),
+            **{name: replace(data, dtype=np.dtype(np.float64), attrs={}) for name in self.beside},
+        }
+        self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * len(self.beside)) + 8
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        xp, field = block.device.xp, self.outputs["data"]
+
+        def add_up(values: Array, dtype: Any, dims: tuple[str, ...] = field.dims) -> Array:
+            for axis, dim in enumerate(dims):
+                if dim in self.factors:
+                    values = _bin_axis(values, axis, self.factors[dim], dtype, xp)
+            return values.astype(dtype, copy=False)
+
+        kept = usable(block, field)
+
+        def only_kept(values: Array) -> Array:
+            return values if kept is None else xp.where(per_pixel(kept, field), values, 0)
+
+        if kept is None:
+            counts = add_up(xp.ones(block.core.shape, bool), np.int64, IMAGE)
+        else:
+            counts = add_up(kept, np.int64, STACK[-kept.ndim :])
+        with np.errstate(invalid="ignore"):
+            results = {"data": total_as(field.dtype, summed(add_up, only_kept(block.data)), xp)}
+            for name, sigma in block.beside.items():
+                results[name] = xp.sqrt(
+                    add_up(only_kept(sigma).astype(np.float64) ** 2, np.float64)
+                )
+        if kept is not None or self.stat == "mean":
+            divisor = xp.where(counts == 0, np.nan, counts if self.stat == "mean" else 1)
+            results = {name: total / per_pixel(divisor, field) for name, total in results.items()}
+        return results | {"pixels": counts if counts.ndim == 2 else counts.max(axis=0)}

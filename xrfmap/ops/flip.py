@@ -1,0 +1,55 @@
+"""Mirroring a map."""
+
+from dataclasses import replace
+from typing import Literal
+
+from xrfmap.fields import IMAGE
+from xrfmap.grid import Window
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
+from xrfmap.ops.gaps import blanked
+from xrfmap.ops.planes import sigma_of
+
+
+class Flip(Op):
+    """Reverse the order of the pixels. Their coordinates move with them.
+
+    Parameters
+    ----------
+    axis
+        `y` swaps top and bottom, `x` left and right.
+    """
+
+    op = "flip"
+    positional = ("axis",)
+
+    axis: Literal["y", "x", "both"]
+
+    def bind(self, upstream: Upstream) -> Stage:
+        return _FlipStage(upstream, IMAGE if self.axis == "both" else (self.axis,))
+
+
+class _FlipStage(Resampler):
+    def __init__(self, upstream: Upstream, dims: tuple[str, ...]) -> None:
+        field, self.dims, self.beside = upstream.field, dims, sigma_of(upstream)
+        coords = {
+            name: replace(coord, values=coord.values[::-1].copy()) if coord.dim in dims else coord
+            for name, coord in field.coords.items()
+        }
+        data = replace(field, dtype=field.dtype_with_gaps, coords=coords, detectors=())
+        self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in self.beside}
+        self.bytes_per_pixel = data.depth * data.dtype.itemsize
+
+    def reads(self, core: Window) -> Window:
+        ny, nx = self.outputs["data"].map_shape
+        rows = (ny - core.y1, ny - core.y0) if "y" in self.dims else (core.y0, core.y1)
+        columns = (nx - core.x1, nx - core.x0) if "x" in self.dims else (core.x0, core.x1)
+        return Window(*rows, *columns)
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        field = self.outputs["data"]
+        index = tuple(slice(None, None, -1 if dim in self.dims else 1) for dim in field.dims)
+        return {
+            name: blanked(block.device, values, block.valid, field)[index]
+            for name, values in {"data": block.data, **block.beside}.items()
+        }

@@ -1,0 +1,116 @@
+"""How often each value occurs."""
+
+import copy
+import math
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field as Key
+from pydantic import model_validator
+
+from xrfmap.errors import InputError, RunError
+from xrfmap.fields import STACK, Field
+from xrfmap.grid import ceil_div
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
+from xrfmap.ops.reduce import Reduce
+
+# Of all components together. Each block reports this many numbers.
+MAX_BINS = 2**24
+_FLOAT_BINS = 256
+_INTEGER_BINS = 2**16
+
+
+class Histogram(Op):
+    """Count the values in evenly spaced bins, for each component by itself.
+
+    Parameters
+    ----------
+    bins
+        How many, as in `numpy.histogram`. By default 256 for floats. Integers get one bin for
+        each value; without a `range`, for each few if they span more than 65,536.
+    range
+        The lowest and highest value to count. By default all are counted.
+    """
+
+    op = "histogram"
+    positional = ("bins",)
+
+    bins: Annotated[int, Key(ge=1, le=MAX_BINS)] | None = None
+    range: tuple[float, float] | None = None
+
+    @model_validator(mode="after")
+    def _ascending(self) -> Self:
+        if self.range and not 0 < self.range[1] - self.range[0] < math.inf:
+            raise InputError(f"range: it must run from low to high, not {list(self.range)}")
+        return self
+
+    def bind(self, upstream: Upstream) -> Stage:
+        return _HistogramStage(self, upstream.field)
+
+
+class _HistogramStage(Stage):
+    edges: np.ndarray
+
+    def __init__(self, op: Histogram, field: Field) -> None:
+        self.by_value = op.bins is None and field.dtype.kind != "f"
+        self.range, self.bins = op.range, op.bins or _FLOAT_BINS
+        if self.by_value:
+            self.bins = _INTEGER_BINS
+            if op.range:
+                self.range = (math.ceil(op.range[0]), math.floor(op.range[1]))
+            elif field.dtype.itemsize <= 2:
+                self.range = (np.iinfo(field.dtype).min, np.iinfo(field.dtype).max)
+            if self.range:
+                self.bins = int(self.range[1] - self.range[0]) + 1
+        self.lines = field.depth if field.dims == STACK else 1
+        if not 0 < self.lines * self.bins <= MAX_BINS:
+            raise InputError(
+                f"that makes {self.lines * self.bins:,} bins; set 'bins' or 'range' to have "
+                f"1 to {MAX_BINS:,}"
+            )
+        if self.range is None:
+            over = "pixels" if field.dims == STACK else "all"
+            self.statistics = {stat: Reduce(stat=stat, over=over) for stat in ("min", "max")}
+        dims, shape = (("component",), (self.lines,)) if field.dims == STACK else ((), ())
+        coords = {name: coord for name, coord in field.coords.items() if coord.dim in dims}
+        self.outputs = {
+            "data": Field((*dims, "bin"), (*shape, self.bins), np.dtype(np.int64), coords),
+            "edges": Field((*dims, "edge"), (*shape, self.bins + 1), np.dtype(np.float64), coords),
+        }
+
+    def prepare(self, survey: Survey) -> Stage:
+        ready = copy.copy(self)
+        if self.range:
+            ranges = [self.range] * self.lines
+        else:
+            ends = (survey.statistic(stat)["data"].ravel().tolist() for stat in ("min", "max"))
+            ranges = list(zip(*ends, strict=True))
+        ready.edges = np.array([self._edges(low, high) for low, high in ranges])
+        return ready
+
+    def _edges(self, low: float, high: float) -> np.ndarray:
+        if self.by_value:
+            width = ceil_div(int(high - low) + 1, self.bins)
+            edges = low - 0.5 + width * np.arange(self.bins + 1.0)
+        elif math.isnan(low):
+            edges = np.linspace(0, 1, self.bins + 1)
+        elif math.isfinite(high - low):
+            margin = 0.5 if low == high else 0.0
+            edges = np.linspace(low - margin, high + margin, self.bins + 1)
+        else:
+            raise RunError(
+                f"no bins can span values from {low} to {high}; give a 'range' or 'value'"
+            )
+        if edges[0] == edges[-1]:
+            edges[-1] = np.nextafter(edges[-1], math.inf)
+        return edges
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        values = block.data.reshape(self.lines, block.core.pixels, -1)
+        valid = None if block.valid is None else block.valid.reshape(-1)
+        return {"counts": block.device.kernels("histogram").histogram(values, valid, self.edges)}
+
+    def finish(self, merged: Arrays) -> Summary:
+        arrays = {"data": merged["counts"], "edges": self.edges}
+        return Summary({name: arrays[name].reshape(self.outputs[name].shape) for name in arrays})

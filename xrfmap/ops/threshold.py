@@ -1,0 +1,112 @@
+"""A mask from a map."""
+
+import copy
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field as Key
+from pydantic import field_validator
+
+from xrfmap.errors import InputError, unknown
+from xrfmap.fields import IMAGE, Field
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
+from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.histogram import Histogram
+from xrfmap.ops.planes import as_planes, refuse_cube
+from xrfmap.settings import fold
+
+
+class Threshold(Op):
+    """1 where a map is above a value and 0 elsewhere. Later steps can name it as their `mask`.
+
+    Parameters
+    ----------
+    value
+        A number, or `otsu` for the one that best splits the map's histogram in two.
+    component
+        The one plane of a stack to use. Without it, each gets a threshold of its own.
+    keep
+        `below` gives the opposite mask: 1 at or below the value.
+    """
+
+    op = "threshold"
+    positional = ("value",)
+
+    value: Annotated[float, Key(allow_inf_nan=False)] | Literal["otsu"] = "otsu"
+    component: str | None = None
+    keep: Literal["above", "below"] = "above"
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def _number_or_method(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.strip().isalpha():
+            if fold(value) != "otsu":
+                raise InputError(f"give a number or otsu, not {value!r}")
+            return "otsu"
+        return value
+
+    def bind(self, upstream: Upstream) -> Stage:
+        field = upstream.field
+        refuse_cube(field, self.op)
+        if self.component is None:
+            return _ThresholdStage(self, field, slice(None))
+        if field.dims == IMAGE:
+            raise InputError("component: the input is a single image")
+        names = field.coords["component"].values.tolist()
+        if self.component not in names:
+            raise InputError(unknown("component", self.component, names))
+        index = names.index(self.component)
+        return _ThresholdStage(self, field, slice(index, index + 1))
+
+
+def _otsu(counts: np.ndarray, edges: np.ndarray, integers: bool) -> float:
+    """The level that gives the largest variance between the two classes, as in scikit-image."""
+    used = np.flatnonzero(counts)
+    # Every integer of a bin must fall on the same side.
+    levels = (edges[1:] - 0.5 if integers else (edges[:-1] + edges[1:]) / 2)[used]
+    if len(used) < 2:
+        return float(levels[0]) if len(used) else 0.0
+    weights, moments = np.cumsum(counts[used], dtype=float), np.cumsum(counts[used] * levels)
+    below, above = weights[:-1], weights[-1] - weights[:-1]
+    between = below * above * (moments[:-1] / below - (moments[-1] - moments[:-1]) / above) ** 2
+    return float(levels[between.argmax()])
+
+
+class _ThresholdStage(Stage):
+    levels: list[float]
+
+    def __init__(self, op: Threshold, field: Field, chosen: slice) -> None:
+        self.op, self.field, self.chosen = op, field, chosen
+        dtype = np.dtype(np.float32 if field.gaps or field.dtype.kind == "f" else np.uint8)
+        data = field.image(dtype) if op.component else replace(field, dtype=dtype, attrs={})
+        self.outputs = {"data": data}
+        self.bytes_per_pixel = 12 * data.depth
+        if op.value == "otsu":
+            self.statistics = {"histogram": Histogram()}
+
+    def prepare(self, survey: Survey) -> Stage:
+        ready = copy.copy(self)
+        if self.op.value != "otsu":
+            ready.levels = [self.op.value] * self.outputs["data"].depth
+            return ready
+        histogram, integers = survey.statistic("histogram"), self.field.dtype.kind != "f"
+        counts, edges = (np.atleast_2d(histogram[name])[self.chosen] for name in ("data", "edges"))
+        ready.levels = [_otsu(*line, integers) for line in zip(counts, edges, strict=True)]
+        return ready
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        device, output = block.device, self.outputs["data"]
+        planes = as_planes(block.data, self.field)[self.chosen]
+        # In the map's own precision, a pixel that reads 0.1 is not above 0.1.
+        with np.errstate(over="ignore"):
+            levels = np.array(self.levels, planes.dtype if planes.dtype.kind == "f" else np.float64)
+        above = planes > device.xp.asarray(levels)[:, None, None]
+        mask = (above if self.op.keep == "above" else ~above).astype(output.dtype)
+        mask = blanked(device, mask, present(device, planes, block.valid), output)
+        return {"data": mask.reshape(output.shape_of(block.core.shape))}
+
+    def finish(self, merged: Arrays) -> Summary:
+        single = self.outputs["data"].dims == IMAGE
+        return Summary(attrs={"threshold": self.levels[0] if single else self.levels})

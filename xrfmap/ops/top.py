@@ -1,0 +1,111 @@
+"""The brightest pixels."""
+
+import math
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field as Key
+
+from xrfmap.errors import InputError
+from xrfmap.fields import IMAGE, Field
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.gaps import present
+from xrfmap.ops.planes import as_planes, refuse_cube
+from xrfmap.ops.tallies import descending
+
+MAX_K = 100_000
+
+
+class Top(Op):
+    """The brightest pixels of each component, brightest first, with their places.
+
+    Parameters
+    ----------
+    k
+        How many. Among equal pixels, the first in row order comes first.
+    """
+
+    op = "top"
+    positional = ("k",)
+
+    k: Annotated[int, Key(ge=1, le=MAX_K)] = 10
+
+    def bind(self, upstream: Upstream) -> Stage:
+        refuse_cube(upstream.field, self.op)
+        if self.k > (pixels := math.prod(upstream.field.map_shape)):
+            raise InputError(f"k is {self.k:,}, but the map has only {pixels:,} pixels")
+        return _TopStage(upstream.field, self.k)
+
+
+def _brightest(values: Array, k: int, xp: Any) -> Array:
+    """The indices of the k largest values, or of all if there are fewer."""
+    if len(values) <= k:
+        return xp.arange(len(values))
+    # A sort is quick on a GPU, where CuPy's partition is not.
+    least = (np.partition(values, -k) if xp is np else xp.sort(values))[-k]
+    above = xp.flatnonzero(values > least)
+    return xp.concatenate([above, xp.flatnonzero(values == least)[: k - len(above)]])
+
+
+class _TopStage(Stage):
+    """Partial results are (plane, k), with an index of -1 in the places not yet filled."""
+
+    def __init__(self, field: Field, k: int) -> None:
+        self.field, self.k = field, k
+        self.bytes_per_pixel = 2 * field.depth + 3 * field.dtype.itemsize + 16
+        coords = {name: coord for name, coord in field.coords.items() if coord.dim not in IMAGE}
+        data = Field(
+            (*field.dims[:-2], "rank"), (*field.shape[:-2], k), field.dtype_with_gaps, coords
+        )
+        self.outputs = {"data": data}
+        for dim in IMAGE:
+            self.outputs[f"{dim}_index"] = replace(data, dtype=np.dtype(np.int64))
+            if coord := field.coords.get(dim):
+                units = {"units": coord.units}
+                self.outputs[f"{dim}_position"] = replace(data, dtype=np.dtype(float), attrs=units)
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        xp, core = block.device.xp, block.core
+        planes = as_planes(block.data, self.field)
+        kept = present(block.device, planes, block.valid)
+        value = xp.zeros((len(planes), self.k), planes.dtype)
+        index = xp.full(value.shape, -1, np.int64)
+        for number, plane in enumerate(planes.reshape(len(planes), -1)):
+            if kept is None:
+                places = _brightest(plane, self.k, xp)
+            else:
+                places = xp.flatnonzero(kept[number])
+                places = places[_brightest(plane[places], self.k, xp)]
+            y, x = core.y0 + places // core.shape[1], core.x0 + places % core.shape[1]
+            value[number, : len(places)] = plane[places]
+            index[number, : len(places)] = y * self.field.map_shape[1] + x
+        return {"value": value, "index": index}
+
+    def merge(self, first: Arrays, second: Arrays) -> Arrays:
+        return self._ranked({name: np.hstack([first[name], second[name]]) for name in first})
+
+    def _ranked(self, parts: Arrays) -> Arrays:
+        order = np.lexsort((parts["index"], descending(parts["value"]), parts["index"] < 0))
+        return {
+            name: np.take_along_axis(part, order[:, : self.k], 1) for name, part in parts.items()
+        }
+
+    def finish(self, merged: Arrays) -> Summary:
+        output = self.outputs["data"]
+        value, index = (
+            self._ranked(merged)[name].reshape(output.shape) for name in ("value", "index")
+        )
+        empty = index < 0
+        arrays = {
+            "data": (np.where(empty, np.nan, value) if empty.any() else value).astype(output.dtype)
+        }
+        for dim, place in zip(IMAGE, np.divmod(index, self.field.map_shape[1]), strict=True):
+            arrays[f"{dim}_index"] = np.where(empty, -1, place)
+            if coord := self.field.coords.get(dim):
+                arrays[f"{dim}_position"] = np.where(
+                    empty, np.nan, coord.values[place].astype(float)
+                )
+        warning = f"fewer than {self.k:,} pixels are valid; the ranks left over are NaN"
+        return Summary(arrays, warnings=(warning,) if empty.any() else ())
