@@ -1,0 +1,157 @@
+"""A user's own function, over blocks or over patches of a fixed size."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import Field as Key
+
+from xrfmap.errors import InputError, RunError
+from xrfmap.fields import Field
+from xrfmap.grid import Window
+from xrfmap.kernels.device import Array
+from xrfmap.ops.apply_output import Components, describe_output, stored_dtype
+from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.gaps import blanked, core_valid, per_pixel
+from xrfmap.ops.planes import for_both_axes
+from xrfmap.ops.user_function import UserFunction, anchored, label
+from xrfmap.patches import PatchGrid
+
+_Count = Annotated[int, Key(ge=0)]
+_Pixels = Annotated[tuple[_Count, _Count], BeforeValidator(for_both_axes)]
+
+# The usual choice in sliding-window inference: a patch's rim, seen without context, counts little.
+_SIGMA_IN_PATCHES = 1 / 8
+# Nothing is known of the function's own memory; this allows it a few temporaries.
+_COPIES = 6
+
+
+class Apply(Op):
+    """Call a function on each part of a map. It may be called from several threads at once.
+
+    Parameters
+    ----------
+    function
+        A callable, or ``"package.module:name"``. It gets its own numpy or CuPy array with the
+        input's axes, NaN at masked pixels, and returns one over the same pixels: (y, x),
+        (component, y, x) or, from a cube, (y, x, channel).
+    args
+        Keyword arguments for it.
+    halo
+        Neighbouring pixels that it needs on each side: one number or [y, x]. There are none
+        beyond the map's edge.
+    dtype, components
+        Of the result. `components` is a list of names, their number, 0 for one image, or `same`
+        for the input's axes. Unless both are given, a trial call on made-up values finds them.
+    patch, overlap, blend
+        Call it on patches of exactly [height, width] instead; see `xrfmap.patches.PatchGrid`.
+        Where they overlap, results are averaged with `constant` or `gaussian` weights.
+    """
+
+    op = "apply"
+    positional = ("function",)
+
+    function: str | Callable[..., Any]
+    args: dict[str, Any] = Key(default_factory=dict)
+    halo: _Pixels = (0, 0)
+    dtype: str | None = None
+    components: Components | None = None
+    patch: _Pixels | None = None
+    overlap: Annotated[float, Key(ge=0, lt=1)] = 0.0
+    blend: Literal["constant", "gaussian"] = "constant"
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _numeric(cls, dtype: Any) -> str | None:
+        return None if dtype is None else stored_dtype(dtype).name
+
+    @model_validator(mode="after")
+    def _blocks_or_patches(self) -> Self:
+        if self.patch is None and (self.overlap or self.blend != "constant"):
+            raise InputError("'overlap' and 'blend' need a 'patch' size")
+        if self.patch is not None and any(self.halo):
+            raise InputError("patches take no 'halo'; 'overlap' gives them their context")
+        return self
+
+    def relative_to(self, folder: Path) -> Self:
+        if not isinstance(self.function, str):
+            return self
+        return self.model_copy(update={"function": anchored(self.function, folder)})
+
+    def bind(self, upstream: Upstream) -> Stage:
+        field = upstream.field
+        # The pixels that an earlier step left as NaN must stay so, whatever the function returns.
+        gaps = field.gaps or (self.input is not None and field.dtype.kind == "f")
+        field = replace(field, dtype=field.dtype_with_gaps, gaps=gaps, detectors=())
+        function = UserFunction.find(self.function, self.args)
+        # Before the trial, which may fill a cache that the function keeps.
+        digest = function.digest()
+        grid = PatchGrid(field.map_shape, self.patch, self.overlap) if self.patch else None
+        ny, nx = field.map_shape
+        trial = (
+            grid.size if grid else (min(ny, 31 + 2 * self.halo[0]), min(nx, 37 + 2 * self.halo[1]))
+        )
+        result = describe_output(function, field, trial, self.dtype, self.components)
+        stage = _ApplyStage(self, function, field, result, grid)
+        stage.resolved = {"function": digest}
+        return stage
+
+
+class _ApplyStage(Stage):
+    def __init__(
+        self, op: Apply, function: UserFunction, field: Field, result: Field, grid: PatchGrid | None
+    ) -> None:
+        self.function, self.field, self.result, self.grid = function, field, result, grid
+        self.blend, self.may_cast = op.blend, op.dtype is not None
+        self.halo = (grid.size[0] - 1, grid.size[1] - 1) if grid else op.halo
+        self.outputs = {"data": replace(result, dtype=result.dtype_with_gaps)}
+        self.bytes_per_pixel = _COPIES * max(field.depth * field.dtype.itemsize, result.depth * 4)
+
+    def compute(self, block: Block) -> dict[str, Array]:
+        if self.grid:
+            values = self._blended(block, self.grid)
+        else:
+            values = self._called(block, block.window)
+            values = values[self.result.index(block.core.within(block.window))]
+        return {"data": blanked(block.device, values, core_valid(block), self.outputs["data"])}
+
+    def _called(self, block: Block, window: Window) -> Array:
+        xp, inside = block.device.xp, window.within(block.window)
+        values = block.data[self.field.index(inside)]
+        valid = None if block.valid is None else block.valid[inside.slices]
+        own = blanked(block.device, values, valid, self.field).copy()
+        returned = self.function(own, f"the pixels at {window}")
+        name, shape = label(self.function.target), self.result.shape_of(window.shape)
+        if getattr(returned, "shape", None) != shape:
+            found = getattr(returned, "shape", type(returned).__name__)
+            raise RunError(
+                f"{name} returned {found} for the pixels at {window}, not an array of {shape}"
+            )
+        returned, dtype = xp.asarray(returned), self.result.dtype
+        if not np.can_cast(returned.dtype, dtype, "unsafe" if self.may_cast else "same_kind"):
+            raise RunError(
+                f"{name} returned {returned.dtype}, but {dtype} in its trial; give a 'dtype'"
+            )
+        with np.errstate(invalid="ignore"):  # NaN at a masked pixel, which is blanked again
+            return returned.astype(dtype, copy=False)
+
+    def _blended(self, block: Block, grid: PatchGrid) -> Array:
+        xp, result = block.device.xp, self.result
+        weights = xp.asarray(np.outer(*map(self._profile, grid.size)))
+        total = xp.zeros(result.shape_of(block.window.shape))
+        weight = xp.zeros(block.window.shape)
+        for patch in grid.touching(block.core):
+            inside = patch.within(block.window)
+            total[result.index(inside)] += self._called(block, patch) * per_pixel(weights, result)
+            weight[inside.slices] += weights
+        core = block.core.within(block.window)
+        mean = total[result.index(core)] / per_pixel(weight[core.slices], result)
+        return mean if result.dtype.kind == "f" else xp.rint(mean)
+
+    def _profile(self, side: int) -> np.ndarray:
+        if self.blend == "constant":
+            return np.ones(side)
+        return np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (_SIGMA_IN_PATCHES * side)) ** 2)
