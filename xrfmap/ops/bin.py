@@ -112,7 +112,8 @@ class _BinStage(Stage):
         kept = usable(block, field)
 
         def only_kept(values: Array) -> Array:
-            return values if kept is None else xp.where(per_pixel(kept, field), values, 0)
+            zero = values.dtype.type(0)
+            return values if kept is None else xp.where(per_pixel(kept, field), values, zero)
 
         if kept is None:
             counts = add_up(xp.ones(block.core.shape, bool), np.int64, IMAGE)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field as Key
@@ -70,7 +70,7 @@ class _HistogramStage(Stage):
                 f"1 to {MAX_BINS:,}"
             )
         if self.range is None:
-            over = "pixels" if field.dims == STACK else "all"
+            over: Any = "pixels" if field.dims == STACK else "all"
             self.statistics = {stat: Reduce(stat=stat, over=over) for stat in ("min", "max")}
         dims, shape = (("component",), (self.lines,)) if field.dims == STACK else ((), ())
         coords = {name: coord for name, coord in field.coords.items() if coord.dim in dims}

@@ -131,9 +131,8 @@ class _ByRange(Stage):
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
         field, from_min = upstream.field, by == ("minmax",)
         over: Any = "all" if field.dims == CUBE else "pixels"
-        self.statistics = {
-            stat: Reduce(stat=stat, over=over) for stat in ("min", "max")[not from_min :]
-        }
+        stats: Any = ("min", "max") if from_min else ("max",)
+        self.statistics = {stat: Reduce(stat=stat, over=over) for stat in stats}
         self.beside = sigma_of(upstream)
         formula = "(data - min) / (max - min)" if from_min else "data / max"
         self.outputs = _outputs(upstream, by, formula)

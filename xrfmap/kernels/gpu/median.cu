@@ -53,7 +53,7 @@ __device__ __forceinline__ void each_key(const KEY* window, Visit visit) {
         for (int x = 0; x < WIDTH; ++x) visit(window[y * SPAN_X + x]);
 }
 
-__device__ __noinline__ T median_by_bisection(const KEY* window) {
+__device__ T median_by_bisection(const KEY* window) {
     KEY low = NAN_KEY, high = 0;
     int count = 0;
     each_key(window, [&](KEY key) {
