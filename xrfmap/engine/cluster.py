@@ -15,6 +15,7 @@ import threadpoolctl
 from distributed.utils import format_dashboard_link
 
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
+from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 
@@ -33,7 +34,7 @@ def connected(
         if scheduler is None:
             capacity = local_capacity(device, workers)
             start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
-            client = stack.enter_context(connect(stack.enter_context(start(capacity))))
+            client = stack.enter_context(connect(stack.enter_context(start(capacity)), own=True))
             device = capacity.device.name
         elif workers is not None:
             raise InputError("workers sizes a local cluster; a given scheduler has its own")
@@ -45,9 +46,15 @@ def connected(
         yield client, cluster_capacity(client, device)
 
 
-def connect(scheduler: Any) -> distributed.Client:
+def connect(scheduler: Any, own: bool = False) -> distributed.Client:
+    """The TLS setting is for other clusters than a job's `own`, which stays on loopback."""
+    security = None
+    if isinstance(scheduler, str) and not own:
+        scheduler, security = secured(scheduler)
     try:
-        return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return distributed.Client(
+            scheduler, security=security, timeout=_CONNECT_SECONDS, set_as_default=False
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
 

@@ -1,30 +1,33 @@
 """Keeping a bounded number of one pass's blocks in flight on a Dask cluster."""
 
+import asyncio
 import contextlib
+import itertools
 import pickle
 import queue
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
 import distributed
 import numpy as np
 
+from xrfmap.engine.sharing import Slots
 from xrfmap.engine.task import Assignment, BlockReport, run_block
 from xrfmap.errors import RunError
 
-_BLOCKS_IN_FLIGHT_A_THREAD = 2
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.1
+_LONGEST_DRAIN_SECONDS = 10
+_DROPS_THAT_RAISE_SUSPICION = 2
+_MOST_DROPS_OF_A_BLOCK = 5
 
 
 class Stopped(Exception):
     """The job was asked to stop, and its running blocks have ended."""
-
-
-class Interrupted(Exception):
-    """The cluster dropped the job's tasks, as on a restart. The markers still hold."""
 
 
 def run_blocks(
@@ -32,82 +35,190 @@ def run_blocks(
     assignment: Assignment,
     blocks: Iterable[int],
     stop: threading.Event,
-) -> Iterator[BlockReport]:
-    """Run `blocks`, and yield each one's report as it finishes."""
-    dispatcher = _Dispatcher(client, assignment)
-    waiting = iter(blocks)
+) -> Generator[BlockReport, None, None]:
+    """Run `blocks`, and yield each one's report as it finishes.
+
+    Unless all are done, the run is fenced off from the store and its tasks are waited for.
+    """
+    dispatcher = _Dispatcher(client, assignment, blocks)
     try:
-        while True:
-            room = 0 if stop.is_set() else dispatcher.room()
-            submitted = [dispatcher.submit(block) for _, block in zip(range(room), waiting)]  # noqa: B905
-            if not dispatcher.in_flight and not submitted:
-                break
+        while dispatcher.has_work():
+            if stop.is_set():
+                raise Stopped
+            dispatcher.submit_more()
             yield from dispatcher.finished()
     finally:
-        dispatcher.release()
-    if stop.is_set():
-        raise Stopped
+        dispatcher.close()
+
+
+@dataclass(frozen=True)
+class _Flight:
+    block: int
+    worker: str
+    alone: bool
+    future: distributed.Future
 
 
 class _Dispatcher:
-    def __init__(self, client: distributed.Client, assignment: Assignment) -> None:
-        self.client = client
-        self.work = assignment.work
-        self.in_flight: dict[distributed.Future, int] = {}
-        self._ended: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
-        self._name = self.work.pass_.label.replace("-", "_")
-        self._run = f"{assignment.ledger.run_id}-{self.work.pass_.number}"
-        self._threads = sum(client.nthreads().values())
+    def __init__(
+        self, client: distributed.Client, assignment: Assignment, blocks: Iterable[int]
+    ) -> None:
+        self._client, self._slots = client, Slots.of(client)
+        self._work, self._ledger = assignment.work, assignment.ledger
+        self._packed = cloudpickle.dumps(replace(assignment, work=self._work.without_arrays()))
+        self._unpacked: distributed.Future | None = None
+        self._untried = iter(blocks)
+        self._ready: deque[int] = deque()
+        self._suspects: deque[int] = deque()
+        self._drops: Counter[int] = Counter()
+        self._in_flight: dict[int, _Flight] = {}
+        self._ended: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        # Dask's panels show the first part of a key, up to any hyphen.
+        self._name = self._work.pass_.label.replace("-", "_")
+        self._run = f"{self._ledger.run_id}-{self._work.pass_.number}"
+        self._attempts = itertools.count()
+        self._recount = True
+
+    def has_work(self) -> bool:
+        return bool(self._has_ready() or self._suspects or self._in_flight)
+
+    def _has_ready(self) -> bool:
+        if not self._ready:
+            self._ready.extend(itertools.islice(self._untried, 1))
+        return bool(self._ready)
+
+    def submit_more(self) -> None:
+        self._count_workers()
+        if self._suspects:
+            if worker := self._slots.take(self, alone=True):
+                self._submit(self._suspects.popleft(), worker, alone=True)
+        else:
+            while not self._recount and self._has_ready() and (worker := self._slots.take(self)):
+                self._submit(self._ready.popleft(), worker, alone=False)
+
+    def _count_workers(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._client.status == "running":
+                self._slots.count_workers(self._client, at_once=self._recount)
+                self._recount = False
+                return
+        raise RunError("the connection to the Dask scheduler was lost; run again to go on")
+
+    def _submit(self, block: int, worker: str, alone: bool) -> None:
+        try:
+            parts = self._work.parts_in_memory(block)
+            future = self._client.submit(
+                run_block,
+                self._assignment(),
+                block,
+                {role: self._sent(part, worker) for role, part in parts.items()},
+                key=(f"{self._name}-{self._run}", block, next(self._attempts)),
+                # Left alone, Dask sends the first blocks all to the worker with the assignment.
+                workers=[worker],
+                allow_other_workers=True,
+            )
+        except BaseException as error:
+            self._slots.give_back(self, worker)
+            # Scattering to a worker that has just gone raises any of these.
+            if not isinstance(error, OSError | KeyError | distributed.CancelledError):
+                raise
+            if worker in self._client.nthreads():
+                self._try_again(block, alone, error)
+            else:
+                self._recount = True
+                (self._suspects if alone else self._ready).appendleft(block)
+            return
+        self._in_flight[block] = _Flight(block, worker, alone, future)
+        self._client.loop.add_callback(self._collect, block, future)
+
+    def _assignment(self) -> distributed.Future:
         # As a task, unlike scattered data, it is made again when its worker dies.
-        packed = cloudpickle.dumps(replace(assignment, work=self.work.without_arrays()))
-        self._assignment = client.submit(pickle.loads, packed, key=f"prepare-{self._run}")
+        if self._unpacked is None or self._unpacked.status in ("cancelled", "error"):
+            key = (f"prepare-{self._run}", next(self._attempts))
+            self._unpacked = self._client.submit(pickle.loads, self._packed, key=key, priority=1)
+        return self._unpacked
 
-    def room(self) -> int:
-        return _BLOCKS_IN_FLIGHT_A_THREAD * max(self._threads, 1) - len(self.in_flight)
-
-    def submit(self, block: int) -> None:
-        parts = {role: self._sent(part) for role, part in self.work.parts_in_memory(block).items()}
-        key = (f"{self._name}-{self._run}", block)
-        future = self.client.submit(run_block, self._assignment, block, parts, key=key)
-        self.in_flight[future] = block
-        future.add_done_callback(self._ended.put)
-
-    def _sent(self, part: Any) -> distributed.Future:
+    def _sent(self, part: Any, worker: str) -> distributed.Future:
         if isinstance(part, np.ndarray):
-            return self.client.scatter([np.asarray(part)], hash=False)[0]
-        return self.client.compute(part)
+            return self._client.scatter([np.asarray(part)], workers=[worker], hash=False)[0]
+        return self._client.compute(part)
 
-    def finished(self) -> list[BlockReport]:
+    async def _collect(self, block: int, future: distributed.Future) -> None:
+        """On the client's loop, where waiting for a result that was lost holds nothing up."""
+        try:
+            self._ended.put((block, await self._client.gather(future, asynchronous=True)))
+        except (Exception, asyncio.CancelledError) as error:
+            self._ended.put((block, error))
+
+    def _landed(self) -> list[tuple[_Flight, Any]]:
         ended = []
         with contextlib.suppress(queue.Empty):
             ended.append(self._ended.get(timeout=_POLL_SECONDS))
             while True:
                 ended.append(self._ended.get_nowait())
-        if not ended:
-            self._threads = sum(self.client.nthreads().values())
-        for future in ended:
-            if future.status == "error":
-                raise self._failure(future)
-        try:
-            reports = self.client.gather(ended)
-        except distributed.CancelledError as error:
-            raise Interrupted(str(error)) from error
-        for future in ended:
-            del self.in_flight[future]
-        return reports
+        landed = [(self._in_flight.pop(block), outcome) for block, outcome in ended]
+        for flight, _ in landed:
+            self._slots.give_back(self, flight.worker)
+            flight.future.release()
+        return landed
 
-    def _failure(self, future: distributed.Future) -> BaseException:
-        error = future.exception()
+    def finished(self) -> Generator[BlockReport, None, None]:
+        landed = self._landed()
+        yield from (outcome for _, outcome in landed if isinstance(outcome, BlockReport))
+        for flight, outcome in landed:
+            if flight.alone:
+                self._slots.leave(self)
+            if not isinstance(outcome, BlockReport):
+                self._handle_failure(flight, outcome)
+
+    def _handle_failure(self, flight: _Flight, error: BaseException) -> None:
+        where = self._named(flight.block)
         if isinstance(error, RunError):
-            return error
-        where = f"the block at {self.work.tiling.blocks[self.in_flight[future]]}"
+            raise error
         if isinstance(error, distributed.KilledWorker):
-            failure = RunError(f"{where} killed every worker that ran it, perhaps for memory")
+            if flight.alone:
+                raise RunError(f"{where} killed every worker that ran it, perhaps for memory")
+            # Dask blames all that a dying worker held, of any job. Only a run alone tells.
+            self._suspects.append(flight.block)
+            self._recount = True
+        elif isinstance(error, distributed.CancelledError) or flight.future.status != "error":
+            # A restart of the cluster, or scattered pixels that died with their worker.
+            self._try_again(flight.block, flight.alone, error)
         else:
-            failure = RunError(f"{where} failed: {type(error).__name__}: {error}")
-        failure.__cause__ = error
-        return failure
+            raise RunError(f"{where} failed: {type(error).__name__}: {error}") from error
 
-    def release(self) -> None:
-        for future in (*self.in_flight, self._assignment):
-            future.release()
+    def _try_again(self, block: int, alone: bool, error: BaseException) -> None:
+        self._recount = True
+        self._drops[block] += 1
+        if self._drops[block] >= _MOST_DROPS_OF_A_BLOCK:
+            raise RunError(
+                f"{self._named(block)} was lost {self._drops[block]} times: it kills its worker, "
+                "perhaps for memory, or the cluster keeps restarting"
+            ) from error
+        # Scattered pixels die with the worker that they kill, so Dask never blames their block.
+        suspect = alone or self._drops[block] >= _DROPS_THAT_RAISE_SUSPICION
+        (self._suspects if suspect else self._ready).append(block)
+
+    def _named(self, block: int) -> str:
+        return f"the block at {self._work.tiling.blocks[block]}"
+
+    def close(self) -> None:
+        self._slots.leave(self)
+        try:
+            if self._in_flight:
+                self._drain()
+        finally:
+            for flight in self._in_flight.values():
+                self._slots.give_back(self, flight.worker)
+                flight.future.release()
+            if self._unpacked is not None:
+                self._unpacked.release()
+
+    def _drain(self) -> None:
+        """Dask cannot stop a running task; a task that finds its run over gives up by itself."""
+        deadline = time.monotonic() + _LONGEST_DRAIN_SECONDS
+        with contextlib.suppress(OSError, RunError):
+            self._ledger.end()
+            while self._in_flight and self._slots.threads and time.monotonic() < deadline:
+                self._landed()
+                self._count_workers()

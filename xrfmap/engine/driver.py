@@ -1,5 +1,6 @@
 """Running a plan's passes into a store. Local runs and the service both come through here."""
 
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 import distributed
 
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.dispatch import Interrupted, run_blocks
+from xrfmap.engine.dispatch import run_blocks
 from xrfmap.engine.finishing import Findings
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.task import Assignment
@@ -23,7 +24,6 @@ from xrfmap.io.store import find_record
 from xrfmap.io.store_claim import claimed, write_root
 from xrfmap.io.store_writer import StoreWriter
 
-_TRIES_AFTER_A_RESTART = 3
 _MOST_PARTIALS_HELD = 256
 
 
@@ -145,20 +145,15 @@ class _Run:
         assignment = Assignment(work, arrays, self.ledger)
         blocks, done = work.tiling.blocks, self.done[work.pass_.number]
         merger = _Merger(work, self.ledger, done)
-        for tries_left in reversed(range(_TRIES_AFTER_A_RESTART + 1)):
-            missing = (index for index in range(len(blocks)) if index not in done)
-            try:
-                for report in run_blocks(self.client, assignment, missing, stop):
-                    done.add(report.block)
-                    merger.offer(report.block, report.partials)
-                    self.progress.done_blocks += 1
-                    self.progress.done_pixels += blocks[report.block].pixels
-                    self.progress.seconds.update(report.seconds)
-                    self.on_progress(self.progress)
-                break
-            except Interrupted as error:
-                if not tries_left:
-                    raise RunError(f"the cluster keeps dropping the job's tasks: {error}") from None
+        missing = (index for index in range(len(blocks)) if index not in done)
+        with contextlib.closing(run_blocks(self.client, assignment, missing, stop)) as reports:
+            for report in reports:
+                done.add(report.block)
+                merger.offer(report.block, report.partials)
+                self.progress.done_blocks += 1
+                self.progress.done_pixels += blocks[report.block].pixels
+                self.progress.seconds.update(report.seconds)
+                self.on_progress(self.progress)
         return merger.total()
 
 

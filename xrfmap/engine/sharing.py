@@ -1,0 +1,71 @@
+"""How the jobs that one process drives through one Dask client share its workers."""
+
+import threading
+import time
+import weakref
+from collections import Counter
+
+import distributed
+
+_BLOCKS_IN_FLIGHT_A_THREAD = 2
+_SECONDS_BETWEEN_WORKER_COUNTS = 0.5
+
+_of_client: "weakref.WeakKeyDictionary[distributed.Client, Slots]" = weakref.WeakKeyDictionary()
+
+
+class Slots:
+    """Room for blocks in flight. A job takes any that is free, and can always have an even share.
+
+    So the workers' queues stay short, and a new job waits for blocks, never for whole jobs.
+    """
+
+    def __init__(self) -> None:
+        self.threads: dict[str, int] = {}
+        self._counted = 0.0
+        self._lock = threading.Lock()
+        self._by_job: Counter[object] = Counter()
+        self._by_worker: Counter[str] = Counter()
+        self._to_run_alone: list[object] = []
+
+    @staticmethod
+    def of(client: distributed.Client) -> "Slots":
+        return _of_client.setdefault(client, Slots())
+
+    def count_workers(self, client: distributed.Client, at_once: bool = False) -> None:
+        overdue = time.monotonic() - self._counted > _SECONDS_BETWEEN_WORKER_COUNTS
+        if at_once or overdue:
+            self._counted = time.monotonic()
+            self.threads = client.nthreads()
+
+    def take(self, job: object, alone: bool = False) -> str | None:
+        """The least busy worker, or None if `job` must wait.
+
+        With `alone`, everything else ends first, and nothing starts until `leave`.
+        """
+        with self._lock:
+            threads, taken = self.threads, self._by_job.total()
+            if alone and job not in self._to_run_alone:
+                self._to_run_alone.append(job)
+            if self._to_run_alone:
+                allowed = alone and self._to_run_alone[0] is job and not taken
+            else:
+                room = _BLOCKS_IN_FLIGHT_A_THREAD * sum(threads.values())
+                jobs = len(self._by_job.keys() | {job})
+                allowed = taken < room or self._by_job[job] < room / jobs
+            if not allowed or not threads:
+                return None
+            worker = min(threads, key=lambda name: self._by_worker[name] / threads[name])
+            self._by_job[job] += 1
+            self._by_worker[worker] += 1
+            return worker
+
+    def give_back(self, job: object, worker: str) -> None:
+        with self._lock:
+            self._by_job -= Counter([job])
+            self._by_worker -= Counter([worker])
+
+    def leave(self, job: object) -> None:
+        """`job` no longer needs the cluster to itself."""
+        with self._lock:
+            if job in self._to_run_alone:
+                self._to_run_alone.remove(job)
