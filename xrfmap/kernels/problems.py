@@ -7,6 +7,7 @@ invalid pixels, and the float64 sum of the valid spectra over the fit range.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,25 +16,35 @@ _NEGLIGIBLE = 1e-9
 # The share of a column's squared norm that binning may cost in the Fisher matrix.
 _BINNING_LOSS = 0.01
 _WIDEST_BIN = 8
+_LEAST_OWN_PART, _WORST_CONDITION = 0.25, 30
 
-# The Poisson solver's settings, the same on both devices. It works on spectra scaled to a sum of 1.
-POISSON = {
-    "EM_STEPS": 10,
-    "NEWTON_STEPS": 60,
-    "BACKTRACKS": 12,
-    # A pixel has converged after a step that promised less than this in log-likelihood, or
-    # less than float32 can resolve.
-    "TOLERANCE": 1e-3,
-    "RESOLUTION": 2e-10,
-    # Small values are no counts, and converge as if the spectrum held this many.
-    "FEWEST_COUNTS": 100.0,
-    # Keeps the model above 0 in every channel.
-    "FLOOR": 1e-12,
-    # Keeps a Hessian summed in float32 positive definite. It does not move the optimum.
-    "RIDGE": 4e-6,
+
+class PoissonSettings(NamedTuple):
+    """The Poisson solver's constants on both devices. It scales each spectrum to a sum of 1."""
+
+    em_steps: int = 8
+    newton_steps: int = 60
+    backtracks: int = 12
+    # A pixel has converged after a step that promised less than `tolerance` in log-likelihood,
+    # or less than float32 can resolve. Small values converge as if they were `fewest_counts`.
+    tolerance: float = 1e-4
+    resolution: float = 2e-10
+    fewest_counts: float = 100.0
+    # A Hessian is kept after a first step that promised less than `near`, and then for as long
+    # as each step promises less than `progress` times the one before.
+    near: float = 50.0
+    progress: float = 0.2
     # A column at 0 whose gradient pushes it down harder than this sits out a Newton step.
-    "RESTING": 0.05,
-}
+    resting: float = 0.05
+    # Keeps the model above 0 in every channel.
+    floor: float = 1e-12
+    # Keeps a Hessian summed in float32 positive definite. It does not move the optimum.
+    ridge: float = 4e-6
+    # The rounding of the slope along a step.
+    slope_noise: float = 5e-7
+
+
+POISSON = PoissonSettings()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,17 +113,19 @@ class WeightedProblem:
 
     Attributes
     ----------
-    projection
-        float32 (channel, rank + lines + 1). It takes a spectrum to its coordinates in an
-        orthonormal basis of the weighted columns, the variances, and the expected sum.
-    solution
-        float32 (rank, lines), from those coordinates to counts.
+    sums
+        What a spectrum is multiplied with: `rank` columns that span the model, one for each
+        line's variance, and one for the expected sum.
+    mixing
+        float64 (rank, lines + rank). It takes the first `rank` products to the counts of the
+        lines, and to coordinates in an orthonormal basis of the weighted model.
     """
 
     channels: tuple[int, int]
+    lines: int
     weights: np.ndarray
-    projection: np.ndarray
-    solution: np.ndarray
+    sums: Columns
+    mixing: np.ndarray
 
     @classmethod
     def of(
@@ -127,17 +140,17 @@ class WeightedProblem:
         weights = weights.astype(np.float32)
         root = np.sqrt(weights, dtype=np.float64)[:, None]
         basis, solution = orthonormalised(matrix * root, rcond)
-        solution = solution[:, :lines]
-        variance = (basis * root @ solution) ** 2
+        spanning = _mostly_banded(matrix * root, basis)
+        coordinates = np.linalg.inv(basis.T @ spanning)
+        variances = (basis * root @ solution[:, :lines]) ** 2
         expected = root**2 * (1 - (basis**2).sum(axis=1, keepdims=True))
-        projection = np.hstack([basis * root, variance, expected])
-        # Denormal numbers would slow a CPU down a hundredfold.
-        projection[np.abs(projection) < 1e-25] = 0
-        return cls(channels, weights, _single(projection), _single(solution))
+        sums = Columns.of(np.hstack([spanning * root, variances, expected]))
+        mixing = np.hstack([coordinates @ solution[:, :lines], coordinates])
+        return cls(channels, lines, weights, sums, np.ascontiguousarray(mixing))
 
     @property
     def rows(self) -> int:
-        return 2 * self.solution.shape[1] + 2
+        return 2 * self.lines + 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,5 +200,15 @@ def orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.nd
     return basis[:, kept], directions[kept] / singular[kept, None] / lengths
 
 
-def _single(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array, dtype=np.float32)
+def _mostly_banded(matrix: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Columns that span what the orthonormal `basis` does, and are fit for float32.
+
+    Those of `matrix` are narrow, and so cheap. One that others nearly make up is replaced by the
+    part that is its own, which is wide.
+    """
+    if basis.shape != matrix.shape:
+        return basis
+    unit = matrix / np.linalg.norm(matrix, axis=0)
+    own, triangle = np.linalg.qr(unit)
+    columns = np.where(np.abs(np.diag(triangle)) < _LEAST_OWN_PART, own, unit)
+    return columns if np.linalg.cond(columns) < _WORST_CONDITION else basis

@@ -8,22 +8,40 @@ from collections.abc import Callable
 import numpy as np
 
 from xrfmap.kernels.cpu._vectors import LANES, compiled
+from xrfmap.kernels.problems import Columns
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _TILE_PIXELS = 128
+
+# Values (column, channel) with rows of whole vectors, and each column's span in whole vectors.
+Matrix = tuple[np.ndarray, np.ndarray]
 
 
 def aligned(*shape: int, dtype: type = np.float32) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def padded(count: int) -> int:
     """`count` rounded up to whole vectors."""
     return -(-count // LANES) * LANES
+
+
+def in_vectors(columns: Columns) -> Matrix:
+    size, channels = columns.values.shape
+    values = aligned(size, padded(channels))
+    values[:, :channels] = columns.values
+    return values, (columns.spans.astype(np.int64) + np.array([0, LANES - 1])) // LANES * LANES
+
+
+def uniform(spectra: np.ndarray, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The input in the one form that is compiled for: numba tells read-only arrays apart."""
+    source = np.ascontiguousarray(spectra).view()
+    source.flags.writeable = False
+    return source, np.ones(len(spectra), bool) if valid is None else np.array(valid)
 
 
 def fit_tiles(
@@ -35,36 +53,32 @@ def fit_tiles(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Call `fit_tile(tile, pixels, out)` over `spectra`, and return the maps and the sum spectrum.
 
-    `tile` is (pixel, channel), padded with 0 to whole vectors, and `out` is (row, pixel). Both
-    always have the same shape, so that a spectrum meets the same arithmetic wherever it lies.
+    `tile` is (pixel, channel), padded with 0 to whole vectors, and `out` is (row, pixel).
     """
     lo, hi = channels
-    kept = np.ones(len(spectra), bool) if valid is None else np.array(valid)
-    source = np.ascontiguousarray(spectra).view()
-    # numba would compile once for writable arrays and again for read-only ones.
-    source.flags.writeable = False
+    source, kept = uniform(spectra, valid)
     tile, out = aligned(_TILE_PIXELS, padded(hi - lo)), aligned(rows, _TILE_PIXELS)
     maps, total = np.empty((rows, len(spectra)), np.float32), np.zeros(hi - lo)
     for start in range(0, len(spectra), _TILE_PIXELS):
-        part = slice(start, start + _TILE_PIXELS)
-        pixels = len(kept[part])
-        _copy(source[part], kept[part], lo, tile, total)
+        pixels = min(_TILE_PIXELS, len(spectra) - start)
+        copy_tile(source, kept, start, lo, tile, total)
         fit_tile(tile, pixels, out)
-        maps[:, part] = out[:, :pixels]
+        maps[:, start : start + pixels] = out[:, :pixels]
     maps[:, ~kept] = np.nan
     return maps, total
 
 
 @compiled
-def _copy(
-    spectra: np.ndarray, valid: np.ndarray, lo: int, tile: np.ndarray, total: np.ndarray
+def copy_tile(
+    spectra: np.ndarray, valid: np.ndarray, start: int, lo: int, tile: np.ndarray, total: np.ndarray
 ) -> None:
-    for pixel in range(len(spectra)):
-        source, target = spectra[pixel, lo:], tile[pixel]
-        if valid[pixel]:
+    """Fill `tile` with the pixels from `start` on, or 0 for invalid ones; add them to `total`."""
+    for row in range(len(tile)):
+        if start + row < len(spectra) and valid[start + row]:
             for channel in range(len(total)):
-                target[channel] = source[channel]
-                total[channel] += source[channel]
+                value = spectra[start + row, np.uint64(lo + channel)]
+                tile[row, channel] = value
+                total[channel] += value
         else:
             for channel in range(len(total)):
-                target[channel] = 0
+                tile[row, channel] = 0

@@ -93,11 +93,15 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
     _define(getattr(operator, f"i{_name}"), _instruction)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _element(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array = context.make_array(signature.args[0])(context, builder, values[0])
     offset = context.cast(builder, values[1], signature.args[1], types.intp)
+    return builder.gep(array.data, [offset])
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     vector = context.get_value_type(Vector(signature.args[0].dtype))
-    return builder.bitcast(builder.gep(array.data, [offset]), vector.as_pointer())
+    return builder.bitcast(_element(context, builder, signature, values), vector.as_pointer())
 
 
 @intrinsic
@@ -164,13 +168,46 @@ def power_of_two(_: Any, value: Any) -> Any:
     return _lanewise(emit, value)
 
 
-@intrinsic
-def lane_sum(_: Any, value: Any) -> Any:
+def _across_lanes(combine: Callable[..., Any], value: Vector) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         x, half = values[0], LANES // 2
         while half:
             upper = _INTEGERS([(lane + half) % LANES for lane in range(LANES)])
-            x, half = builder.fadd(x, builder.shuffle_vector(x, x, upper)), half // 2
+            x, half = combine(builder, x, builder.shuffle_vector(x, x, upper)), half // 2
         return builder.extract_element(x, cgutils.int32_t(0))
 
     return value.dtype(value), generate
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    return _across_lanes(lambda builder, x, y: builder.fadd(x, y), value)
+
+
+@intrinsic
+def lane_max(_: Any, value: Any) -> Any:
+    return _across_lanes(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), value)
+
+
+@intrinsic
+def item(_: Any, array: Any, offset: Any) -> Any:
+    """One element, addressed as in `load`: numba's own indexing pays for negative indices."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_element(context, builder, signature, values))
+
+    return array.dtype(array, offset), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring an element into the second cache. Any offset is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(_element(context, builder, signature, values), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, *map(cgutils.int32_t, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, offset), generate

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xrfmap.kernels.cpu._pivoting import solve
+from xrfmap.kernels.cpu._pivoting import new_tableau, solve, start
 from xrfmap.kernels.cpu._tiles import aligned, fit_tiles, padded
 from xrfmap.kernels.cpu._vectors import (
     LANES,
@@ -12,6 +12,7 @@ from xrfmap.kernels.cpu._vectors import (
     exponent,
     if_less,
     internal,
+    item,
     load,
     power_of_two,
     single,
@@ -31,9 +32,9 @@ def fit(
     columns = problem.columns
     size, channels = columns.values.shape
     net, clipped, spare = aligned(3, padded(channels) + 1, LANES)
-    gram, tableau = aligned(2, size + 1, padded(size), dtype=np.float64)
+    gram, tableau = new_tableau(size), new_tableau(size)
     gram[:size, :size] = problem.gram
-    sides, x = aligned(size, LANES, dtype=np.float64), np.zeros(size)
+    sides, x = aligned(size, LANES, dtype=np.float64), np.zeros(padded(size))
     arguments = (columns.values, columns.spans, problem.areas, problem.neighbours, gram)
 
     def fit_tile(tile: np.ndarray, pixels: int, out: np.ndarray) -> None:
@@ -79,8 +80,9 @@ def _subtract_background(
         store(clipped, at, _log1p(load(clipped, at)))
     for step in range(len(neighbours)):
         for channel in range(neighbours.shape[1]):
-            left = load(clipped, neighbours[step, channel, 0] * LANES)
-            mean = (left + load(clipped, neighbours[step, channel, 1] * LANES)) * 0.5
+            pair = 2 * (step * neighbours.shape[1] + channel)
+            left = load(clipped, item(neighbours, pair) * LANES)
+            mean = (left + load(clipped, item(neighbours, pair + 1) * LANES)) * 0.5
             here = load(clipped, channel * LANES)
             store(spare, channel * LANES, if_less(mean, here, mean, here))
         clipped, spare = spare, clipped
@@ -124,10 +126,10 @@ def _fit(
     size, channels = columns.shape
     stride = out.shape[1]
     for first in range(0, pixels, LANES):
-        for start in range(0, channels, LANES):
+        for corner in range(0, channels, LANES):
             for lane in range(LANES):
                 for offset in range(LANES):
-                    net[start + offset, lane] = tile[first + lane, start + offset]
+                    net[corner + offset, lane] = tile[first + lane, corner + offset]
         background = double(0.0)
         if len(neighbours):
             background = _subtract_background(net, neighbours, clipped, spare)
@@ -138,13 +140,16 @@ def _fit(
         for column in range(size):
             side = double(0.0)
             for channel in range(spans[column, 0], spans[column, 1]):
-                side += double(load(net, channel * LANES)) * columns[column, channel]
+                side += double(load(net, channel * LANES)) * item(
+                    columns, column * channels + channel
+                )
             store(sides, column * LANES, side)
         for lane in range(LANES):
             for at in range(0, gram.size, LANES):
                 store(tableau, at, load(gram, at))
             for column in range(size):
                 tableau[size, column] = sides[column, lane]
+            start(tableau, size, x)
             solve(tableau, size, x)
             for column in range(size):
                 sides[column, lane] = x[column]
@@ -153,6 +158,6 @@ def _fit(
             amount = single(load(sides, column * LANES))
             store(out, column * stride + first, amount * areas[column])
             for channel in range(spans[column, 0], spans[column, 1]):
-                fitted = amount * columns[column, channel]
+                fitted = amount * item(columns, column * channels + channel)
                 store(net, channel * LANES, load(net, channel * LANES) - fitted)
         store(out, (size + 1) * stride + first, _absolute_sum(net, channels))

@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fit_nnls(
     double* const lead = x + size;
     float* const net = reinterpret_cast<float*>(lead + size + 1);
     float* const spare = net + (channels + 1) / 2 * 2;
-    const Tableau tableau{reinterpret_cast<double*>(spare), lead, size};
+    const Tableau tableau{reinterpret_cast<double*>(spare), lead, size, size};
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 
     for (int64 pixel = blockIdx.x; pixel < pixels; pixel += gridDim.x) {
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fit_nnls(
             side = warp_sum(side);
             if (lane == 0) tableau.at(size, column) = side;
         }
-        tableau.solve(x);
+        tableau.solve(x, true);
 
         // A thread owns every THREADS-th channel, so the columns need no barrier between them.
         for (int column = 0; column < size; ++column) {

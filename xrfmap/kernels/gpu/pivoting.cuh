@@ -1,5 +1,5 @@
 // Lawson and Hanson's active-set method on a swept tableau, by one block of THREADS threads.
-// cpu/_pivoting.py explains the tableau; here its rows are `size` long, with no padding.
+// cpu/_pivoting.py explains the tableau.
 
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 constexpr int WARPS = THREADS / 32;
@@ -47,12 +47,12 @@ __device__ __forceinline__ float block_sum(float value) {
 }
 
 struct Tableau {
-    double* cells;  // (size + 1, size)
+    double* cells;  // (size + 1, stride)
     double* lead;   // size + 1: the pivot's row and right-hand side, as they were before a sweep
-    int size;
+    int size, stride;
 
     __device__ __forceinline__ double& at(int row, int column) const {
-        return cells[row * size + column];
+        return cells[row * stride + column];
     }
 
     __device__ __forceinline__ void copy_lead(int pivot, int thread, int threads) const {
@@ -103,14 +103,15 @@ struct Tableau {
         return pivot;
     }
 
-    // Sets x to the minimum of x'Gx / 2 - b'x over x >= 0, and synchronises before and after.
-    __device__ __forceinline__ void solve(double* x) const {
+    // Moves x to the minimum of x'Gx / 2 - b'x over x >= 0, from 0 if the tableau is `fresh`.
+    // Synchronises before and after.
+    __device__ __forceinline__ void solve(double* x, bool fresh) const {
         __shared__ int chosen;
         __syncthreads();
         double tolerance = 0;
         if (threadIdx.x < 32) {
             for (int j = threadIdx.x; j < size; j += 32) {
-                x[j] = 0;
+                if (fresh) x[j] = 0;
                 tolerance = fmax(tolerance, at(size, j) * GRADIENT_TOLERANCE);
             }
             tolerance = warp_max(tolerance);

@@ -8,6 +8,7 @@ from xrfmap.kernels.problems import POISSON, Columns, PoissonProblem
 
 # Threads in a block, and the blocks that a multiprocessor must have registers for.
 _THREADS, _BLOCKS = 256, 4
+_SETTINGS = {name.upper(): value for name, value in POISSON._asdict().items()}
 
 
 def fit(problem: PoissonProblem, spectra: Array, valid: Array | None) -> tuple[Array, Array]:
@@ -18,7 +19,7 @@ def fit(problem: PoissonProblem, spectra: Array, valid: Array | None) -> tuple[A
     workspace = 3 * 4 * (channels + 3) + 8 * ((size + 7) * size + 1) + 4 * size
     launch = Launch(problem, spectra, valid)
     launch.block_per_pixel(
-        "poisson", workspace, (*arrays, *sizes), THREADS=_THREADS, BLOCKS=_BLOCKS, **POISSON
+        "poisson", workspace, (*arrays, *sizes), THREADS=_THREADS, BLOCKS=_BLOCKS, **_SETTINGS
     )
     return launch.maps, launch.total
 

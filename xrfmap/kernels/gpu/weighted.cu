@@ -8,7 +8,7 @@ constexpr int PIXELS = 64, STAGE = 32, GROUP = 16 * WIDE, THREADS = 256;
 extern "C" __global__ void __launch_bounds__(THREADS) fit_weighted(
     const T* __restrict__ spectra, const bool* __restrict__ valid, int64 pixels, int64 depth,
     int64 lo, float* __restrict__ maps, float* projected, const float* __restrict__ weights,
-    const float* __restrict__ projection, const float* __restrict__ solution, int channels,
+    const float* __restrict__ projection, const double* __restrict__ mixing, int channels,
     int rank, int lines) {
     // One more than is needed in each row keeps the writes below in different banks.
     __shared__ float4 counts[STAGE][PIXELS / 4 + 1];
@@ -78,21 +78,29 @@ extern "C" __global__ void __launch_bounds__(THREADS) fit_weighted(
     }
     __syncthreads();
 
-    const int64 pixel = first + threadIdx.x % PIXELS;
-    if (pixel >= pixels) return;
-    const float* const own = projected + threadIdx.x % PIXELS * width;
-    for (int row = threadIdx.x / PIXELS; row < 2 * lines + 2; row += THREADS / PIXELS) {
-        float value = 0;
-        if (row < lines) {
-            for (int i = 0; i < rank; ++i) value += own[i] * solution[i * lines + row];
-        } else if (row == 2 * lines) {
-            // The residual's squared length is the spectrum's less that of its fitted part.
-            double misfit = lengths[threadIdx.x % PIXELS];
-            for (int i = 0; i < rank; ++i) misfit -= double(own[i]) * own[i];
-            value = misfit;
+    // Four neighbouring threads finish each pixel.
+    const int64 pixel = first + threadIdx.x / 4;
+    const float* const own = projected + threadIdx.x / 4 * width;
+    const bool inside = pixel < pixels, kept = inside && (!valid || valid[pixel]);
+    const auto put = [&](int row, float value) {
+        if (inside) maps[row * pixels + pixel] = kept ? value : nanf("");
+    };
+    double fitted = 0;
+    for (int column = threadIdx.x % 4; column < lines + rank; column += 4) {
+        double value = 0;
+        for (int i = 0; i < rank; ++i) value += own[i] * mixing[i * (lines + rank) + column];
+        if (column < lines) {
+            put(column, value);
+            put(lines + column, own[rank + column]);
         } else {
-            value = own[rank + min(row - lines, lines)];
+            fitted += value * value;
         }
-        maps[row * pixels + pixel] = valid && !valid[pixel] ? nanf("") : value;
+    }
+    fitted += __shfl_xor_sync(0xffffffffu, fitted, 1);
+    fitted += __shfl_xor_sync(0xffffffffu, fitted, 2);
+    if (threadIdx.x % 4 == 0) {
+        // The residual's squared length is the spectrum's less that of its fitted part.
+        put(2 * lines, lengths[threadIdx.x / 4] - fitted);
+        put(2 * lines + 1, own[rank + lines]);
     }
 }

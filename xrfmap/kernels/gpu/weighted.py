@@ -16,9 +16,9 @@ _WIDEST = 6
 
 def fit(problem: WeightedProblem, spectra: Array, valid: Array | None) -> tuple[Array, Array]:
     """The maps and the sum spectrum that `xrfmap.kernels.problems` describes."""
-    channels, width = problem.projection.shape
-    arrays = uploaded(problem, lambda: (problem.weights, problem.projection, problem.solution))
-    sizes = map(np.int32, (channels, *problem.solution.shape))
+    width, channels = problem.sums.values.shape
+    arrays = uploaded(problem, lambda: (problem.weights, problem.sums.values.T, problem.mixing))
+    sizes = map(np.int32, (channels, len(problem.mixing), problem.lines))
     per_thread = ceil_div(width, _THREADS_ACROSS)
     wide = ceil_div(per_thread, ceil_div(per_thread, _WIDEST))
     launch = Launch(problem, spectra, valid)
