@@ -1,8 +1,17 @@
 """xrfmap info"""
 
 import json
+import math
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 from xrfmap.cli import options
+
+_LABEL_WIDTH = 13
+_LINE_WIDTH = 100
+_ROLES = ("i0", "live_time", "real_time", "dead_time_factor")
 
 
 def info(
@@ -14,14 +23,115 @@ def info(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
 ) -> None:
-    """Show what xrfmap finds in a file."""
+    """Show what xrfmap finds in a file, and where."""
     from xrfmap.io.opening import open_source
     from xrfmap.io.options import ReadOptions
+    from xrfmap.io.scan import Undecided
 
     keys = options.input_keys(dataset, axes, shape, snake, detectors)
-    found = open_source(input, ReadOptions(**keys)).describe()
+    try:
+        found = open_source(input, ReadOptions(**keys)).describe()
+    except Undecided as error:
+        if as_json:
+            print(json.dumps({"error": str(error), "candidates": error.candidates}, indent=2))
+        raise
     if as_json:
         print(json.dumps(found, indent=2))
-        return
-    for key, value in found.items():
-        print(f"{key}: {value}")
+    else:
+        for label, lines in _sections(found):
+            for number, line in enumerate(lines):
+                print(f"{f'{label}:' * (number == 0):{_LABEL_WIDTH}}{_printable(line)}")
+    for warning in found["warnings"]:
+        print(f"Warning: {_printable(warning)}", file=sys.stderr)
+
+
+def _sections(found: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    from dask.utils import format_bytes
+    from numpy import dtype
+
+    def origin(key: str) -> str:
+        return f"  from {found['origins'][key]}" if key in found["origins"] else ""
+
+    size = (
+        math.prod(found["shape"]) * dtype(found["dtype"]).itemsize * max(len(found["detectors"]), 1)
+    )
+    yield "File", [found["file"]]
+    yield "Layout", [found["layout"]]
+    yield "Dataset", _wrapped(found["datasets"])
+    yield (
+        "Map",
+        [
+            f"{_sized(found['axes'], found['shape'])} {found['dtype']}, {format_bytes(size)}{origin('shape')}"
+        ],
+    )
+    yield (
+        "Stored as",
+        [_sized(found["stored_axes"], found["stored_shape"]) + ", a snake scan" * found["snake"]],
+    )
+    yield "Chunks", [str(tuple(found["chunks"])) if found["chunks"] else "contiguous"]
+    yield "Compression", [found["compression"] or "none"]
+    yield "Components", _wrapped(found["components"])
+    yield "Detectors", _detectors(found)
+    if "channel" in found["axes"]:
+        energy = found["incident_energy"]
+        yield "Calibration", [_formula(found["calibration"]) + origin("calibration")]
+        yield (
+            "Beam energy",
+            [(f"{energy:g} keV" if energy else "not in the file") + origin("incident_energy")],
+        )
+    yield "Positions", [_position(dim, found) for dim in ("y", "x")]
+    yield "Scalers", _scalers(found["scalers"]) or ["none found"]
+
+
+def _sized(axes: list[str], shape: list[int]) -> str:
+    return f"({', '.join(f'{axis} {size}' for axis, size in zip(axes, shape, strict=True))})"
+
+
+def _wrapped(names: list[str]) -> list[str]:
+    width = _LINE_WIDTH - _LABEL_WIDTH
+    return textwrap.wrap(", ".join(names), width, break_long_words=False, break_on_hyphens=False)
+
+
+def _formula(calibration: dict[str, float] | None) -> str:
+    if calibration is None:
+        return "not in the file"
+    quadratic = f" {calibration['quadratic']:+.6g} ch^2" if calibration["quadratic"] else ""
+    return f"{calibration['offset']:.6g} + {calibration['gain']:.6g} ch{quadratic} keV"
+
+
+def _detectors(found: dict[str, Any]) -> list[str]:
+    if parts := found["summed_detectors"]:
+        return _wrapped([f"the stored sum of {len(parts)}; --detectors reads them apart"])
+    lines = [
+        f"{each['index']}"
+        + (f"  {each['name']}" if each["name"] != str(each["index"]) else "")
+        + (f"  {_formula(each['calibration'])}" if each["calibration"] else "")
+        for each in found["detectors"]
+    ]
+    if len(lines) < 2:
+        return lines
+    if all(line.isdigit() for line in lines):
+        lines = _wrapped(lines)
+    return [f"{len(found['detectors'])}, summed; choose with --detectors", *lines]
+
+
+def _position(dim: str, found: dict[str, Any]) -> str:
+    origin = found["scalers"].get(f"position_{dim}")
+    if (coord := found["coordinates"].get(dim)) is None:
+        return f"{dim} in pixels" + (f"; those of {origin} do not run one way" if origin else "")
+    count = found["shape"][found["axes"].index(dim)]
+    step = f", step {(coord['last'] - coord['first']) / (count - 1):.4g}" if count > 1 else ""
+    span = f"{coord['first']:.6g} to {coord['last']:.6g} {coord['units']}".strip()
+    return f"{dim} {span}{step}" + (f"  from {origin}" if origin not in (None, dim) else "")
+
+
+def _scalers(scalers: dict[str, str]) -> list[str]:
+    known = {name: scalers[name] for name in _ROLES if name in scalers}
+    shown = {*known.values(), scalers.get("position_y"), scalers.get("position_x")}
+    others = [name for name, origin in scalers.items() if origin not in shown]
+    return [f"{name}  from {origin}" for name, origin in known.items()] + _wrapped(others)
+
+
+def _printable(text: str) -> str:
+    """Names come from the file, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

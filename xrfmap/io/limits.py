@@ -11,7 +11,7 @@ MAX_ROW_FILES = 2**15
 # Of what is read whole: lists of names, energy axes, attributes.
 MAX_METADATA_BYTES = 2**27
 # Of a chunk that its library can only decode whole.
-MAX_CHUNK_BYTES = 2**31
+MAX_CHUNK_BYTES = 2**30
 MAX_HDF5_OBJECTS = 50_000
 
 

@@ -6,13 +6,13 @@ from types import ModuleType
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.io import rows
-from xrfmap.io.formats import hdf5, npy
+from xrfmap.io.formats import hdf5, lispix, npy, tiff, zarr
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.scan import Scan
 from xrfmap.io.source import Source
 from xrfmap.io.stored import ScanSource
 
-FORMATS: tuple[ModuleType, ...] = (npy, hdf5)
+FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
 
 
 def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> Source:

@@ -37,9 +37,8 @@ class ReadOptions(Settings):
     @field_validator("detectors", mode="before")
     @classmethod
     def _split_detectors(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return "all" if fold(value) == "all" else _words(value)
-        return [value] if isinstance(value, int) else value
+        listed = _words(str(value)) if isinstance(value, str | int) else value
+        return "all" if isinstance(listed, list) and [*map(fold, listed)] == ["all"] else listed
 
     @field_validator("axes")
     @classmethod

@@ -8,7 +8,7 @@ from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.grid import Shape, Window
 from xrfmap.io.readers.base import Array, DamagedChunks
-from xrfmap.io.readers.unpacked import unpacked_if_large
+from xrfmap.io.readers.unpacked import Unpacked, has_large_tiles
 from xrfmap.io.readers.views import Folded
 
 
@@ -55,7 +55,13 @@ class Placement:
         skip_bad_chunks: bool = False,
     ) -> None:
         spatial = tuple(i for i, axis in enumerate(axes) if axis in ("y", "x", "point"))
-        arrays = tuple(unpacked_if_large(array, spatial, len(arrays)) for array in arrays)
+        self._large_tiles = has_large_tiles(arrays[0], spatial)
+        arrays = tuple(
+            Unpacked(array, spatial, len(arrays))
+            if array.decodes_whole_chunks and has_large_tiles(array, spatial)
+            else array
+            for array in arrays
+        )
         if "point" in axes:
             at = axes.index("point")
             arrays = tuple(Folded(array, at, raster.shape) for array in arrays)
@@ -71,7 +77,8 @@ class Placement:
         y, x = self.axes.index("y"), self.axes.index("x")
         if array.chunks is None:
             return (1, nx) if (y < x) != array.fortran or self.raster.snake else (ny, 1)
-        return (min(array.chunks[y], ny), nx if self.raster.snake else min(array.chunks[x], nx))
+        rows = 1 if self._large_tiles else min(array.chunks[y], ny)
+        return (rows, nx if self.raster.snake else min(array.chunks[x], nx))
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         """As `Source.read`."""

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from xrfmap.io.readers.views import Computed, Listed
 from xrfmap.io.scalers import Pixels, by_detector, locate, mean
 from xrfmap.io.scan import DETECTOR_ROLES, ROLES, Scaler, Scan
 from xrfmap.io.source import Source
+from xrfmap.io.stamps import stamps
 
 
 class PlacedSource(Source):
@@ -30,9 +30,8 @@ class PlacedSource(Source):
         self.field = field
         self.chunks = placement.chunks
         self.warnings = tuple(dict.fromkeys(warnings))
-        files = dict.fromkeys(file for array in placement.arrays for file in array.files)
         self.identity = {
-            "files": [_stamp(file) for file in files],
+            "files": stamps(file for array in placement.arrays for file in array.files),
             "datasets": [array.name for array in placement.arrays],
             "shape": list(placement.raster.shape),
             "snake": placement.raster.snake,
@@ -137,10 +136,8 @@ class ScanSource(PlacedSource):
             if self._scan.per_detector:
                 count = len(self._scan.per_detector.detectors)
             return self._pixels.scaler_from(self._scan.lookup(name), count)
-        problem = unknown("per-pixel value", name, [])
-        if scalers:
-            problem = unknown("per-pixel value", name, scalers).split("; choose")[0].rstrip("?")
-            problem += "?" * ("did you mean" in problem)
+        hint = unknown("name", name, scalers).partition("; did you mean")[2]
+        problem = f"unknown per-pixel value {name!r}" + (f"; did you mean{hint}" if hint else "")
         listed = ", ".join(list(scalers)[:40]) + ", ..." * (len(scalers) > 40) or "none"
         advice = "; any other dataset can be named by its path" if self._scan.lookup else ""
         raise InputError(f"{problem} ({self._scan.arrays[0].files[0]} has {listed}{advice})")
@@ -148,6 +145,11 @@ class ScanSource(PlacedSource):
     def describe(self) -> dict[str, Any]:
         scan, field, array = self._scan, self.field, self._scan.arrays[0]
         raster = self._pixels.raster
+        known = {
+            "calibration": field.calibration,
+            "incident_energy": field.incident_energy,
+            "shape": scan.shape == raster.shape,
+        }
         return {
             "file": str(array.files[0]),
             "layout": scan.layout,
@@ -160,7 +162,10 @@ class ScanSource(PlacedSource):
             "compression": array.compression,
             "snake": raster.snake,
             "measured_pixels": raster.measured,
-            "detectors": [dataclasses.asdict(detector) for detector in field.detectors],
+            "detectors": [
+                {"index": index, **dataclasses.asdict(detector)}
+                for index, detector in zip(self._chosen, field.detectors, strict=False)
+            ],
             "summed_detectors": [d.name for d in scan.per_detector.detectors]
             if scan.per_detector
             else [],
@@ -175,7 +180,9 @@ class ScanSource(PlacedSource):
             if "component" in field.coords
             else [],
             "scalers": {name: scaler.origin for name, scaler in self._scalers().items()},
-            "origins": dict(scan.origins),
+            "origins": {
+                key: origin for key, origin in scan.origins.items() if origin and known[key]
+            },
             "warnings": list(self.warnings),
         }
 
@@ -221,7 +228,7 @@ def _detectors(scan: Scan, sizes: dict[str, int]) -> tuple[Detector, ...]:
         return scan.detectors
     if count == 1 and "detector" not in sizes:
         return ()
-    return tuple(Detector(str(index), scan.calibration) for index in range(count))
+    return tuple(Detector(str(index)) for index in range(count))
 
 
 def _choose(detectors: tuple[Detector, ...], options: ReadOptions, label: str) -> tuple[int, ...]:
@@ -246,8 +253,3 @@ def _stored_coords(scan: Scan, sizes: dict[str, int]) -> dict[str, Coordinate]:
     if "component" in sizes and "component" not in coords:
         coords["component"] = Coordinate("component", np.arange(sizes["component"]).astype(str))
     return coords
-
-
-def _stamp(file: Path) -> dict[str, Any]:
-    status = file.stat()
-    return {"path": str(file), "size": status.st_size, "modified_ns": status.st_mtime_ns}

@@ -15,6 +15,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.io.hdf5.chunks import ChunkIndex, StoredChunks
 from xrfmap.io.hdf5.files import open_file
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
+from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.io.hdf5.virtual import files_behind
 from xrfmap.io.readers.base import (
     Array,
@@ -22,13 +23,16 @@ from xrfmap.io.readers.base import (
     DamagedChunks,
     PerProcess,
     delivered,
+    extent,
     overlap,
     read_each_chunk,
     within,
 )
-from xrfmap.io.readers.raw import RawArray, read_exactly
+from xrfmap.io.readers.raw import RawArray, read_box
 
-_LARGE_PLAIN_CHUNK_BYTES = 2**17
+# From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
+_LARGE_PLAIN_CHUNK_BYTES = 2**18
+_STREAMED_CHUNK_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,19 @@ class Hdf5Array(Array):
         self._direct = direct
         self._storage: PerProcess[RawArray | Chunked | None] = PerProcess()
 
+    @property
+    def decodes_whole_chunks(self) -> bool:
+        return self.compression is not None
+
     def check(self) -> None:
-        with contextlib.ExitStack() as stack:
-            try:
-                dataset = stack.enter_context(self._opened())
+        try:
+            with self._opened() as dataset:
                 self.files = tuple(dict.fromkeys([self.files[0], *files_behind(dataset)]))
                 self.warnings = self._unwritten(dataset)
-            except (OSError, RuntimeError) as error:
-                raise InputError(f"cannot read {self.label}: {error}") from None
+            if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
+                super().check()
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"cannot read {self.label}: {error}") from None
 
     def _unwritten(self, dataset: h5py.Dataset) -> tuple[str, ...]:
         if dataset.is_virtual or dataset.external:
@@ -95,6 +104,34 @@ class Hdf5Array(Array):
             storage.read(box, out)
         else:
             self._read_chunks(storage, box, out)
+
+    def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
+        storage = self.storage()
+        stored = storage.index.locate(chunk) if isinstance(storage, Chunked) else None
+        if not isinstance(storage, Chunked) or stored is None:
+            yield from super().pieces(chunk)
+        elif not stored.complete:
+            yield chunk, np.broadcast_to(self.dtype.type(storage.fill), extent(chunk))
+        elif self.chunk_bytes <= _STREAMED_CHUNK_BYTES:
+            yield from super().pieces(chunk)
+        else:
+            yield from self._streamed(storage, stored, chunk)
+
+    def _streamed(
+        self, storage: Chunked, stored: StoredChunks, chunk: Box
+    ) -> Iterator[tuple[Box, np.ndarray]]:
+        applied = [code for i, code in enumerate(storage.filters) if not stored.skipped[0] >> i & 1]
+        place = (int(stored.offsets[0]), int(stored.sizes[0]))
+        with io.FileIO(storage.path) as file:
+            try:
+                for slab, values in stream_chunk(
+                    file, *place, applied, storage.index.chunks, storage.stored
+                ):
+                    area = _box_at(stored.origins[0] + [part.start for part in slab], values.shape)
+                    if piece := overlap(area, chunk):
+                        yield piece, values[within(piece, area)].astype(self.dtype, copy=False)
+            except CorruptStream:
+                raise DamagedChunks([chunk], f"a {self.compression} chunk is corrupt") from None
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[h5py.Dataset]:
@@ -160,20 +197,23 @@ class Hdf5Array(Array):
     def _read_chunks(self, storage: Chunked, box: Box, out: np.ndarray) -> None:
         stored = storage.index.locate(box)
         if not stored.complete:
-            out.view(storage.stored)[...] = storage.fill
+            out[...] = storage.fill
         if not len(stored.offsets):
-            outcomes = np.zeros(0, np.int64)
-        elif _read_in_place(storage, stored, box, out):
-            outcomes = np.zeros(0, np.int64)
-        else:
-            from xrfmap.io.hdf5.decode import decode
+            return
+        plain = not storage.filters and (stored.sizes == self.chunk_bytes).all()
+        with io.FileIO(storage.path) as file:
+            if plain and self.chunk_bytes >= _LARGE_PLAIN_CHUNK_BYTES:
+                _read_plain(file, storage, stored, box, out)
+                return
+            packed, starts = stored.fetch(file)
 
-            with io.FileIO(storage.path) as file:
-                packed, starts = stored.fetch(file)
-            outcomes = decode(
-                stored, packed, starts, storage.index.chunks, storage.filters, box, out
-            )
-        if not storage.stored.isnative:
+        from xrfmap.io.hdf5.decode import decode
+
+        swapped = not storage.stored.isnative
+        if swapped and not stored.complete:
+            out.byteswap(inplace=True)
+        outcomes = decode(stored, packed, starts, storage.index.chunks, storage.filters, box, out)
+        if swapped:
             out.byteswap(inplace=True)
         if outcomes.any():
             self._retry(storage, stored, outcomes, box, out)
@@ -186,17 +226,16 @@ class Hdf5Array(Array):
         box: Box,
         out: np.ndarray,
     ) -> None:
-        """Let HDF5 have the last word on chunks that did not decode: it knows old variants."""
-        from xrfmap.io.hdf5.decode import WRONG_SIZE
+        from xrfmap.io.hdf5.decode import DAMAGED
 
         damaged = []
         for number in np.flatnonzero(outcomes):
             piece = overlap(_box_at(stored.origins[number], storage.index.chunks), box)
             assert piece is not None
+            if outcomes[number] == DAMAGED:
+                damaged.append(piece)
+                continue
             try:
-                # HDF5 would pass off whatever follows a short chunk in memory as values.
-                if outcomes[number] == WRONG_SIZE:
-                    raise DamagedChunks([piece], "")
                 self._read_with_h5py(piece, out[within(piece, box)])
             except DamagedChunks:
                 damaged.append(piece)
@@ -208,19 +247,12 @@ def _box_at(origin: np.ndarray, chunks: tuple[int, ...]) -> Box:
     return tuple(slice(at, at + size) for at, size in zip(origin.tolist(), chunks, strict=True))
 
 
-def _read_in_place(storage: Chunked, stored: StoredChunks, box: Box, out: np.ndarray) -> bool:
-    """Read unfiltered chunks straight into `out`, if each is one run of it."""
+def _read_plain(
+    file: io.RawIOBase, storage: Chunked, stored: StoredChunks, box: Box, out: np.ndarray
+) -> None:
     chunks = storage.index.chunks
-    size = math.prod(chunks) * out.itemsize
-    if storage.filters or size < _LARGE_PLAIN_CHUNK_BYTES or (stored.sizes != size).any():
-        return False
-    corners = stored.origins - [part.start for part in box]
-    if (corners < 0).any() or (corners + chunks > out.shape).any():
-        return False
-    homes = [out[_box_at(corner, chunks)] for corner in corners]
-    if not homes[0].flags.c_contiguous:
-        return False
-    with io.FileIO(storage.path) as file:
-        for offset, home in zip(stored.offsets.tolist(), homes, strict=True):
-            read_exactly(file, offset, home.reshape(-1).view(np.uint8).data)
-    return True
+    for origin, offset in zip(stored.origins, stored.offsets.tolist(), strict=True):
+        area = _box_at(origin, chunks)
+        piece = overlap(area, box)
+        assert piece is not None
+        read_box(file, offset, chunks, storage.stored, within(piece, area), out[within(piece, box)])

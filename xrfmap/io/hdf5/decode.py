@@ -19,7 +19,8 @@ from xrfmap.io.hdf5.filters import FLETCHER32, GZIP, MAX_DIRECT_RANK
 from xrfmap.io.hdf5.libdeflate import inflater
 from xrfmap.io.readers.base import Box
 
-DECODED, UNDECODABLE, WRONG_SIZE = 0, 1, 2
+# HDF5 may still read a doubtful chunk: it knows an old checksum, and edges left unfiltered.
+DECODED, DOUBTFUL, DAMAGED = 0, 1, 2
 _CHECKSUM_BYTES = 4
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
@@ -113,7 +114,7 @@ def _decode(
             if filters[stage] == FLETCHER32:
                 size -= _CHECKSUM_BYTES
                 if size < 0 or not _checksum_holds(source, size):
-                    outcome = UNDECODABLE
+                    outcome = DOUBTFUL
                     break
                 continue
             target, limit = other_spare if source == spare else spare, room
@@ -122,14 +123,14 @@ def _decode(
             if filters[stage] == GZIP:
                 size_address = np.int64(written.ctypes.data)
                 if _call(zlib[0], (zlib[1], source, size, target, limit, size_address)):
-                    outcome = UNDECODABLE
+                    outcome = DOUBTFUL if table[chunk, 1] == chunk_bytes else DAMAGED
                     break
                 size = written[0]
             else:
                 _unshuffle(source, target, size, itemsize)
             source = target
         if outcome == DECODED and size != chunk_bytes:
-            outcome = WRONG_SIZE
+            outcome = DAMAGED
         if outcome == DECODED and source != home:
             _place(source, corners[chunk], geometry, out, itemsize)
         outcomes[chunk] = outcome

@@ -17,6 +17,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.io import limits
 from xrfmap.io.hdf5.dataset import Hdf5Array
 from xrfmap.io.hdf5.filters import load_filters
+from xrfmap.io.metadata import text
 from xrfmap.io.options import ReadOptions
 
 join = posixpath.join
@@ -35,22 +36,6 @@ def is_under(name: str, group: str) -> bool:
 def natural(name: str) -> list[int | str]:
     """A sort key that puts det2 before det10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def text(value: object) -> str:
-    if isinstance(value, np.ndarray) and value.size == 1:
-        value = value.item()
-    if isinstance(value, bytes):
-        value = value.decode(errors="replace")
-    return "" if value is None else str(value).strip("\0 \t\r\n")
-
-
-def number(value: object) -> float | None:
-    try:
-        parsed = float(text(value))
-    except ValueError:
-        return None
-    return parsed if np.isfinite(parsed) else None
 
 
 class Tree:
@@ -80,7 +65,6 @@ class Tree:
             return self._file["/"]
         if not isinstance(group := self.get(parent(name)), h5py.Group) or not leaf(name):
             return None
-        limits.refuse_beyond(limits.MAX_HDF5_OBJECTS, len(self._nodes), "objects", str(self.path))
         try:
             return group[leaf(name)]
         except (KeyError, OSError, RuntimeError):
@@ -128,6 +112,13 @@ class Tree:
         """The paths under `group`, the nearest first, each object once."""
         waiting, seen = [group], {self.identity(group)}
         for current in waiting:
+            if len(seen) + len(self.get(current)) > limits.MAX_HDF5_OBJECTS:
+                if self.wanted and not self.is_group(self.wanted):
+                    return
+                raise InputError(
+                    f"{self.path} has more than {limits.MAX_HDF5_OBJECTS:,} objects, too many to "
+                    "search; name the map with `dataset` (--dataset)"
+                )
             for name in self.children(current):
                 if (identity := self.identity(name)) not in seen and enter(name):
                     seen.add(identity)

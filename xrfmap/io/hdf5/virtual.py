@@ -12,7 +12,7 @@ _MAX_NESTING = 8
 
 
 def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
-    """Every file that holds its values, with their filters loaded. Raises OSError if one is lost."""
+    """The files that hold its values, with their filters loaded. OSError if one is lost."""
     own = Path(dataset.file.filename).absolute()
     load_filters(dataset)
     files = [own]

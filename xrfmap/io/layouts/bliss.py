@@ -3,10 +3,12 @@
 from xrfmap.fields import Detector
 from xrfmap.grid import Shape
 from xrfmap.io.axes import POINTS
-from xrfmap.io.hdf5.tree import Tree, join, leaf, number, text
+from xrfmap.io.energies import calibration
+from xrfmap.io.hdf5.tree import Tree, join, leaf
 from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.neighbours import find_beam_energy
-from xrfmap.io.layouts.quantities import calibration, scaler
+from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scaler, Scan
 
 _MESHES = ("amesh", "dmesh", "mesh")

@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from xrfmap.fields import CUBE
+from xrfmap.fields import CUBE, Detector
 from xrfmap.io.axes import DETECTOR_CUBE
 from xrfmap.io.hdf5.tree import Tree, join, leaf
 from xrfmap.io.layouts.detectors import with_sum
 from xrfmap.io.layouts.neighbours import furnished
+from xrfmap.io.limits import MAX_DETECTORS
 from xrfmap.io.scan import Scan
 
 
@@ -26,7 +27,11 @@ def find(tree: Tree) -> list[Scan]:
 def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> Scan | None:
     if tree.rank(name) != len(axes):
         return None
-    scan = furnished(tree, Scan("Diamond GDA", (tree.array(name),), axes, snake=False), entry)
+    array = tree.array(name)
+    count = min(array.shape[2], MAX_DETECTORS) if "detector" in axes else 0
+    detectors = tuple(Detector(str(index)) for index in range(count))
+    scan = Scan("Diamond GDA", (array,), axes, snake=False, detectors=detectors)
+    scan = furnished(tree, scan, entry)
     traced = [s for key, s in scan.scalers.items() if key.startswith("traj") and key.endswith("X")]
     stepped = [s for key, s in scan.scalers.items() if key.startswith(("sc_", "table_"))]
     if any(scan.positions) or len(traced) != 1:

@@ -7,9 +7,11 @@ import numpy as np
 
 from xrfmap.fields import CUBE, Detector
 from xrfmap.io.axes import DETECTOR_CUBE, guess_axes, labelled_axes
-from xrfmap.io.hdf5.tree import Tree, is_under, leaf, natural, parent, text
+from xrfmap.io.hdf5.tree import Tree, is_under, leaf, natural, parent
 from xrfmap.io.layouts.detectors import one_detector
 from xrfmap.io.layouts.neighbours import furnished, is_result
+from xrfmap.io.limits import MAX_DETECTORS
+from xrfmap.io.metadata import text
 from xrfmap.io.readers.base import DamagedChunks
 from xrfmap.io.scan import Scan
 
@@ -94,7 +96,8 @@ def _scans(tree: Tree, names: list[str]) -> list[Scan]:
     for summed in scans:
         for apart in scans:
             if parts := _as_parts_of(tree, summed, apart):
-                rest = [scan for scan in scans if scan is not summed and scan is not apart]
+                times = (*summed.arrays[0].shape[:2], len(parts.detectors))
+                rest = [s for s in scans if s not in (summed, apart) and s.arrays[0].shape != times]
                 return [dataclasses.replace(summed, axes=CUBE, per_detector=parts), *rest]
     return scans
 
@@ -123,7 +126,9 @@ def _as_parts_of(tree: Tree, summed: Scan, apart: Scan) -> Scan | None:
     if len(apart.arrays) > 1 and first.shape == total.shape:
         parts = dataclasses.replace(apart, axes=CUBE)
     elif len(first.shape) == 4 and (*first.shape[:2], first.shape[3]) == total.shape:
-        detectors = tuple(Detector(str(index)) for index in range(min(first.shape[2], 1024)))
+        detectors = tuple(
+            Detector(str(index)) for index in range(min(first.shape[2], MAX_DETECTORS))
+        )
         parts = dataclasses.replace(apart, axes=DETECTOR_CUBE, detectors=detectors)
     else:
         return None

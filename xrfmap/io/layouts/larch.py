@@ -4,9 +4,11 @@ from typing import Any
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
-from xrfmap.io.hdf5.tree import Tree, leaf, number
+from xrfmap.io.energies import calibration, calibration_from_axis
+from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import shared_members, with_sum
-from xrfmap.io.layouts.quantities import calibration, calibration_from_axis, scaler, units_of
+from xrfmap.io.layouts.quantities import scaler, units_of
+from xrfmap.io.metadata import number
 from xrfmap.io.readers.views import Picked
 from xrfmap.io.scan import Scaler, Scan
 

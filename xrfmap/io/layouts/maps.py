@@ -5,8 +5,9 @@ from typing import Any
 
 from xrfmap.fields import Detector
 from xrfmap.io.axes import CHANNELS_FIRST
+from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, leaf
-from xrfmap.io.layouts.quantities import calibration, earlier_result, named_planes, scaler
+from xrfmap.io.layouts.quantities import earlier_result, named_planes, scaler
 from xrfmap.io.readers.views import Computed, Picked
 from xrfmap.io.scan import Scaler, Scan
 

@@ -5,15 +5,11 @@ import re
 from collections.abc import Collection
 
 from xrfmap.fields import Calibration, Detector
-from xrfmap.io.hdf5.tree import Tree, is_under, join, leaf, parent, text
+from xrfmap.io.energies import beam_energy, calibration, calibration_from_axis
+from xrfmap.io.hdf5.tree import Tree, is_under, join, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members
-from xrfmap.io.layouts.quantities import (
-    beam_energy,
-    calibration,
-    calibration_from_axis,
-    scaler,
-    units_of,
-)
+from xrfmap.io.layouts.quantities import scaler, units_of
+from xrfmap.io.metadata import text
 from xrfmap.io.scalers import detector_axis
 from xrfmap.io.scan import Scaler, Scan, plain
 

@@ -7,9 +7,11 @@ import numpy as np
 
 from xrfmap.fields import CUBE
 from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
-from xrfmap.io.hdf5.tree import Tree, absolute, join, number, parent, text
+from xrfmap.io.energies import calibration_from_axis
+from xrfmap.io.hdf5.tree import Tree, absolute, join, parent
 from xrfmap.io.layouts.neighbours import furnished, is_result
-from xrfmap.io.layouts.quantities import calibration_from_axis, scaler, units_of
+from xrfmap.io.layouts.quantities import scaler, units_of
+from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scaler, Scan
 
 _SPECTRAL = re.compile(r".*(energy|energies|channel|mca|bins?).*|e", re.IGNORECASE)

@@ -3,9 +3,11 @@
 import re
 
 from xrfmap.io.axes import POINTS
-from xrfmap.io.hdf5.tree import Tree, leaf, number, text
+from xrfmap.io.energies import calibration
+from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import shared_members
-from xrfmap.io.layouts.quantities import calibration, scaler
+from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scan
 
 

@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from xrfmap.fields import CUBE, Detector
+from xrfmap.io.energies import beam_energy
 from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import with_sum
-from xrfmap.io.layouts.quantities import beam_energy, earlier_result, named_planes
+from xrfmap.io.layouts.quantities import earlier_result, named_planes
 from xrfmap.io.scan import Scaler, Scan
 
 _ENERGY = ("/xrfmap/scan_metadata", "instrument_mono_incident_energy")

@@ -6,6 +6,7 @@ from xrfmap.fields import Detector
 from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS
 from xrfmap.io.hdf5.tree import Tree
 from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.limits import MAX_DETECTORS
 from xrfmap.io.readers.views import Computed
 from xrfmap.io.scan import Scaler, Scan
 
@@ -23,7 +24,7 @@ def find(tree: Tree) -> list[Scan]:
     is_list = tree.is_row or tree.options.shape not in (None, array.shape[:2], array.shape[1:])
     if not groups and not (is_list and len(array.shape) == 3):
         return []
-    channels = [f"CHAN{number}" for number in range(1, min(array.shape[-2], 1024) + 1)]
+    channels = [f"CHAN{number}" for number in range(1, min(array.shape[-2], MAX_DETECTORS) + 1)]
     scalers = {}
     for group in groups:
         factors = [f"{group}/{channel}DTFactor" for channel in channels]

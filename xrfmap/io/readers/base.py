@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from xrfmap.io import limits
+
 Box = tuple[slice, ...]
 T = TypeVar("T")
 
@@ -55,8 +57,11 @@ class Array(ABC):
         Raises DamagedChunks, or OSError if the file as a whole cannot be read.
         """
 
-    def check(self) -> None:  # noqa: B027 - most arrays have nothing to check
+    def check(self) -> None:
         """Look closely, once this array is chosen: complete `files` and `warnings`, or refuse."""
+        if self.decodes_whole_chunks:
+            what = "bytes in one chunk, which can only be decoded whole"
+            limits.refuse_beyond(limits.MAX_CHUNK_BYTES, self.chunk_bytes, what, self.label)
 
     def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
         """The values of one chunk, decoded once, in pieces as small as its format allows."""
@@ -65,6 +70,10 @@ class Array(ABC):
     @property
     def decodes_whole_chunks(self) -> bool:
         return self.chunks is not None
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks or ()) * self.dtype.itemsize
 
     def take(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)

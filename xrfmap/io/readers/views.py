@@ -23,6 +23,10 @@ class View(Array):
         self.base.check()
         self.files, self.warnings = self.base.files, self.base.warnings
 
+    @property
+    def decodes_whole_chunks(self) -> bool:
+        return self.base.decodes_whole_chunks
+
 
 class Picked(View):
     """One index along an axis."""
@@ -147,10 +151,6 @@ class Rows(View):
             row.check()
         self.files = tuple(file for row in present for file in row.files)
         self.warnings = tuple(warning for row in present for warning in row.warnings)[:3]
-
-    @property
-    def decodes_whole_chunks(self) -> bool:
-        return self.base.decodes_whole_chunks
 
     def read(self, box: Box, out: np.ndarray) -> None:
         columns = box[1 + self._axis]

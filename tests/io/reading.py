@@ -1,0 +1,74 @@
+"""Making small files, and reading a source as the engine does."""
+
+import pickle
+
+import h5py
+import numpy as np
+
+from xrfmap.grid import Grid, Window
+from xrfmap.io.opening import open_source
+from xrfmap.io.options import ReadOptions
+
+
+def counts(*shape, dtype="uint16", seed=0):
+    return np.random.default_rng(seed).integers(1, 100, shape).astype(dtype)
+
+
+def write(path, contents):
+    """`contents` maps paths to values or links, and "path@name" to attributes."""
+    with h5py.File(path, "a") as file:
+        for name, value in contents.items():
+            holder, _, key = name.partition("@")
+            if key:
+                node = file[holder] if holder in file else file.require_group(holder or "/")
+                node.attrs[key] = value
+            elif isinstance(value, dict):
+                file.create_dataset(name, **value)
+            else:
+                file[name] = value
+    return path
+
+
+def opened(location, **options):
+    return open_source(location, ReadOptions(**options))
+
+
+def by_detector(source, block=(2, 3)):
+    """All of a source as float64, detectors first, with NaN where nothing was measured."""
+    source = pickle.loads(pickle.dumps(source))
+    everything = Window.covering(source.field.map_shape)
+    values = np.empty(source.buffer_shape(everything))
+    for window in Grid(everything, block):
+        out = np.full(source.buffer_shape(window), 111, source.field.dtype)
+        measured = source.read(window, out)
+        if measured is not None:
+            assert source.field.gaps
+            out = np.where(
+                measured[..., None] if "channel" in source.field.dims else measured, out, np.nan
+            )
+        values[:, *source.field.index(window)] = out
+    return values
+
+
+def summed(source):
+    """The detectors' sum, which must not depend on the windows."""
+    values = by_detector(source)
+    np.testing.assert_array_equal(by_detector(source, source.field.map_shape), values)
+    return values.sum(axis=0)
+
+
+def snaked(grid):
+    """The points of a map in the order in which a snake scan takes them."""
+    grid = grid.copy()
+    grid[1::2] = grid[1::2, ::-1]
+    return grid.reshape(-1, *grid.shape[2:])
+
+
+def corrupt_chunk(path, name, origin):
+    with h5py.File(path) as file:
+        chunk = file[name].id.get_chunk_info_by_coord(origin)
+    with path.open("r+b") as file:
+        file.seek(chunk.byte_offset + chunk.size // 2)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ 0x55]))
