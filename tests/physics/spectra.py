@@ -1,19 +1,17 @@
 """Sum spectra made straight from xraylib, without any of the code under test."""
 
+import re
+
 import numpy as np
 import xraylib
-
-LINES = {
-    "K": "KL3 KL2 KM3 KM2 KN3 KN2",
-    "L": "L3M5 L3M4 L3M1 L3N5 L3N4 L3N1 L3O45 L2M4 L2M1 L2N4 L2O4 L1M3 L1M2 L1N2 L1N3 L1M5",
-    "M": "M5N7 M5N6 M4N6 M3N5",
-}
 
 
 def lines_of(name, beam):
     symbol, shell = name.split("_")
     z, found = xraylib.SymbolToAtomicNumber(symbol), []
-    for line in (getattr(xraylib, f"{iupac}_LINE") for iupac in LINES[shell].split()):
+    for line in (
+        getattr(xraylib, n) for n in dir(xraylib) if re.fullmatch(rf"{shell}\d?[L-P]\d+_LINE", n)
+    ):
         try:
             found.append((xraylib.LineEnergy(z, line), xraylib.CS_FluorLine_Kissel(z, line, beam)))
         except ValueError:
@@ -54,7 +52,7 @@ def sum_spectrum(
     ]
     for name, count in counts.items():
         energies, shares = lines_of(name, beam)
-        shares = shares * np.where(energies > 1.05 * energies[0], kb, 1)
+        shares = shares * np.where(energies > 1.05 * energies[shares.argmax()], kb, 1)
         photons += [(e, count * s / shares.sum(), 1) for e, s in zip(energies, shares, strict=True)]
     expected = np.zeros(channels)
     for energy, area, broadening in photons:
@@ -71,7 +69,7 @@ def sum_spectrum(
     smooth = (
         np.exp(-axis / beam)
         / (1 + np.exp(np.minimum((axis - beam - 0.5) / 0.4, 50)))
-        * (axis > 0.3)
+        * np.clip(axis, 0, 1)
     )
     expected += continuum * total * smooth / smooth.sum()
     return np.random.default_rng(seed).poisson(expected)

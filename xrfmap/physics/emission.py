@@ -78,14 +78,19 @@ def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emis
     found = [of_entry(name, model, beam, pyxrf) for name in model.groups]
     for name, energy in model.peaks.items():
         found.append(Emission.plain(name, np.array([energy]), np.ones(1)))
+    return found + scatter_of(model, beam, pyxrf)
+
+
+def scatter_of(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
+    """The elastic and Compton columns."""
+    found = []
     for ending, (energies, photons) in (beam.sharp if beam else {}).items():
-        elastic = Emission.plain(f"elastic{ending}", energies, photons * _seen(model, energies))
-        found.append(_with_escape(elastic, model, pyxrf))
+        seen = photons * _seen(model, energies)
+        found.append(Emission.plain(f"elastic{ending}", energies, seen))
         # An anode's L lines lose too little energy for a Compton peak of their own.
         if ending != "_L":
-            shifted = Emission.plain(f"compton{ending}", energies, elastic.weights)
-            found.append(replace(_with_escape(shifted, model, pyxrf), compton=True))
-    return found
+            found.append(replace(Emission.plain(f"compton{ending}", energies, seen), compton=True))
+    return [_with_escape(emission, model, pyxrf) for emission in found]
 
 
 def of_entry(name: str, model: Model, beam: Beam | None, pyxrf: bool = False) -> Emission:
@@ -145,13 +150,12 @@ def _with_escape(emission: Emission, model: Model, pyxrf: bool) -> Emission:
     lost = absorption.escapes(model.sensor, emission.energies)
     physical = np.sum([fraction for _, fraction in lost], axis=0)
     scale = model.escape / np.maximum(physical, 1e-300) if fixed else 1.0
-    copies = [(0.0, 1 - physical * scale)] + [(loss, part * scale) for loss, part in lost]
-    unnamed = np.full(len(emission.labels) * len(lost), "")
-    return Emission(
-        emission.name,
-        np.concatenate([emission.energies - loss for loss, _ in copies]),
-        np.concatenate([emission.weights * part for _, part in copies]),
-        np.tile(emission.shifts, len(copies)),
-        np.tile(emission.widenings, len(copies)),
-        np.concatenate([emission.labels, unnamed]),
-    ).pruned()
+    copies = [emission.scaled(1 - physical * scale)]
+    for loss, fraction in lost:
+        copy = replace(emission.scaled(fraction * scale), labels=np.full(len(fraction), ""))
+        # A Compton photon loses energy in the sample first, and in the crystal after that.
+        if emission.compton:
+            copies.append(replace(copy, shifts=copy.shifts - loss))
+        else:
+            copies.append(replace(copy, energies=copy.energies - loss))
+    return merged(emission.name, copies).pruned()

@@ -221,4 +221,4 @@ class Model(_Keys):
 
     def changed(self, **keys: Any) -> "Model":
         """This model with other values for some keys, checked like a new one."""
-        return Model(**(dict(self) | keys))
+        return Model(**{key: getattr(self, key) for key in self.model_fields_set} | keys)

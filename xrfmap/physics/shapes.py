@@ -27,7 +27,7 @@ def centres(emission: Emission, compton: Compton) -> np.ndarray:
     if not emission.compton:
         return emission.energies + emission.shifts
     loss = emission.energies / _ELECTRON_KEV * (1 - math.cos(math.radians(compton.angle)))
-    return emission.energies / (1 + loss)
+    return emission.energies / (1 + loss) + emission.shifts
 
 
 def render(

@@ -2,33 +2,27 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from xrfmap.physics.calibration import candidates, refine
-from xrfmap.physics.calibration.candidates import Candidate
+from xrfmap.physics.calibration import refine
+from xrfmap.physics.calibration.identify import (
+    first_selection,
+    identify,
+    offer,
+    with_likeliest_escape,
+)
 from xrfmap.physics.calibration.refine import Column, Values
-from xrfmap.physics.calibration.scale import SCATTER_ANGLES, nuisances
-from xrfmap.physics.calibration.selection import Selection
+from xrfmap.physics.calibration.scale import SCATTER_ANGLES, all_pileup
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import emissions, of_entry
+from xrfmap.physics.emission import of_entry, scatter_of
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import Group, parts
-from xrfmap.physics.model import Adjustment, Model, Sensor
+from xrfmap.physics.model import Adjustment, Model
 
-# Relative misfits that pass: before and after the shapes are known, and in refining them.
-_ROUGH, _KNOWN, REFINING = 0.04, 0.012, 0.004
-_PLAY = 0.06
-_STRICTNESS = 2.0
+REFINING = 0.004  # the relative misfit that passes
 _MOST_ROUNDS = 2
-# An element that is gathered in a few pixels piles up more than its total suggests.
-_UNEVEN = 20.0
-_PILING_GROUPS = 4
-_PILING_COUNTS = 0.03  # of the strongest group's, for a group to take part in pile-up
-_ADJUSTED_GROUPS, _ADJUSTED_COUNTS = 8, 2000
-_ADJUSTABLE = {"K": ("Kb",), "L": ("L1", "L2", "Lb2", "Ll"), "L3": ("Lb2", "Ll")}
+_ADJUSTED_GROUPS, _ADJUSTED_COUNTS = 8, 1000
+_ADJUSTABLE = {"K": ("Kb",), "L": ("L1", "L2", "Lb2", "Ll"), "L3": ("Lb2", "Ll"), "M": ("Mb",)}
 _FIRST_WITH_KB_APART = 18  # argon
 _SIGNIFICANT = 3.0  # standard errors
-_ESCAPE_EVIDENCE = 10.0  # chi-squared
 _FIRST_TRY = {"shape.tail": 0.01, "shape.step": 1e-4}
 
 
@@ -44,63 +38,23 @@ class Contents:
 
 def find_contents(target: Target, model: Model, beam: Beam | None, values: Values) -> Contents:
     """Alternate between choosing lines and refining shapes, as each depends on the other."""
-    highest = float(refine.calibration_of(values).energy(np.array(target.hi)))
-    scatter = emissions(model.changed(lines=(), pileup=()), beam)
-    rough = replace(target, tolerance=_ROUGH, play=2 * _PLAY)
-    fixed = nuisances(rough, values, scatter)
-    undecided = "escape" not in model.model_fields_set
-    model = model.changed(escape=True) if undecided else model
-    found = Selection(rough, values, fixed, candidates.elements(model, beam, highest), _STRICTNESS)
-    counts = found.counts()
-    if undecided:
-        model = _with_likeliest_escape(target, model, beam, values, counts, fixed)
-    possible = candidates.elements(model, beam, highest)
-    scatter = emissions(model.changed(lines=(), pileup=()), beam)
+    if "escape" not in model.model_fields_set:
+        model = with_likeliest_escape(target, model, beam, values)
+    possible, scatter = offer(target, model, beam, values), scatter_of(model, beam)
+    counts = first_selection(target, model, beam, values).counts()
 
     values = values | {key: first for key, first in _FIRST_TRY.items() if not values[key]}
     values = _with_likeliest_angle(target, _columns(counts, model, beam), values)
     for _ in range(_MOST_ROUNDS):
         columns = _columns(counts, model, beam)
-        values = _refined(target, columns, values, model, fixed[:, -1:], trials=10).values
+        values = _refined(target, columns, values, model, trials=12).values
         adjusted = {column.whole.name: column.at(values) for column in columns}
         offered = [replace(c, emission=adjusted.get(c.name, c.emission)) for c in possible]
-        offered += candidates.pileups(_strongest(counts), model, beam)
         scattered = refine.render([adjusted[e.name] for e in scatter], values, target.channels)
-        before, counts = counts, _selected(target, values, scattered, offered)
+        before, counts = counts, identify(target, model, beam, values, scattered, offered, counts)
         if counts.keys() == before.keys():
             break
     return _finished(target, model, beam, values, counts)
-
-
-def _selected(
-    target: Target, values: Values, fixed: np.ndarray, offered: list[Candidate]
-) -> dict[str, float]:
-    """The counts of the groups that are called for, without sum peaks too strong to be such."""
-    known = replace(target, tolerance=_KNOWN, play=_PLAY)
-    rate = _highest_pileup_rate(target, values)
-    while True:
-        counts = Selection(known, values, fixed, offered, _STRICTNESS).counts()
-        impossible = set()
-        for name in (c.name for c in offered if c.cost and c.name in counts and "+" in c.name):
-            first, second = (counts.get(str(part), 0.0) for part in parts(name))
-            if counts[name] > min(0.2 * first, 0.2 * second, _UNEVEN * rate * first * second):
-                impossible.add(name)
-        if not impossible:
-            return counts
-        offered = [candidate for candidate in offered if candidate.name not in impossible]
-
-
-def _highest_pileup_rate(target: Target, values: Values) -> float:
-    """Sum counts per squared count: no more than there are at twice the tallest peak's energy."""
-    tallest = target.lo + int(target.counts.argmax())
-    doubled = round(2 * tallest + values["calibration.offset"] / values["calibration.gain"])
-    reach = int(2.5 * target.sigma) + 1
-    if doubled + reach >= len(target.spectrum):
-        return 1.0
-    single, double = (
-        target.spectrum[max(at - reach, 0) : at + reach + 1].sum() for at in (tallest, doubled)
-    )
-    return float((double + 3) / max(single, 1) ** 2)
 
 
 def _with_likeliest_angle(target: Target, columns: list[Column], values: Values) -> Values:
@@ -109,35 +63,6 @@ def _with_likeliest_angle(target: Target, columns: list[Column], values: Values)
         return values
     trials = [values, *(values | {"compton.angle": float(angle)} for angle in SCATTER_ANGLES)]
     return min(trials, key=lambda trial: refine.misfit(target, columns, trial))
-
-
-def _strongest(counts: dict[str, float]) -> list[str]:
-    single = {name: count for name, count in counts.items() if len(parts(name)) == 1}
-    names = sorted(single, key=lambda name: -single[name])[:_PILING_GROUPS]
-    return [name for name in names if single[name] > _PILING_COUNTS * single[names[0]]]
-
-
-def _with_likeliest_escape(
-    target: Target,
-    model: Model,
-    beam: Beam | None,
-    values: Values,
-    counts: dict[str, float],
-    fixed: np.ndarray,
-) -> Model:
-    """Every real detector has escape peaks, so they stay unless the spectrum speaks against."""
-    others = [model.changed(escape=False)]
-    if model.sensor == Sensor():
-        others.append(model.changed(sensor={"material": "Ge"}))
-
-    def misfit(trial: Model) -> float:
-        peaks = [c for name in counts for c in Candidate(of_entry(name, trial, beam), 0).variants()]
-        peaks += emissions(trial.changed(lines=(), pileup=()), beam)
-        return refine.misfit(
-            replace(target, tolerance=_KNOWN), [*map(Column, peaks)], values, fixed[:, -1:]
-        )
-
-    return min([model, *others], key=lambda m: misfit(m) + (m is not model) * _ESCAPE_EVIDENCE)
 
 
 def _columns(counts: dict[str, float], model: Model, beam: Beam | None) -> list[Column]:
@@ -158,7 +83,7 @@ def _columns(counts: dict[str, float], model: Model, beam: Beam | None) -> list[
                 if (lines := of_entry(str(part), model, beam)).weights.any():
                     adjustable[f"adjust.{part}"] = lines
         columns.append(Column(of_entry(name, model, beam), adjustable))
-    return columns + [Column(e) for e in emissions(model.changed(lines=(), pileup=()), beam)]
+    return columns + [Column(e) for e in scatter_of(model, beam)]
 
 
 def _free(columns: list[Column], model: Model) -> list[str]:
@@ -171,16 +96,13 @@ def _free(columns: list[Column], model: Model) -> list[str]:
 
 
 def _refined(
-    target: Target,
-    columns: list[Column],
-    values: Values,
-    model: Model,
-    extra: np.ndarray | None,
-    trials: int,
+    target: Target, columns: list[Column], values: Values, model: Model, trials: int
 ) -> refine.Refined:
     free = _free(columns, model)
     values = dict.fromkeys(free, 1.0) | values
-    return refine.refine(target, columns, values, free, extra=extra, trials=trials)
+    return refine.refine(
+        target, columns, values, free, extra=all_pileup(target, values), trials=trials
+    )
 
 
 def _finished(
@@ -188,7 +110,7 @@ def _finished(
 ) -> Contents:
     """Refine everything, and then again without what the spectrum does not call for."""
     columns = _columns(counts, model, beam)
-    full = _refined(target, columns, values, model, None, trials=20)
+    full = _refined(target, columns, values, model, trials=25)
     neutral = {key: 1.0 for key in full.errors if key.startswith("adjust.")}
     optional = ("shape.tail", "shape.step", "compton.high_tail", "scatter_shift")
     neutral |= {key: 0.0 for key in optional if key in full.errors}
@@ -200,7 +122,9 @@ def _finished(
     else:
         idle.pop("shape.tail", None)
     free = [key for key in full.errors if key not in idle]
-    values = refine.refine(target, columns, full.values | idle, free).values
+    values = refine.refine(
+        target, columns, full.values | idle, free, extra=all_pileup(target, values)
+    ).values
 
     adjust = dict(model.adjust)
     for key in (key for key in free if key.startswith("adjust.")):
@@ -213,7 +137,12 @@ def _tail_matters(target: Target, columns: list[Column], full: refine.Refined) -
     # A tail's area trades against its slope, so its standard error says too little.
     without = full.values | {"shape.tail": 0.0}
     best = refine.refine(
-        target, columns, without, (*refine.SCALE, *refine.WIDTH, "shape.step"), trials=5
+        target,
+        columns,
+        without,
+        (*refine.SCALE, *refine.WIDTH, "shape.step"),
+        extra=all_pileup(target, without),
+        trials=5,
     )
     return best.misfit - full.misfit > _SIGNIFICANT**2 * 2 * max(
         full.misfit / len(target.counts), 1

@@ -40,7 +40,7 @@ _LIMITS = {
     "compton.high_tail": (0.0, 2.0, 0.1),
     "scatter_shift": (-0.2, 0.2, 0.02),
 }
-_RATIO_LIMITS = (0.4, 2.0, 0.1)
+_RATIO_LIMITS = (0.3, 2.0, 0.1)
 _GAIN_SPREAD = 0.03
 
 
@@ -153,7 +153,6 @@ def refine(
         np.ones(len(free)),
         lambda x: jacobian(x - 1),
         bounds=((low - start) / spread + 1, (high - start) / spread + 1),
-        method="dogbox",
         ftol=3e-4,
         max_nfev=trials,
     )

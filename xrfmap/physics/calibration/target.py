@@ -18,7 +18,8 @@ class Target:
 
     No model follows a spectrum of millions of counts to within its counting noise. `tolerance`
     is the relative misfit across a peak that is let pass as well, so that the largest peaks do
-    not decide everything. `play` is how far, in standard deviations, a peak may sit off its place.
+    not decide everything. `play` is how far, in standard deviations, a peak may sit off its place,
+    and `doubt` any further counts that a channel may be off by.
     """
 
     spectrum: np.ndarray
@@ -27,6 +28,7 @@ class Target:
     sigma: float
     tolerance: float
     play: float = 0.0
+    doubt: np.ndarray | float = 0.0
 
     @cached_property
     def channels(self) -> np.ndarray:
@@ -41,6 +43,9 @@ class Target:
         """1 / standard deviation. A channel's own counts would bias the fit low, so smooth them."""
         level = ndimage.gaussian_filter1d(self.spectrum, self.sigma / 2)[self.lo : self.hi]
         passed = np.hypot(self.tolerance * level, self.play * self.sigma * np.gradient(level))
+        # Lines have Lorentzian wings, which the model lacks.
+        wings = ndimage.gaussian_filter1d(self.spectrum, 3 * self.sigma)[self.lo : self.hi]
+        passed = np.hypot(passed, np.hypot(self.play / 8 * wings, self.doubt))
         return (np.maximum(level, 1) + self.sigma * passed**2) ** -0.5
 
     @cached_property
