@@ -17,7 +17,13 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/xrfmap demo
 
-test: install
+# The OME readers pin other versions of pydantic, so the tests call them in a separate environment.
+.venv/ome/installed: | install
+	$(PYTHON) -m venv .venv/ome
+	.venv/ome/bin/pip install --quiet ome-zarr ome-zarr-models
+	touch $@
+
+test: install .venv/ome/installed
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not deployment" $(TESTS)
 

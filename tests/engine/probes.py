@@ -12,7 +12,7 @@ from xrfmap.ops.base import Op, Stage
 class Probe(Op):
     """Gives total counts, and logs each call as a file in `folder`.
 
-    It fails at `fail_from_row` while `folder/fail` exists, and hangs there while `folder/hang` does.
+    From `from_row` on, it fails while `folder/fail` exists, and hangs while `folder/hang` does.
     """
 
     op = "probe"

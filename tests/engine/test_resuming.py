@@ -163,5 +163,5 @@ def test_a_later_format_is_refused(run_cpu):
     assert root["attributes"]["xrfmap"]["format"] == 1
     root["attributes"]["xrfmap"]["format"] = 2
     (store / "zarr.json").write_text(json.dumps(root))
-    with pytest.raises(InputError, match="format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         xrfmap.open(store)

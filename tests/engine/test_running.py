@@ -177,7 +177,7 @@ def test_a_script_needs_no_main_guard_and_may_run_an_event_loop(device, tmp_path
         "print('started')\n"
         "async def as_in_a_notebook():\n"
         "    steps = {'n': xrfmap.ops.Reduce('sum', over='channel')}\n"
-        f"    return xrfmap.run(np.ones((2, 3, 4), 'u2'), steps, 'o.zarr', device={device.name!r})\n"
+        f"    return xrfmap.run(np.ones((2, 3, 4), 'u2'), steps, 'o', device={device.name!r})\n"
         "print(asyncio.run(as_in_a_notebook())['n'].values.sum())\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

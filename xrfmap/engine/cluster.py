@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import dask.config
 import distributed
 import threadpoolctl
 from distributed.utils import format_dashboard_link
@@ -20,6 +21,8 @@ from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 
 LOOPBACK = "127.0.0.1"
+# Dask's profiler walks every thread's stack a hundred times a second, holding the GIL.
+WORKER_CONFIG = {"distributed.worker.profile.enabled": False}
 _USUAL_DASHBOARD_PORT = 8787
 _CONNECT_SECONDS = 5
 _WAIT_FOR_WORKERS_SECONDS = 600
@@ -91,7 +94,7 @@ def local_cluster_options() -> dict[str, Any]:
 @contextlib.contextmanager
 def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
     # Threads start at once and share one copy of the libraries; the kernels release the GIL.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG):
         # Dask looks for this machine's address even when nothing leaves the process.
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
         cluster = distributed.LocalCluster(

@@ -137,7 +137,7 @@ class _Run:
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
-            (step.name, name): self.store.array(step.name, name)
+            (step.name, name): self.store.chunk_writer(step.name, name)
             for step in work.pass_.steps
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map

@@ -11,10 +11,12 @@ def main(gpus: int, threads: int) -> None:
     # Whatever else is printed, here or by a user's function, must not fill the caller's pipe.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_caller:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        import dask.config
         from dask_cuda import LocalCUDACluster
 
-        from xrfmap.engine.cluster import LOOPBACK, local_cluster_options
+        from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, local_cluster_options
 
+        dask.config.set(WORKER_CONFIG)
         cluster = LocalCUDACluster(
             n_workers=gpus, threads_per_worker=threads, host=LOOPBACK, **local_cluster_options()
         )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import zarr
 
 from xrfmap.engine.lanes import lane_for
 from xrfmap.engine.loading import DevicePiece, read_piece
@@ -16,6 +15,7 @@ from xrfmap.engine.tiling import halved
 from xrfmap.engine.work import TALLY, Partials, Role, Work
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
+from xrfmap.io.chunks import ChunkWriter
 from xrfmap.io.progress import Ledger
 from xrfmap.ops.base import Arrays
 
@@ -25,7 +25,7 @@ class Assignment:
     """A pass, and where its blocks go. Each worker receives it once."""
 
     work: Work
-    arrays: Mapping[tuple[str, str], zarr.Array]
+    arrays: Mapping[tuple[str, str], ChunkWriter]
     ledger: Ledger
 
 
@@ -50,7 +50,7 @@ def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarra
                 for name, values in done.maps[step.name].items():
                     index = step.stage.outputs[name].index(window)
                     if step.stored:
-                        assignment.arrays[step.name, name][index] = values
+                        assignment.arrays[step.name, name].write(index, values)
             ledger.check_current()
             ledger.mark(work.pass_.number, block, done.partials)
         except OSError as error:

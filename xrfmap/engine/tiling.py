@@ -16,9 +16,9 @@ from xrfmap.io.store_writer import chunk_shape
 MB = 2**20
 MAX_BLOCKS = 2_000_000
 
-# Small pieces stay in the CPU's cache; on a GPU each piece has a higher fixed cost.
-_PIECE_INPUT_BYTES = {"cpu": 8 * MB, "gpu": 64 * MB}
-_MEMORY_OF_ALL_THREADS = {"cpu": 768 * MB, "gpu": 8192 * MB}
+# Each piece holds the GIL for a few milliseconds, which must be little beside its work.
+_PIECE_INPUT_BYTES = {"cpu": 16 * MB, "gpu": 128 * MB}
+_MEMORY_OF_ALL_THREADS = {"cpu": 1024 * MB, "gpu": 8192 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
 _MOST_MEMORY_OF_A_THREAD = 1024 * MB
 _LONGEST_ROW_READ_WHOLE = 64 * MB

@@ -13,6 +13,7 @@ from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
+from xrfmap.io.chunks import COMPRESSION, ChunkWriter
 from xrfmap.io.store_claim import write_root
 
 _LARGEST_CHUNK_BYTES = 8_000_000
@@ -77,7 +78,7 @@ class StoreWriter:
             shape=field.shape,
             dtype=str if field.dtype.kind in "UOT" else field.dtype,
             chunks=chunk_shape(field, block),
-            compressors=ZstdCodec(level=1, checksum=True),
+            compressors=ZstdCodec(**COMPRESSION),
             fill_value=np.nan if field.dtype.kind == "f" else None,
             dimension_names=field.dims,
             attributes=attributes,
@@ -91,6 +92,9 @@ class StoreWriter:
             with zarr.config.set({"array.write_empty_chunks": True}):
                 self._arrays[path] = zarr.open_array(self._store, path=path, mode="r+")
         return self._arrays[path]
+
+    def chunk_writer(self, group: str, name: str) -> ChunkWriter:
+        return ChunkWriter(self.path / group / name, self.array(group, name).chunks)
 
     def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
         opened = zarr.open_group(self._store, path=group, mode="a", zarr_format=3)
