@@ -1,15 +1,16 @@
 """A finished result store."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xrfmap.errors import unknown
+from xrfmap.errors import InputError, unknown
 from xrfmap.io.store import open_group, read_record
 
 if TYPE_CHECKING:
     import xarray
+    from matplotlib.figure import Figure
 
 
 class Result(Mapping[str, "xarray.DataArray"]):
@@ -35,6 +36,66 @@ class Result(Mapping[str, "xarray.DataArray"]):
             raise KeyError(unknown("step", step, self))
         return open_group(self.path, step)
 
+    def plot(
+        self, name: str | None = None, components: Sequence[str] | str | None = None
+    ) -> "Figure":
+        """Draw a step with pyplot. A large map is averaged down first.
+
+        Parameters
+        ----------
+        name
+            A step, or an array of one, such as ``"elements/chi2"``; ``"elements/sum_spectrum"``
+            shows a fit. By default the element maps.
+        components
+            Those to draw; all by default.
+        """
+        from xrfmap.report.plot import plot
+
+        return plot(self.path, name, components)
+
+    def report(
+        self, path: str | os.PathLike, *, rgb: Sequence[str] | None = None, overwrite: bool = False
+    ) -> Path:
+        """Write one self-contained HTML file that shows every step, and return its path.
+
+        Parameters
+        ----------
+        path
+            The file.
+        rgb
+            The components to show as red, green and blue. By default, three that differ most.
+        overwrite
+            Replace a file at `path`.
+        """
+        from xrfmap.report.page import write_report
+
+        return write_report(self.path, path, rgb, overwrite)
+
+    def export(
+        self,
+        path: str | os.PathLike,
+        format: str | None = None,
+        *,
+        steps: Iterable[str] | str | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Write the result for other programs, and return the paths of the files.
+
+        Parameters
+        ----------
+        path
+            A folder for "tiff" and "csv", or a file for "nexus" and for a single table or image.
+        format
+            "tiff", "csv" or "nexus". By default, what the suffix of `path` says.
+        steps
+            Those to write; all by default.
+        overwrite
+            Replace files of the same names. Other files in the folder are left alone.
+        """
+        from xrfmap.report.exports import export
+
+        return export(self.path, path, format, steps, overwrite)
+
     def __getitem__(self, name: str) -> "xarray.DataArray":
         step, _, array = str(name).partition("/")
         dataset = self.dataset(step)
@@ -53,7 +114,17 @@ class Result(Mapping[str, "xarray.DataArray"]):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"<xrfmap.Result {self.path}: {', '.join(self)}>"
+        from xrfmap.report.contents import as_text
+
+        try:
+            return as_text(self.path)
+        except InputError as error:
+            return f"<xrfmap.Result: {error}>"
+
+    def _repr_html_(self) -> str:
+        from xrfmap.report.contents import as_html
+
+        return as_html(self.path)
 
 
 def open(path: str | os.PathLike) -> Result:

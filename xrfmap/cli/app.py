@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from xrfmap.cli.demo import demo
+from xrfmap.cli.export import export
 from xrfmap.cli.info import info
 from xrfmap.cli.plan import plan
+from xrfmap.cli.report import report
 from xrfmap.cli.run import run
 from xrfmap.cli.simulate import simulate
 from xrfmap.version import __version__
@@ -43,3 +45,5 @@ app.command()(simulate)
 app.command()(info)
 app.command()(plan)
 app.command()(run)
+app.command()(report)
+app.command()(export)

@@ -6,16 +6,24 @@ import numpy as np
 
 from xrfmap.fields import IMAGE, STACK, Field
 
-_UNITS = {
+_METRES = {
+    "meter": 1.0,
+    "centimeter": 1e-2,
+    "millimeter": 1e-3,
+    "micrometer": 1e-6,
+    "nanometer": 1e-9,
+    "angstrom": 1e-10,
+}
+# Casefolded, which makes the micro sign a Greek mu.
+_SYMBOLS = {
     "m": "meter",
     "cm": "centimeter",
     "mm": "millimeter",
     "um": "micrometer",
-    "µm": "micrometer",
     "μm": "micrometer",
     "micron": "micrometer",
-    "microns": "micrometer",
     "nm": "nanometer",
+    "å": "angstrom",
 }
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
 _CHANNELS_SHOWN_AT_FIRST = 3
@@ -58,6 +66,13 @@ def ome_attributes(name: str, field: Field, lower_levels: int, coarsest: np.ndar
     }
 
 
+def pixel_metres(field: Field) -> tuple[float, float] | None:
+    """The height and width of a pixel, if positions tell. A line scan's pixels count as square."""
+    placed = [_placement(field, dim) for dim in IMAGE if field.sizes[dim] > 1]
+    sides = [step * _METRES[unit] for step, _, unit in placed if unit]
+    return (sides[0], sides[-1]) if sides and len(sides) == len(placed) else None
+
+
 def _placement(field: Field, dim: str) -> tuple[float, float, str | None]:
     """Pixel size, first position and unit along one axis."""
     coord = field.coords.get(dim)
@@ -69,9 +84,15 @@ def _placement(field: Field, dim: str) -> tuple[float, float, str | None]:
     first, last = float(coord.values[known[0]]), float(coord.values[known[-1]])
     step = (last - first) / int(known[-1] - known[0])
     first -= step * int(known[0])
-    unit = coord.units if coord.units in _UNITS.values() else _UNITS.get(coord.units.lower())
     # Viewers reject a negative scale, so an axis that runs backwards is mirrored about 0.
-    return abs(step), first if step > 0 else -first, unit
+    return abs(step), first if step > 0 else -first, _unit(coord.units)
+
+
+def _unit(text: str) -> str | None:
+    """OME's name for a unit of length."""
+    word = text.strip().casefold().replace("metre", "meter")
+    word = word.removesuffix("s") if len(word) > 2 else word
+    return word if word in _METRES else _SYMBOLS.get(word)
 
 
 def _channel(index: int, label: str, values: np.ndarray, alone: bool) -> dict[str, Any]:

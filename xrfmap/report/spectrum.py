@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +13,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from xrfmap.report import style
 from xrfmap.report.wording import line_label, number, power_of_ten, shortened
 
+if TYPE_CHECKING:
+    from xrfmap.report.stored import StoredArray, StoredStep
+
+FIT_SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 _LABEL_PIXELS = 13
 _MARGIN_PIXELS = 70
 _NARROW_PIXELS = 500
@@ -32,6 +37,23 @@ class Curves:
     background: np.ndarray
     lines: Sequence[tuple[str, float, str]] = ()
     label: str = "Energy (keV)"
+
+
+def spectrum_axis(array: "StoredArray") -> tuple[np.ndarray, str]:
+    """The energies of a stored array's channels, or else their numbers, and the axis's label."""
+    coords = array.field.coords
+    if "energy" in coords:
+        return coords["energy"].values, "Energy (keV)"
+    numbered = coords.get("channel")
+    return numbered.values if numbered else np.arange(array.field.sizes["channel"]), "Channel"
+
+
+def stored_fit(step: "StoredStep") -> Curves:
+    arrays = [step.arrays[name] for name in FIT_SPECTRA]
+    x, label = spectrum_axis(arrays[0])
+    lines = [(line["label"], line["energy"], line["component"]) for line in step.attrs["lines"]]
+    measured, fitted, background = (array.read() for array in arrays)
+    return Curves(x, measured, fitted, background, lines, label)
 
 
 def draw_spectrum(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, unit: str) -> None:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _PREFIXES = (("m", 1.0), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9))
@@ -22,6 +23,14 @@ def number(value: Any, digits: int = 3) -> str:
     else:
         text = re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.{digits}g}")
     return text.replace("-", "\N{MINUS SIGN}")
+
+
+def numbers(values: ArrayLike) -> list[str]:
+    """Ascending values, with enough figures to tell each from the next."""
+    values = np.asarray(values, np.float64)
+    step, largest = np.diff(values).min(initial=np.inf), np.abs(values).max(initial=0)
+    needed = math.ceil(math.log10(largest / step)) + 1 if 0 < step < largest else 0
+    return [number(value, min(max(needed, 3), 15)) for value in values.tolist()]
 
 
 def power_of_ten(value: float) -> str:

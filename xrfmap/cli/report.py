@@ -1,0 +1,33 @@
+"""xrfmap report"""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+ResultStore = Annotated[str, Argument(metavar="RESULT", help="A finished result store.")]
+
+
+def names(text: str | None) -> list[str] | None:
+    """The items of an option such as `Fe_K,red garnet`: users' names may hold spaces."""
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
+def report(
+    result: ResultStore,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="By default beside RESULT, as .html."),
+    ] = None,
+    rgb: Annotated[
+        str | None, Option(metavar="R,G,B", help="The components of the composite.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write one HTML file with the maps, the fit, warnings and provenance."""
+    from xrfmap.api.result import Result
+
+    opened = Result(result)
+    if output is None:
+        output = f"{str(opened.path.resolve()).removesuffix('.zarr')}.html"
+    print(f"Wrote {opened.report(output, rgb=names(rgb), overwrite=overwrite)}", file=sys.stderr)

@@ -1,0 +1,158 @@
+"""The small figures of a page. Their labels are HTML, so they stay legible at any width."""
+
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import to_hex, to_rgb
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from xrfmap.io.ome import pixel_metres
+from xrfmap.report import style
+from xrfmap.report.composite import scaled
+from xrfmap.report.overview import Overview
+from xrfmap.report.wording import lengths, number, numbers, power_of_ten
+
+# The palette's last entry is kept for pixels without a value.
+_SHADES = 255
+_BARS = 128
+# Where to put a label, in per cent of the axis, and its text.
+Tick = tuple[float, str]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`scale_bar` is its length in per cent of the width, and its label."""
+
+    url: str
+    aspect: float
+    pixels: int
+    scale_bar: Tick
+
+
+@dataclass(frozen=True)
+class MapCard:
+    title: str
+    note: str
+    picture: Picture
+    colours: str
+    limits: list[str]
+
+
+@dataclass(frozen=True)
+class ChartCard:
+    """`path` is SVG's, in a square of 100."""
+
+    title: str
+    note: str
+    path: str
+    filled: bool
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    x_label: str
+
+
+def gradient(colours: str) -> str:
+    stops = matplotlib.colormaps[colours](np.linspace(0, 1, 16))
+    return f"linear-gradient(to right, {', '.join(map(to_hex, stops))})"
+
+
+def plane_card(
+    view: Overview, index: int, title: str, note: str, colours: str
+) -> MapCard | ChartCard:
+    """A plane as a picture with its colour bar, or as a profile if it is a line scan."""
+    if view.is_line and view.planes[index].size > 1:
+        places, label = view.profile_axis()
+        return _chart(title, note, places, view.planes[index].ravel(), label, filled=False)
+    shades = np.nan_to_num(scaled(view, index) * (_SHADES - 1) + 0.5, nan=_SHADES)
+    image = Image.fromarray(shades.astype(np.uint8))
+    palette = matplotlib.colormaps[colours](np.linspace(0, 1, _SHADES))[:, :3]
+    image.putpalette(_as_bytes(np.vstack([palette, to_rgb(style.MISSING)])).tobytes())
+    limits = numbers(np.linspace(*view.limits(index), 3)) if view.known[index] else []
+    return MapCard(title, note, _picture(view, image), colours, limits)
+
+
+def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
+    colours = np.zeros((*view.planes.shape[1:], 3))
+    for colour, index in enumerate(indices):
+        colours[..., colour] = scaled(view, index)
+    colours[np.isnan(colours[..., : len(indices)]).all(axis=-1)] = to_rgb(style.MISSING)
+    return _picture(view, Image.fromarray(_as_bytes(np.nan_to_num(colours))))
+
+
+def _as_bytes(colours: np.ndarray) -> np.ndarray:
+    return np.rint(colours * 255).astype(np.uint8)
+
+
+def _picture(view: Overview, image: Image.Image) -> Picture:
+    buffer = io.BytesIO()
+    image.save(buffer, "png")
+    share, label = scale_bar(view)
+    url = style.data_url(buffer.getvalue(), "image/png")
+    return Picture(url, view.aspect, image.width, (100 * share, label))
+
+
+def scale_bar(view: Overview) -> tuple[float, str]:
+    """A round length of at most a third of the map's width: its share of that, and its label."""
+    field = view.array.field
+    pixel = pixel_metres(field)
+    width = field.map_shape[1] * (pixel[1] if pixel else 1)
+    decade = 10.0 ** math.floor(math.log10(width / 3))
+    length = max(step * decade for step in (0.5, 1, 2, 5) if step * decade <= width / 3)
+    if pixel:
+        return length / width, lengths(length)
+    return max(length, 1) / width, f"{max(length, 1):,.0f} px"
+
+
+def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A histogram without its empty ends, its bins joined until they can be told apart."""
+    used = np.flatnonzero(counts)
+    first, last = (used[0], used[-1] + 1) if used.size else (0, len(counts))
+    starts = np.arange(first, last, math.ceil((last - first) / _BARS))
+    return np.add.reduceat(counts[:last], starts), np.append(edges[starts], edges[last])
+
+
+def histogram_card(title: str, counts: np.ndarray, edges: np.ndarray) -> ChartCard:
+    counts, edges = occupied(counts, edges)
+    note = f"{number(counts.sum())} values"
+    outline = np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1)
+    return _chart(title, note, *outline, f"Value, in bins of {number(edges[1] - edges[0])}", True)
+
+
+def _chart(
+    title: str, note: str, x: np.ndarray, y: np.ndarray, label: str, filled: bool
+) -> ChartCard:
+    """A line, or if `filled` counts on a logarithmic scale."""
+    known = np.isfinite(y) & np.isfinite(x)
+    if filled:
+        decades = max(math.ceil(math.log10(max(y.max(), 1))), 1)
+        heights = (np.log10(np.maximum(y, 10**-0.5)) + 0.5) / (decades + 0.5) * 100
+        marks = range(decades, -1, -math.ceil(decades / 4))
+        y_ticks = [((n + 0.5) / (decades + 0.5) * 100, power_of_ten(10.0**n)) for n in marks]
+    else:
+        heights, y_ticks = _axis(y, known, margin=0.05)
+    across, x_ticks = _axis(x, known, margin=0)
+    pens = np.where(np.append(False, known[:-1]), "L", "M")
+    # A line of no length is drawn as a dot, which shows a value between two gaps.
+    path = "".join(
+        f"{pen}{a:.2f} {100 - h:.1f}{'h0' * (pen == 'M')}"
+        for pen, a, h in zip(pens[known], across[known], heights[known], strict=True)
+    )
+    return ChartCard(title, note, path, filled, x_ticks, y_ticks, label)
+
+
+def _axis(values: np.ndarray, known: np.ndarray, margin: float) -> tuple[np.ndarray, list[Tick]]:
+    """The values in per cent of an axis that spans them, and its round numbers."""
+    if not known.any():
+        return values, []
+    low, high = float(values[known].min()), float(values[known].max())
+    spare = margin * (high - low) if high - low > 1e-9 * abs(high) else abs(high) / 2 or 1
+    low, high = low - spare, high + spare
+    ticks = np.asarray(MaxNLocator(4, steps=[1, 2, 5]).tick_values(low, high))
+    ticks = ticks[(low <= ticks) & (ticks <= high)]
+    places = ((ticks - low) / (high - low) * 100).tolist()
+    return (values - low) / (high - low) * 100, list(zip(places, numbers(ticks), strict=True))

@@ -1,0 +1,68 @@
+"""Three components as red, green and blue."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from xrfmap.errors import InputError, unknown
+from xrfmap.fields import STACK
+from xrfmap.report.overview import Overview
+from xrfmap.report.stored import StoredStep
+
+_ELEMENT_MAP_OPS = ("fit", "roi", "normalize", "quantify")
+_PIXELS_COMPARED = 20_000
+_MOST_CANDIDATES = 200
+
+
+def leading_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> StoredStep | None:
+    """The stack that a reader came for: the most processed element maps that have `names`."""
+    stacks = [step for step in steps if step.data.field.dims == STACK]
+    if names and not stacks:
+        raise InputError("rgb: the result has no maps with components")
+    fitting = [step for step in stacks if set(names) <= set(step.data.components)]
+    if stacks and not fitting:
+        known = dict.fromkeys(name for step in stacks for name in step.data.components)
+        missing = [unknown("component", name, known) for name in names if name not in known]
+        raise InputError(f"rgb: {missing[0] if missing else 'no one step has all of these'}")
+
+    def merit(step: StoredStep) -> tuple[int, bool]:
+        return min(step.data.field.depth, 3), step.op in _ELEMENT_MAP_OPS
+
+    return max(reversed(fitting), key=merit, default=None)
+
+
+def scaled(view: Overview, index: int) -> np.ndarray:
+    """A plane from 0 to 1 between its colour limits."""
+    low, high = view.limits(index)
+    return np.clip((view.planes[index] - low) / (high - low), 0, 1)
+
+
+def most_telling(view: Overview) -> list[int]:
+    """Up to three planes that show much structure, each of them another.
+
+    The covariance between neighbouring pixels leaves out noise. Each choice is the plane with
+    the most of it that the earlier choices do not explain.
+    """
+    known = [index for index in range(len(view.names)) if view.known[index] > 0]
+    elements = [i for i in known if not view.names[i].startswith(("elastic", "compton"))]
+    candidates = (elements if len(elements) >= 3 else known)[:_MOST_CANDIDATES]
+    if len(candidates) <= 3:
+        return candidates
+    stride = max(view.planes[0].size // _PIXELS_COMPARED, 1) | 1
+    pairs = np.empty((2, len(candidates), len(range(1, view.planes[0].size, stride))))
+    for row, index in enumerate(candidates):
+        plane = scaled(view, index).ravel()
+        plane = np.nan_to_num(plane - np.nanmean(plane))
+        pairs[:, row] = plane[:-1:stride], plane[1::stride]
+    shared = pairs[0] @ pairs[1].T
+    shared = (shared + shared.T) / 2
+    clarity = np.maximum(shared.diagonal(), 0) / ((pairs[0] ** 2).sum(axis=1) + 1e-12)
+    chosen: list[int] = []
+    for _ in range(3):
+        merit = shared.diagonal() * clarity**2
+        merit[chosen] = -np.inf
+        chosen.append(best := int(merit.argmax()))
+        if shared[best, best] > 0:
+            shared = shared - np.outer(shared[best], shared[best]) / shared[best, best]
+    # Blue is the darkest colour on a screen, so the brightest plane gets it.
+    return sorted((candidates[row] for row in chosen), key=lambda i: np.nanmean(scaled(view, i)))

@@ -1,0 +1,159 @@
+"""A map small enough to look at, and its statistics, however large the stored one is."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from xrfmap.fields import CUBE, IMAGE, Coordinate
+from xrfmap.grid import Shape, ceil_div
+from xrfmap.io.ome import pixel_metres
+from xrfmap.report.stored import StoredArray, StoredStep
+
+# A map with more values than this is read from its pyramid.
+MOST_VALUES_READ = 2**27
+PERCENTILES = (1, 99.5)
+_LONGEST_PROFILE = 2000
+_MOST_ELONGATION = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Overview:
+    """The planes of a map, averaged down. A cube gives one plane, its sum over channels.
+
+    Attributes
+    ----------
+    planes
+        (plane, y, x), NaN where no pixel has a finite value.
+    binned
+        Stored pixels to one of these, along y and x.
+    low, mean, high, known
+        Each plane's statistics, and its share of finite values. They are those of the stored
+        pixels, or of their means over `coarse` x `coarse` pixels if a pyramid was read.
+    spectrum
+        A cube's sum over pixels.
+    """
+
+    array: StoredArray
+    planes: np.ndarray
+    binned: Shape
+    low: np.ndarray
+    mean: np.ndarray
+    high: np.ndarray
+    known: np.ndarray
+    coarse: int
+    spectrum: np.ndarray | None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.array.components or [self.array.step if self.is_data else self.array.name]
+
+    @property
+    def is_data(self) -> bool:
+        return self.array.name == "data"
+
+    @property
+    def is_line(self) -> bool:
+        return 1 in self.array.field.map_shape
+
+    @property
+    def true_aspect(self) -> float:
+        """Width over height."""
+        ny, nx = self.array.field.map_shape
+        dy, dx = pixel_metres(self.array.field) or (1, 1)
+        return nx * dx / (ny * dy)
+
+    @property
+    def aspect(self) -> float:
+        """As shown: a thin strip is stretched so that it can be seen."""
+        return min(max(self.true_aspect, 1 / _MOST_ELONGATION), _MOST_ELONGATION)
+
+    def profile_axis(self) -> tuple[np.ndarray, str]:
+        """Where the values of a line scan lie, and the label of that axis."""
+        field = self.array.field
+        axis = int(field.map_shape[0] == 1)
+        dim, size = IMAGE[axis], field.map_shape[axis]
+        coord = field.coords.get(dim)
+        if coord is None or coord.values.dtype.kind not in "iuf":
+            coord = Coordinate(dim, np.arange(size), "pixel")
+        starts = np.arange(0, size, self.binned[axis])
+        places = np.add.reduceat(coord.values, starts, dtype=float) / np.diff(starts, append=size)
+        return places, f"{dim} ({coord.units.replace('um', 'µm')})" if coord.units else dim
+
+    def limits(self, index: int) -> tuple[float, float]:
+        """Colour limits that a few extreme pixels do not move."""
+        values = self.planes[index][np.isfinite(self.planes[index])]
+        if not values.size:
+            return 0.0, 1.0
+        low, high = np.percentile(values, PERCENTILES).tolist()
+        # Negative counts are the noise of a signed fit, and would only lighten the background.
+        if low < 0 < high and self.array.units.startswith("counts"):
+            low = 0.0
+        if not high - low > 1e-9 * abs(high):
+            low, high = float(values.min()), float(values.max())
+        return (low, high) if high - low > 1e-9 * abs(high) else _around(low)
+
+
+def _around(value: float) -> tuple[float, float]:
+    return (0.0, value) if value > 0 else (value, 0.0) if value < 0 else (0.0, 1.0)
+
+
+def overview(step: StoredStep, name: str, pixels: int) -> Overview:
+    """The step's map `name`, in planes of about `pixels` at the most."""
+    full = step.arrays[name]
+    levels = [full, *step.levels] if name == "data" else [full]
+    small = (n for n, a in enumerate(levels) if math.prod(a.field.shape) <= MOST_VALUES_READ)
+    level = next(small, len(levels) - 1)
+    field = levels[level].field
+    factors = _factors(field.map_shape, pixels)
+    is_cube = field.dims == CUBE
+    depth = 1 if is_cube else field.depth
+    shape = (depth, *map(ceil_div, field.map_shape, factors))
+    total, count = np.zeros(shape), np.zeros(shape, np.int64)
+    low, high, spectrum = np.full(depth, np.inf), np.full(depth, -np.inf), np.zeros(field.depth)
+    with np.errstate(all="ignore"):
+        for chosen, window, values in levels[level].pieces():
+            if is_cube:
+                chosen, sums = slice(1), values.sum(axis=0, dtype=np.float64, keepdims=True)
+                spectrum += values.sum(axis=(1, 2), dtype=np.float64, where=np.isfinite(sums))
+                values = sums
+            known = np.isfinite(values)
+            floats = values if known.all() else np.where(known, values, np.nan)
+            low[chosen] = np.fmin(low[chosen], np.fmin.reduce(floats, axis=(1, 2)))
+            high[chosen] = np.fmax(high[chosen], np.fmax.reduce(floats, axis=(1, 2)))
+            place = (chosen, *window.shrunk(factors).slices)
+            corner = (window.y0, window.x0)
+            total[place] += _bin_sums(np.where(known, values, 0), corner, factors, np.float64)
+            count[place] += _bin_sums(known, corner, factors, np.int64)
+        counted = count.sum(axis=(1, 2))
+        return Overview(
+            full,
+            total / count,
+            (factors[0] << level, factors[1] << level),
+            np.where(counted, low, np.nan),
+            total.sum(axis=(1, 2)) / counted,
+            np.where(counted, high, np.nan),
+            counted / math.prod(field.map_shape),
+            1 << level,
+            spectrum if is_cube else None,
+        )
+
+
+def _factors(shape: Shape, pixels: int) -> Shape:
+    """The same binning along both axes, but for the long side of a strip."""
+    longest = min(_LONGEST_PROFILE, 2 * math.isqrt(pixels)) if 1 not in shape else _LONGEST_PROFILE
+    shown = min(shape) * min(max(shape), _MOST_ELONGATION * min(shape))
+    alike = math.ceil(math.sqrt(shown / pixels))
+    fy, fx = (max(alike, ceil_div(size, longest)) for size in shape)
+    return fy, fx
+
+
+def _bin_sums(values: np.ndarray, corner: Shape, factors: Shape, dtype: type) -> np.ndarray:
+    """Sums over the map's bins, of which a piece at `corner` may hold only a part."""
+    for axis in (2, 1):
+        start, factor = corner[axis - 1], factors[axis - 1]
+        if factor > 1:
+            firsts = np.arange(-(start % factor), values.shape[axis], factor).clip(0)
+            values = np.add.reduceat(values, firsts, axis, dtype)
+    return values

@@ -1,0 +1,135 @@
+"""The report: one HTML file that needs nothing else."""
+
+import datetime
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from xrfmap.errors import InputError
+from xrfmap.io.ome import pixel_metres
+from xrfmap.report import cards, style
+from xrfmap.report.composite import leading_stack, most_telling
+from xrfmap.report.destination import new_file, target_path
+from xrfmap.report.overview import PERCENTILES, Overview, overview
+from xrfmap.report.sections import Section, section
+from xrfmap.report.stored import StoredResult, StoredStep
+from xrfmap.report.templating import render
+from xrfmap.report.wording import counted, lengths, number, numbers
+
+# A pixel of a noisy map takes about a byte, and the file should fit in an email.
+_PIXELS_IN_ALL = 8_000_000
+_MOST_PIXELS_A_PLANE, _FEWEST_PIXELS_A_PLANE = 1024**2, 64**2
+_FILES_LISTED = 5
+
+
+def write_report(
+    store: Path, path: str | os.PathLike, rgb: Sequence[str] | None, overwrite: bool
+) -> Path:
+    result = StoredResult.open(store)
+    target = target_path(path, [store, *result.sources])
+    if rgb is not None and (isinstance(rgb, str) or not 2 <= len(rgb) <= 3):
+        raise InputError("rgb: list two or three components, for red, green and blue")
+    leading = leading_stack(result.steps.values(), rgb or ())
+    with new_file(target, overwrite) as temporary:
+        temporary.write_text(_page(result, leading, rgb), encoding="utf-8")
+    return target
+
+
+def _page(result: StoredResult, leading: StoredStep | None, rgb: Sequence[str] | None) -> str:
+    # The element maps come first, then the fits, and the rest as the workflow lists them.
+    steps = sorted(result.steps.values(), key=lambda s: (s is not leading, s.op != "fit"))
+    planes = sum(len(step.data.components) or 1 for step in steps if step.maps)
+    pixels = min(max(_PIXELS_IN_ALL // (planes + 3), _FEWEST_PIXELS_A_PLANE), _MOST_PIXELS_A_PLANE)
+    sections: list[Section] = []
+    composite = None
+    for step in steps:
+        views = {array.name: overview(step, array.name, pixels) for array in step.maps}
+        sections.append(section(step, views))
+        if step is leading:
+            composite = _composite(views["data"], rgb)
+    return render(
+        "report.html",
+        title=_title(result),
+        facts=_facts(result, steps),
+        warnings=result.record["warnings"],
+        composite=composite,
+        sections=sections,
+        provenance=_provenance(result),
+        documents=_documents(result.record),
+        gradients={c: cards.gradient(c) for c in (style.MAP_COLOURS, style.QUALITY_COLOURS)},
+        percentiles=PERCENTILES,
+    )
+
+
+def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | None:
+    if not rgb and view.is_line:
+        return None
+    indices = [view.names.index(name) for name in rgb] if rgb else most_telling(view)
+    if len(indices) < 2:
+        return None
+    return {
+        "step": view.array.step,
+        "units": view.array.units if view.array.units != "1" else "",
+        "picture": cards.composite_picture(view, indices),
+        "keys": [(view.names[index], numbers(view.limits(index))) for index in indices],
+    }
+
+
+def _title(result: StoredResult) -> str:
+    sources = result.sources
+    if not sources:
+        return result.path.name
+    return sources[0].name + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
+
+
+def _facts(result: StoredResult, steps: list[StoredStep]) -> dict[str, str]:
+    facts = {}
+    if field := next((step.data.field for step in steps if step.maps), None):
+        ny, nx = field.map_shape
+        facts["Pixels (y × x)"] = f"{ny:,} × {nx:,}"
+        if pixel := pixel_metres(field):
+            square = abs(pixel[0] / pixel[1] - 1) < 1e-3
+            facts["Pixel size"] = lengths(pixel[0]) if square else lengths(*pixel)
+            facts["Field"] = lengths(ny * pixel[0], nx * pixel[1])
+    if fit := next((step for step in steps if step.op == "fit"), None):
+        model = result.record["resolved"][fit.name].get("model", {})
+        if energy := model.get("incident_energy"):
+            facts["Beam"] = f"{number(energy, 5)} keV"
+        elif tube := model.get("tube"):
+            facts["Tube"] = f"{tube['anode']}, {number(tube['voltage'])} kV"
+        if pixels := fit.attrs["pixels"]:
+            facts["Counts a pixel"] = number(fit.arrays["sum_spectrum"].read().sum() / pixels)
+    return facts
+
+
+def _provenance(result: StoredResult) -> dict[str, list[str]]:
+    record, source = result.record, result.record["source"]
+    files = source.get("files", [])
+    inputs = [_described(file) for file in files[:_FILES_LISTED]] or ["an array in memory"]
+    if len(files) > _FILES_LISTED:
+        inputs.append(f"and {counted(len(files) - _FILES_LISTED, 'more file')}")
+    left_out = record.get("pixels_left_out", {})
+    device = record.get("gpu") or str(record["device"]).upper()
+    facts = {
+        "Input": inputs,
+        "Datasets": source.get("datasets", []),
+        "Pixels left out": [f"{n:,} {why.replace('_', ' ')}" for why, n in left_out.items() if n],
+        "Result": [str(result.path)],
+        "Computed by": [f"xrfmap {record['version']}, on {device}"],
+    }
+    return {title: lines for title, lines in facts.items() if lines}
+
+
+def _described(file: dict[str, Any]) -> str:
+    modified = datetime.datetime.fromtimestamp(file["modified_ns"] / 1e9, datetime.UTC)
+    return f"{file['path']} ({file['size']:,} bytes, modified {modified:%Y-%m-%d %H:%M} UTC)"
+
+
+def _documents(record: dict[str, Any]) -> dict[str, str]:
+    contents = {"Workflow": record["workflow"]}
+    contents |= {f"What {step} used": used for step, used in record["resolved"].items()}
+    layout: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
+    return {title: yaml.safe_dump(content, **layout) for title, content in contents.items()}
