@@ -15,7 +15,7 @@ from measuring import median_seconds, print_table, processor
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array, Device
 
-SIZES = (3, 5, 7, 11, 15, 21, 31)
+SIZES = (3, 5, 7, 11, 15, 17, 21)
 Filter = Callable[[Array, int], Array]
 
 

@@ -35,7 +35,7 @@ def test_missing_pixels_are_left_out(run):
     means = binned(np.where(kept, data.astype(float), 0), (1, 2, 2)) / counts
     assert_allclose(result["mean"], means)
     assert_allclose(result["sum"], means * counts)
-    assert_array_equal(result["sum"].y, [11, 15, 19, 22])
+    assert_array_equal(result["sum"].y, [11, 15, 19, 23])
     assert result["sum"].x.attrs["units"] == "um"
 
 

@@ -52,6 +52,11 @@ def test_image_smaller_than_the_window(device, shape, mode):
     assert np.array_equal(filtered, ndimage.median_filter(data, 7, mode=mode))
 
 
+@pytest.mark.parametrize("size", [[3, 5], "3x5", "3 X 5", "3, 5", (np.int64(3), 5.0)], ids=str)
+def test_spellings_of_a_size(size):
+    assert Median(size).size == (3, 5)
+
+
 def test_largest_window(device):
     data = random_values("float64", (9, 70))
     filtered = run(Median(61), image(data), device, block=(9, 40)).data

@@ -55,12 +55,13 @@ class Bin(Op):
 
 def _binned_field(field: Field, factors: dict[str, int]) -> Field:
     shape = tuple(ceil_div(size, factors.get(dim, 1)) for dim, size in field.sizes.items())
-    coords = dict(field.coords)
+    coords = {name: coord for name, coord in field.coords.items() if coord.dim not in factors}
     for name, coord in field.coords.items():
-        if factor := factors.get(coord.dim):
-            totals = _bin_axis(coord.values, 0, factor, np.float64, np)
-            counts = _bin_axis(np.ones(len(coord.values)), 0, factor, np.float64, np)
-            coords[name] = replace(coord, values=totals / counts)
+        if coord.dim in factors and coord.values.dtype.kind in "iuf":
+            # A partial bin is as wide as the others, so an even axis stays even.
+            factor, values = factors[coord.dim], coord.values.astype(np.float64)
+            values = np.pad(values, (0, -len(values) % factor), "reflect", reflect_type="odd")
+            coords[name] = replace(coord, values=values.reshape(-1, factor).mean(axis=1))
     binned = replace(field, shape=shape, coords=coords, detectors=())
     if (old := field.calibration) and (factor := factors.get("channel")):
         centre = (factor - 1) / 2

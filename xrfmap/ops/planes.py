@@ -1,5 +1,6 @@
 """Images, stacks and cubes seen alike, as planes of (y, x), and sizes given in pixels."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -26,7 +27,9 @@ def from_planes(planes: Array, field: Field) -> Array:
 
 
 def for_both_axes(value: Any) -> Any:
-    """Let one number stand for [y, x]."""
+    """Let one number stand for [y, x], and "3x5" for [3, 5]."""
+    if isinstance(value, str) and len(sides := re.split(r"[x×,]", value.lower())) > 1:
+        return [side.strip() for side in sides]
     return value if isinstance(value, list | tuple) else (value, value)
 
 

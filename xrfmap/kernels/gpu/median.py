@@ -22,7 +22,7 @@ def median(planes: Array, size: Shape, core: Window, mode: Mode, cval: float) ->
     macros = {"T": planes.dtype, "KEY": key, "HEIGHT": size[0], "WIDTH": size[1]}
     tile = (1, 1)
     if size[0] * size[1] * key.itemsize <= _LARGEST_NETWORK_BYTES:
-        tile = _tile(size)
+        tile = (min(size[0], 4), min(size[1], 2))
         macros["NETWORK"] = _network_code(size, tile)
     kernel = cuda.kernel("median", "median", TILE_Y=tile[0], TILE_X=tile[1], **macros)
 
@@ -36,10 +36,6 @@ def median(planes: Array, size: Shape, core: Window, mode: Mode, cval: float) ->
         (cupy.ascontiguousarray(planes), *map(np.int32, layout), planes.dtype.type(cval), out),
     )
     return out
-
-
-def _tile(size: Shape) -> Shape:
-    return (1 if size[0] == 1 else 2 if size[0] <= 5 else 4, min(size[1], 2))
 
 
 @functools.lru_cache(maxsize=16)
