@@ -65,7 +65,7 @@ def test_a_short_row_shifts_no_other(tmp_path, total):
         frames = row[: 3 if y == 1 else 5, None]
         write(tmp_path / f"row{y + 8}.h5", {"entry/instrument/detector/data": frames})
     with pytest.warns(XrfmapWarning, match="2 missing pixels, in row 1"):
-        assert_array_equal(total(tmp_path / "row*.h5"), blanked(np.s_[1, 3:]))
+        assert_array_equal(total(tmp_path / "row{row}.h5"), blanked(np.s_[1, 3:]))
 
 
 def test_one_position_too_many_or_none(path, total):
@@ -124,8 +124,8 @@ def test_a_bad_value_spoils_its_pixel_alone(path, run_cpu):
     assert_array_equal(result["total"], blanked((0, 1)))
     assert_array_equal(result["per"], blanked(([0, 1, 2, 3], [1, 1, 2, 3])))
     messages = [str(each.message) for each in caught]
-    assert any("1 pixel" in message for message in messages)
-    assert any("3 pixels" in message for message in messages)
+    assert any("1 of 20 pixels" in message for message in messages)
+    assert any("3 " in message and "i0" in message for message in messages)
 
 
 def test_normalizing_undoes_the_beam_and_the_live_time(tmp_path, normalized):
@@ -165,6 +165,22 @@ def test_a_virtual_dataset_with_a_missing_source(tmp_path, path, total):
     write(tmp_path / "part2.h5", {"other": CUBE[2]})
     with pytest.raises(InputError, match=r"part2\.h5, but it has no dataset"):
         opened(path)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["in boxes", "interleaved"])
+def test_a_source_of_a_virtual_dataset_that_is_open(tmp_path, path, step):
+    layout = h5py.VirtualLayout(CUBE.shape, CUBE.dtype)
+    part = write(tmp_path / "part.h5", {"data": CUBE[: 2 * step : step]})
+    layout[: 2 * step : step] = h5py.VirtualSource(part.name, "data", (2, 5, 16))
+    with h5py.File(path, "w") as file:
+        expected = file.create_virtual_dataset("data", layout, fillvalue=3)[()]
+    assert_array_equal(summed(opened(path)), expected)
+    with h5py.File(part):
+        if step == 1:
+            assert_array_equal(summed(opened(path)), expected)
+        else:
+            with pytest.raises(RunError, match=r"part\.h5, which is open elsewhere"):
+                summed(opened(path))
 
 
 def test_a_dangling_link_beside_a_good_entry(path, total):
@@ -295,7 +311,7 @@ def test_a_corrupt_chunk_and_a_truncated_file(path, total):
     corrupt_chunk(write(path, {"data": gzipped(CUBE, (1, 2, 8))}), "data", (2, 2, 8))
     with pytest.raises(RunError, match=r"pixels y 2:3, x 2:4 of .*scan\.h5.*skip_bad_chunks"):
         total(path)
-    with pytest.warns(XrfmapWarning, match="2 pixels"):
+    with pytest.warns(XrfmapWarning, match="2 of 20 pixels"):
         assert_array_equal(total(path, skip_bad_chunks=True), blanked(np.s_[2, 2:4]))
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"scan\.h5 is a truncated"):
@@ -328,7 +344,7 @@ def test_seventy_files_leave_nothing_behind(tmp_path, total):
     kept = []
     for number in range(70):
         path = write(tmp_path / f"{number}.h5", {"data": gzipped(CUBE + number, (1, 5, 16))})
-        assert total(path).values[0, 0] == TOTAL[0, 0] + 16 * number
+        assert_array_equal(total(path), TOTAL + 16 * number)
         if number in (19, 69):
             kept.append(
                 (

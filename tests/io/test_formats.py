@@ -60,7 +60,8 @@ def test_what_is_not_there_or_no_map(tmp_path):
     for location, message in {
         tmp_path / "scna.h5": "no such file.*did you mean 'scan.h5'",
         tmp_path / "no" / "scan.h5": "no such file",
-        tmp_path / "row*.h5": "nothing matches",
+        tmp_path / "row{row}.h5": "nothing matches",
+        tmp_path / "row*.h5": "write {row}",
         f"{path}::/entry/count": "unknown dataset '/entry/count'; did you mean '/entry/counts'",
         tmp_path / "notes.h5": "not an HDF5 file",
         tmp_path / "void.h5": "empty file",
@@ -243,11 +244,11 @@ def test_a_pickle_codec_is_refused(tmp_path):
     metadata.write_text(
         json.dumps(json.loads(metadata.read_text()) | {"filters": [{"id": "pickle"}]})
     )
-    with pytest.raises(InputError, match="'pickle'|is pickled"):
+    with pytest.raises(InputError, match=r"'pickle'|is pickled"):
         opened(tmp_path / "a.zarr")
     pickled = {"filters": None, "compressor": {"id": "pickle"}}
     metadata.write_text(json.dumps(json.loads(metadata.read_text()) | pickled))
-    with pytest.raises(InputError, match="'pickle'|is pickled"):
+    with pytest.raises(InputError, match=r"'pickle'|is pickled"):
         opened(tmp_path / "a.zarr")
 
 
@@ -299,7 +300,7 @@ def lispix(folder, header, values=SPECTRA):
         RPL.encode("latin-1"),
         RPL.replace("\n", "\r\n").encode("utf-8-sig"),
         RPL.partition("\n")[2].replace("\n", "\r").encode("utf-16"),
-        RPL.upper().replace("ΜM", "µm"),
+        RPL.upper().replace("µm".upper(), "µm"),
         RPL.replace("\t", "   ").replace("\n", "  \n\n  "),
         "; exported\n" + RPL.replace("\n", " ; note\n").replace("0.5", "0,5") + "title\tdepth 3\n",
         RPL.replace("data-", "Data_").replace("big-endian", "Big Endian"),

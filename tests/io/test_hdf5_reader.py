@@ -18,7 +18,7 @@ from xrfmap.io.hdf5 import dataset as dataset_module
 from xrfmap.io.hdf5 import libdeflate, streaming
 from xrfmap.io.hdf5.dataset import Hdf5Array
 from xrfmap.io.readers import unpacked
-from xrfmap.io.readers.base import DamagedChunks, chunks_in, whole
+from xrfmap.io.readers.base import DamagedChunks, chunks_in, extent, whole
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 FILTERS = ("deflate", "shuffle", "fletcher32")
@@ -104,6 +104,28 @@ def test_streamed_chunks_equal_h5py(tmp_path, monkeypatch):
             assert_array_equal(
                 unpacked.Unpacked(array, (0,)).take(box), expected[box], f"seed {seed}"
             )
+
+
+def test_virtual_datasets_equal_h5py(tmp_path):
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        layout = h5py.VirtualLayout((5, 4, 6), "u2")
+        for number in range(3):
+            place = random_box(rng, layout.shape)
+            sizes = [1, *(size for size in extent(place) if size > 1)]
+            values = counts(*np.add(sizes, number), seed=seed)
+            name = f"{seed}-{number}.h5"
+            write(tmp_path / name, {"data": {"data": values, "compression": "gzip"}})
+            source = h5py.VirtualSource(name, "data", values.shape)
+            layout[place] = source[(slice(number, None),) * len(sizes)] if number else source
+        with h5py.File(tmp_path / "f.h5", "w") as file:
+            file.create_virtual_dataset("data", layout, fillvalue=5)
+        array, expected = array_of(tmp_path / "f.h5")
+        assert array.storage() is not None
+        box = random_box(rng, array.shape)
+        out = np.empty(extent(box), "u2", order="F")
+        array.read(box, out)
+        assert_array_equal(out, expected[box], f"seed {seed}")
 
 
 def test_without_libdeflates_own_functions(tmp_path, monkeypatch):

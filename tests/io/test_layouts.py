@@ -297,7 +297,7 @@ def xspress3(frames, factors, attributes="entry/instrument/NDAttributes"):
 def test_xspress3(path, attributes, dtype):
     frames = np.stack([A, B], axis=2).reshape(20, 2, 16).astype(dtype)
     write(path, xspress3(frames, LIVE.reshape(2, 20), f"{attributes}/NDAttributes"))
-    with pytest.raises(InputError, match="list of 20 points.*`shape"):
+    with pytest.raises(InputError, match=r"list of 20 points.*`shape"):
         opened(path)
     source = opened(path, shape="4x5")
     assert_array_equal(by_detector(source), [A, B])
@@ -313,7 +313,7 @@ def test_xspress3_rows_with_one_lost(tmp_path):
             tmp_path / f"row_{number}.h5",
             xspress3(frames, LIVE[:, y, ::step]) | {"i0": I0[y, ::step]},
         )
-    source = opened(tmp_path / "row_*.h5", snake=True, detectors=[1])
+    source = opened(tmp_path / "row_{row}.h5", snake=True, detectors=[1])
     lost = np.where(np.arange(4) == 2, np.nan, 1)[:, None]
     assert_array_equal(summed(source), B * lost[..., None])
     assert_array_equal(summed(source.scaler("dead_time_factor")), LIVE[1] * lost)
@@ -322,13 +322,15 @@ def test_xspress3_rows_with_one_lost(tmp_path):
     assert "in row 2" in source.warnings[0]
 
 
-def test_a_pattern_over_two_scans_or_whole_maps_is_refused(tmp_path):
-    for name in ("a1_1", "a1_2", "a2_1"):
-        write(tmp_path / f"{name}.h5", {"data": A})
-    with pytest.raises(InputError, match="differ in one number"):
-        opened(tmp_path / "a*.h5")
-    with pytest.raises(InputError, match="axes"):
-        opened(tmp_path / "a1_*.h5")
+def test_row_files_that_make_no_map(tmp_path):
+    rows = {"a1": A[0], "a01": A[0], "b1": A, "c1": A[0], "c2": A[1, :, :8], "d1": A[0], "d2": A[0]}
+    for name, values in (rows | {"d90": A[0]}).items():
+        write(tmp_path / f"{name}.h5", {"data": values})
+    for scan, message in zip(
+        "abcd", ("same row", "axes", "rows differ", "from 1 to 90"), strict=True
+    ):
+        with pytest.raises(InputError, match=message):
+            opened(tmp_path / f"{scan}{{row}}.h5")
 
 
 def test_one_dataset_a_detector_in_any_file(path):
@@ -373,7 +375,7 @@ def test_scalers_are_not_taken_from_another_map(path):
     write(path, {"one/counts": A, "one/i0": I0, "two/counts": B, "two/live_time": LIVE[0]})
     source = opened(f"{path}::/one/counts")
     assert_array_equal(summed(source.scaler("i0")), I0)
-    with pytest.raises(InputError, match="unknown per-pixel value 'live_time'.* has i0"):
+    with pytest.raises(InputError, match=r"unknown per-pixel value 'live_time'.* has i0"):
         source.scaler("live_time")
     assert_array_equal(summed(source.scaler("/two/live_time")), LIVE[0])
     with pytest.raises(InputError, match="does not give one value for each"):

@@ -55,15 +55,11 @@ def _sections(found: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     size = (
         math.prod(found["shape"]) * dtype(found["dtype"]).itemsize * max(len(found["detectors"]), 1)
     )
+    extent = f"{_sized(found['axes'], found['shape'])} {found['dtype']}, {format_bytes(size)}"
     yield "File", [found["file"]]
     yield "Layout", [found["layout"]]
     yield "Dataset", _wrapped(found["datasets"])
-    yield (
-        "Map",
-        [
-            f"{_sized(found['axes'], found['shape'])} {found['dtype']}, {format_bytes(size)}{origin('shape')}"
-        ],
-    )
+    yield "Map", [extent + origin("shape")]
     yield (
         "Stored as",
         [_sized(found["stored_axes"], found["stored_shape"]) + ", a snake scan" * found["snake"]],

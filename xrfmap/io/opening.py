@@ -16,7 +16,7 @@ FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
 
 
 def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> Source:
-    """Describe the map at `location`: a path, `file.h5::/dataset`, or a pattern of row files.
+    """Describe the map at `location`: a path, `file.h5::/dataset`, or `scan_{row}.h5`.
 
     Raises InputError. No file stays open.
     """
@@ -26,7 +26,7 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
         options = options.model_copy(update={"dataset": dataset})
     try:
         if files := rows.matching_files(path):
-            return ScanSource(*rows.join_rows(files, options, _find_scan))
+            return ScanSource(*rows.join_rows(path, files, options, _find_scan))
         return ScanSource(_find_scan(path, options, False), options)
     except OSError as error:
         raise InputError(
@@ -66,6 +66,11 @@ def _format_of(path: Path) -> ModuleType | None:
 
 
 def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
+    if not path.exists() and "*" in path.name:
+        raise InputError(
+            f"no such file: {path}; to read files as the rows of one map, write "
+            f"{rows.PLACEHOLDER} in the place of their number"
+        )
     if not path.exists():
         beside = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
         hint = unknown("file", path.name, beside).partition("; did you mean")[2]
@@ -75,7 +80,7 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, and no zarr store; if its files are the rows of one map, "
-            f"name them with a pattern: '{path / '*.h5'}'"
+            f"name them as in {path / 'scan_{row}.h5'}"
         )
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is an empty file, not HDF5 or any other format of maps")

@@ -94,7 +94,7 @@ def _shape_of_list(
         raise InputError(
             f"{label} is a list of {count:,} points and does not say how they form a map; set "
             f"`shape: [ny, nx]` (--shape NYxNX), and `snake` if every other row runs backwards. "
-            "If each row is a file of its own, name them all with a pattern: 'scan_*.h5'"
+            "If each row is a file of its own, name them all as in scan_{row}.h5"
         )
     if count > 1 and not any(_runs_one_way(track) for track in tracks):
         warnings.append(

@@ -1,8 +1,8 @@
-"""Maps stored as one file a row, named together by a pattern."""
+"""Maps stored as one file a row, named together as in scan7_{row}.h5."""
 
 import dataclasses
 import functools
-import glob
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,23 +14,35 @@ from xrfmap.io.readers.base import Array
 from xrfmap.io.readers.views import Computed, Rows
 from xrfmap.io.scan import Scaler, Scan
 
+PLACEHOLDER = "{row}"
+
 
 def matching_files(pattern: Path) -> list[Path]:
-    """Empty if `pattern` is an ordinary path."""
-    if not re.search(r"[*?]|\[.+\]", pattern.name) or pattern.exists():
+    """The files that have a number in the place of {row}. Empty if `pattern` is a plain path."""
+    if PLACEHOLDER not in pattern.name or pattern.exists():
         return []
-    names = glob.glob(pattern.name, root_dir=pattern.parent)  # noqa: PTH207 - skips hidden files
-    if not names:
+    beside = pattern.parent.iterdir() if pattern.parent.is_dir() else ()
+    files = [file for file in beside if _row_number(pattern, file) is not None]
+    if not files:
         raise InputError(f"no such file: nothing matches {pattern}")
-    limits.refuse_beyond(limits.MAX_ROW_FILES, len(names), "files", str(pattern))
-    return [pattern.parent / name for name in names]
+    limits.refuse_beyond(limits.MAX_ROW_FILES, len(files), "files", str(pattern))
+    return files
+
+
+def _row_number(pattern: Path, file: Path) -> int | None:
+    before, _, after = pattern.name.partition(PLACEHOLDER)
+    match = re.fullmatch(f"{re.escape(before)}([0-9]+){re.escape(after)}", file.name)
+    return int(match[1]) if match else None
 
 
 def join_rows(
-    files: list[Path], options: ReadOptions, find_scan: Callable[[Path, ReadOptions, bool], Scan]
+    pattern: Path,
+    files: list[Path],
+    options: ReadOptions,
+    find_scan: Callable[[Path, ReadOptions, bool], Scan],
 ) -> tuple[Scan, ReadOptions]:
     """The scan that the files make together, and the options that are left to apply to it."""
-    ordered = _in_order(files)
+    ordered = _in_order(pattern, files)
     of_a_row = options.model_copy(update={"shape": None})
     scans = [file and find_scan(file, of_a_row, True) for file in ordered]
     present = [scan for scan in scans if scan]
@@ -42,7 +54,7 @@ def join_rows(
         )
     if "point" not in axes or len(axes) != len(first.arrays[0].shape):
         raise InputError(
-            f"a pattern names the rows of one map, but {first.arrays[0].label}, of the shape "
+            f"{PLACEHOLDER} names the rows of one map, but {first.arrays[0].label}, of the shape "
             f"{first.arrays[0].shape}, is not a list of points; set `axes`, or name the files "
             "one by one to process each as a map"
         )
@@ -55,7 +67,7 @@ def join_rows(
     lengths = [min(array.shape[at] for array in scan.arrays) if scan else 0 for scan in scans]
     ny, width = options.shape or (len(scans), max(lengths))
     if len(scans) > ny:
-        raise InputError(f"`shape` has {ny} rows, but the pattern matches files for {len(scans)}")
+        raise InputError(f"`shape` has {ny} rows, but there are files for {len(scans)}")
     warnings = list(dict.fromkeys(warning for scan in present for warning in scan.warnings))[:3]
     if max(lengths) > width:
         warnings.append(
@@ -86,29 +98,21 @@ def join_rows(
     return joined, options.model_copy(update={"axes": None})
 
 
-def _in_order(files: list[Path]) -> list[Path | None]:
-    """By the one number in which the names differ, with None for a number that is skipped."""
-    if len(files) == 1:
-        return [*files]
-    parts = [re.split(r"([0-9]+)", file.name) for file in files]
-    differing = [i for i, column in enumerate(zip(*parts, strict=False)) if len(set(column)) > 1]
-    numbered = len(differing) == 1 and differing[0] % 2 and len(set(map(len, parts))) == 1
-    by_number = {int(p[differing[0]]): f for p, f in zip(parts, files, strict=True) if numbered}
-    if len(by_number) != len(files):
-        names = ", ".join(sorted(file.name for file in files)[:4])
-        raise InputError(
-            f"the names of row files must differ in one number only, unlike {names}; "
-            "narrow the pattern"
-        )
+def _in_order(pattern: Path, files: list[Path]) -> list[Path | None]:
+    """By number, with None for a number that is skipped."""
+    by_number: dict[int, Path] = {}
+    for file in sorted(files):
+        if (other := by_number.setdefault(_row_number(pattern, file) or 0, file)) != file:
+            raise InputError(f"{other} and {file.name} are both numbered as the same row")
     numbers = sorted(by_number)
-    step = min(b - a for a, b in zip(numbers, numbers[1:], strict=False))  # noqa: RUF007
+    step = min((b - a for a, b in itertools.pairwise(numbers)), default=1)
     # Time stamps, and files numbered in tens, say nothing about lost rows.
     if step > 1:
         return [by_number[number] for number in numbers]
     if numbers[-1] - numbers[0] >= 2 * len(numbers):
         raise InputError(
             f"only {len(numbers)} files are numbered from {numbers[0]} to {numbers[-1]}, so they "
-            "are hardly the rows of one map; narrow the pattern"
+            "are hardly the rows of one map"
         )
     return [by_number.get(number) for number in range(numbers[0], numbers[-1] + 1)]
 

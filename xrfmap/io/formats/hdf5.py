@@ -134,4 +134,5 @@ def _as_asked(scan: Scan, options: ReadOptions, by_name: bool) -> Scan:
 def _dangling(tree: "Tree") -> str:
     links = [f"{name} -> {target}" for name, target in tree.dangling.items()]
     more = f" and {len(links) - 5} more" if len(links) > 5 else ""
-    return f"{'links lead' if len(links) > 1 else 'a link leads'} nowhere ({', '.join(links[:5])}{more})"
+    subject = "links lead" if len(links) > 1 else "a link leads"
+    return f"{subject} nowhere ({', '.join(links[:5])}{more})"

@@ -1,6 +1,7 @@
 """An HDF5 dataset, read around h5py's lock wherever its storage is fully understood."""
 
 import contextlib
+import functools
 import io
 import math
 from collections.abc import Iterator
@@ -13,10 +14,10 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
 from xrfmap.io.hdf5.chunks import ChunkIndex, StoredChunks
-from xrfmap.io.hdf5.files import open_file
+from xrfmap.io.hdf5.files import open_file, reach
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
 from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
-from xrfmap.io.hdf5.virtual import files_behind
+from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open
 from xrfmap.io.readers.base import (
     Array,
     Box,
@@ -60,7 +61,8 @@ class Hdf5Array(Array):
         self.chunks = dataset.chunks
         self.compression = filter_names(dataset)
         self._direct = direct
-        self._storage: PerProcess[RawArray | Chunked | None] = PerProcess()
+        self._files_seen: list[Path] = []
+        self._storage: PerProcess[Array | Chunked | None] = PerProcess()
 
     @property
     def decodes_whole_chunks(self) -> bool:
@@ -92,7 +94,7 @@ class Hdf5Array(Array):
             "if the scan was stopped, leave them out with `region` or `mask`",
         )
 
-    def storage(self) -> RawArray | Chunked | None:
+    def storage(self) -> Array | Chunked | None:
         """How to reach the values without HDF5, or None. Looked up once in each process."""
         return self._storage.get(self._inspect)
 
@@ -100,7 +102,7 @@ class Hdf5Array(Array):
         storage = self.storage()
         if storage is None:
             self._read_with_h5py(box, out)
-        elif isinstance(storage, RawArray):
+        elif isinstance(storage, Array):
             storage.read(box, out)
         else:
             self._read_chunks(storage, box, out)
@@ -135,33 +137,34 @@ class Hdf5Array(Array):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[h5py.Dataset]:
-        with open_file(self.files[0]) as file:
-            dataset = file.get(self.name)
+        with open_file(self.files[0]) as file, contextlib.ExitStack() as held:
+            dataset = reach(file, self.name, held)
             if not isinstance(dataset, h5py.Dataset):
                 raise OSError("the dataset, or the file that it links to, is gone")
-            try:
-                # A scan that is still running may have grown, which does no harm.
-                if (
-                    delivered(dataset.dtype) != self.dtype
-                    or dataset.ndim != len(self.shape)
-                    or any(np.less(dataset.shape, self.shape))
-                ):
-                    raise OSError("the dataset has changed since the job began")
-                yield dataset
-            finally:
-                # Closing the file does not close what was reached through an external link.
-                dataset.id.close()
+            # A scan that is still running may have grown, which does no harm.
+            if (
+                delivered(dataset.dtype) != self.dtype
+                or dataset.ndim != len(self.shape)
+                or any(np.less(dataset.shape, self.shape))
+            ):
+                raise OSError("the dataset has changed since the job began")
+            yield dataset
 
-    def _inspect(self) -> RawArray | Chunked | None:
+    def _inspect(self) -> Array | Chunked | None:
         with self._opened() as dataset:
             self._files_seen = files_behind(dataset)
             path, stored = self._files_seen[0], dataset.dtype
+            if dataset.is_virtual:
+                describe = functools.partial(Hdf5Array, direct=self._direct)
+                if (mosaic := as_mosaic(dataset, self, describe)) is None:
+                    refuse_if_hdf5_cannot_open(dataset, self._files_seen[1:])
+                return mosaic
             plain_numbers = (
                 stored.kind in "iuf"
                 and stored.itemsize in (1, 2, 4, 8)
                 and dataset.id.get_type() == h5py.h5t.py_create(stored)
             )
-            if not self._direct or not plain_numbers or dataset.is_virtual or dataset.external:
+            if not self._direct or not plain_numbers or dataset.external:
                 return None
             if dataset.chunks is None:
                 offset = dataset.id.get_offset()

@@ -4,6 +4,7 @@ Everything goes by the path that was walked from the root: behind an external li
 own `.name` and `.parent` belong to another file.
 """
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import numpy as np
 from xrfmap.errors import InputError, unknown
 from xrfmap.io import limits
 from xrfmap.io.hdf5.dataset import Hdf5Array
+from xrfmap.io.hdf5.files import reach
 from xrfmap.io.hdf5.filters import load_filters
 from xrfmap.io.metadata import text
 from xrfmap.io.options import ReadOptions
@@ -46,13 +48,12 @@ class Tree:
         self.wanted = absolute(options.dataset) if options.dataset else None
         self.dangling: dict[str, str] = {}
         self._file = file
+        self._held = contextlib.ExitStack()
         self._nodes: dict[str, Any] = {}
 
     def close(self) -> None:
         """Let go of everything, also in the files that links lead to."""
-        for node in self._nodes.values():
-            if node:
-                node.id.close()
+        self._held.close()
         self._nodes.clear()
 
     def get(self, name: str) -> Any:
@@ -65,10 +66,9 @@ class Tree:
             return self._file["/"]
         if not isinstance(group := self.get(parent(name)), h5py.Group) or not leaf(name):
             return None
-        try:
-            return group[leaf(name)]
-        except (KeyError, OSError, RuntimeError):
-            link = group.get(leaf(name), getlink=True)
+        if (node := reach(group, leaf(name), self._held)) is not None:
+            return node
+        link = group.get(leaf(name), getlink=True)
         if isinstance(link, h5py.ExternalLink):
             self.dangling[name] = f"{link.filename}::{link.path}"
         elif link is not None:

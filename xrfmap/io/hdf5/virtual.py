@@ -1,14 +1,41 @@
-"""The files behind a dataset that is stored elsewhere. HDF5 reads a missing one as zeros."""
+"""Datasets that are stored elsewhere. HDF5 reads a source that it cannot open as zeros."""
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
+import numpy as np
 
-from xrfmap.io.hdf5.files import open_file
+from xrfmap.io.hdf5.files import locate, open_file, reach
 from xrfmap.io.hdf5.filters import load_filters
+from xrfmap.io.readers.base import Array, Box, extent, whole
+from xrfmap.io.readers.mosaic import Mosaic, Patch
 
 _MAX_NESTING = 8
+
+
+def _source_names(dataset: h5py.Dataset) -> list[tuple[str, str]]:
+    properties = dataset.id.get_create_plist()
+    return [
+        (properties.get_virtual_filename(index), properties.get_virtual_dsetname(index))
+        for index in range(properties.get_virtual_count())
+    ]
+
+
+@contextlib.contextmanager
+def _source(own: Path, file_name: str, name: str) -> Iterator[tuple[Path, str, h5py.Dataset]]:
+    # A numbered series ends at its first missing member, so only the first must exist.
+    file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
+    path = own if file_name == "." else locate(file_name, own, "HDF5_VDS_PREFIX")
+    try:
+        with open_file(path) as file, contextlib.ExitStack() as held:
+            if not isinstance(source := reach(file, name, held), h5py.Dataset):
+                raise OSError(f"it has no dataset {name}")
+            yield path, name, source
+    except OSError as error:
+        raise OSError(f"its data is in {path}, but {error}") from None
 
 
 def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
@@ -17,41 +44,59 @@ def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
     load_filters(dataset)
     files = [own]
     for name, _, _ in dataset.external or ():
-        files.append(_found(name, own, "HDF5_EXTFILE_PREFIX", beside=False))
+        files.append(locate(name, own, "HDF5_EXTFILE_PREFIX", beside=False))
     if not dataset.is_virtual:
         return files
     if depth == _MAX_NESTING:
         raise OSError("it is a virtual dataset that refers to itself")
-    properties = dataset.id.get_create_plist()
-    sources = {
-        (properties.get_virtual_filename(index), properties.get_virtual_dsetname(index))
-        for index in range(properties.get_virtual_count())
-    }
-    for file_name, name in sorted(sources):
-        # A numbered series ends at its first missing member, so only the first must exist.
-        file_name, name = (text.replace("%b", "0").replace("%%", "%") for text in (file_name, name))
-        path = own if file_name == "." else _found(file_name, own, "HDF5_VDS_PREFIX", beside=True)
-        try:
-            with open_file(path) as file:
-                if not isinstance(source := file.get(name), h5py.Dataset):
-                    raise OSError(f"it has no dataset {name}")
-                files += files_behind(source, depth + 1)
-        except OSError as error:
-            raise OSError(f"its data is in {path}, but {error}") from None
+    for names in sorted(set(_source_names(dataset))):
+        with _source(own, *names) as (path, _, source):
+            files += [path, *files_behind(source, depth + 1)]
     return list(dict.fromkeys(files))
 
 
-def _found(name: str, own: Path, prefix_variable: str, beside: bool) -> Path:
-    """Look where HDF5 does, in its order."""
-    given = Path(name)
-    relative = Path(given.name) if given.is_absolute() and beside else given
-    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", str(own.parent))
-    places = [given] if given.is_absolute() else []
-    places += [Path(prefix) / relative for prefix in prefixes.split(os.pathsep) if prefix]
-    places += (
-        [own.parent / relative, relative, own.resolve().parent / relative] if beside else [given]
-    )
-    for place in places:
-        if place.is_file():
-            return place.absolute()
-    raise OSError(f"its data is in the file {name}, which is missing")
+def refuse_if_hdf5_cannot_open(dataset: h5py.Dataset, sources: list[Path]) -> None:
+    """HDF5 opens the sources with the settings of the virtual dataset's own file."""
+    file = dataset.file.id
+    flags = file.get_intent() & h5py.h5f.ACC_SWMR_READ
+    for path in sources:
+        try:
+            h5py.h5f.open(os.fsencode(path), flags, file.get_access_plist()).close()
+        except OSError as error:
+            raise OSError(f"its data is in {path}, which is open elsewhere: {error}") from None
+
+
+def as_mosaic(
+    dataset: h5py.Dataset, like: Array, describe: Callable[[Path, str, h5py.Dataset], Array]
+) -> Mosaic | None:
+    """A virtual dataset that only sets boxes of its sources side by side, which most do."""
+    own, properties = Path(dataset.file.filename).absolute(), dataset.id.get_create_plist()
+    arrays: dict[tuple[str, str], Array] = {}
+    patches = []
+    for index, names in enumerate(_source_names(dataset)):
+        if names not in arrays:
+            with _source(own, *names) as found:
+                arrays[names] = describe(*found)
+        source = arrays[names]
+        place = _box(properties.get_virtual_vspace(index), dataset.shape)
+        taken = _box(properties.get_virtual_srcspace(index), source.shape)
+        if place is None or taken is None or source.dtype != like.dtype:
+            return None
+        if [n for n in extent(place) if n != 1] != [n for n in extent(taken) if n != 1]:
+            return None
+        patches.append(Patch(place, source, taken))
+    return Mosaic(like, patches, dataset.fillvalue)
+
+
+def _box(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> Box | None:
+    if space.get_select_type() == h5py.h5s.SEL_ALL:
+        return whole(shape)
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return None
+    start, stride, count, block = map(np.array, space.get_regular_hyperslab())
+    if len(start) != len(shape) or max(*count, *block) >= h5py.h5s.UNLIMITED:
+        return None
+    stop = start + count * block
+    if ((count > 1) & (stride != block)).any() or (stop > shape).any():
+        return None
+    return tuple(map(slice, start.tolist(), stop.tolist()))

@@ -77,7 +77,7 @@ class TiffArray(Array):
             tifffile.TIFF.DECOMPRESSORS[self._scheme]
         except KeyError as error:
             raise InputError(
-                f"{self.label} has the compression {self.compression}, which cannot be read: {error}"
+                f"{self.label} has a compression that cannot be read: {error}"
             ) from None
         segments = self._segments.get(self._list_segments)
         needed, size = (segments.offsets + segments.sizes).max(), self.files[0].stat().st_size
