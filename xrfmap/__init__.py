@@ -8,24 +8,32 @@ from xrfmap.version import __version__
 
 if TYPE_CHECKING:
     from xrfmap import ops
+    from xrfmap.api.calibration import calibrate
     from xrfmap.api.result import Result, open
     from xrfmap.api.running import lazy, run
+    from xrfmap.client import Client, Job
 
 # Loaded on first use, so that `xrfmap --help` and the workers import only what they need.
 _HOMES = {
+    "Client": "xrfmap.client",
+    "Job": "xrfmap.client",
     "Result": "xrfmap.api.result",
+    "calibrate": "xrfmap.api.calibration",
     "lazy": "xrfmap.api.running",
     "open": "xrfmap.api.result",
     "run": "xrfmap.api.running",
 }
 
 __all__ = [
+    "Client",
     "InputError",
+    "Job",
     "Result",
     "RunError",
     "XrfmapError",
     "XrfmapWarning",
     "__version__",
+    "calibrate",
     "lazy",
     "open",
     "ops",

@@ -4,13 +4,18 @@ from typing import Annotated
 
 import typer
 
+from xrfmap.cli.calibrate import calibrate
 from xrfmap.cli.demo import demo
 from xrfmap.cli.export import export
+from xrfmap.cli.fit import fit
 from xrfmap.cli.info import info
+from xrfmap.cli.jobs import cancel, jobs, resume, status, wait
 from xrfmap.cli.plan import plan
 from xrfmap.cli.report import report
 from xrfmap.cli.run import run
+from xrfmap.cli.serve import certs, scheduler, serve, worker
 from xrfmap.cli.simulate import simulate
+from xrfmap.cli.submit import submit
 from xrfmap.version import __version__
 
 app = typer.Typer(
@@ -45,5 +50,17 @@ app.command()(simulate)
 app.command()(info)
 app.command()(plan)
 app.command()(run)
+app.command()(calibrate)
+app.command()(fit)
 app.command()(report)
 app.command()(export)
+app.command()(serve)
+app.command()(scheduler)
+app.command()(worker)
+app.command()(certs)
+app.command()(submit)
+app.command()(jobs)
+app.command()(status)
+app.command()(wait)
+app.command()(cancel)
+app.command()(resume)

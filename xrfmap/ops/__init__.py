@@ -8,6 +8,7 @@ from xrfmap.ops.flip import Flip as Flip
 from xrfmap.ops.histogram import Histogram as Histogram
 from xrfmap.ops.median import Median as Median
 from xrfmap.ops.normalize import Normalize as Normalize
+from xrfmap.ops.quantify import Quantify as Quantify
 from xrfmap.ops.reduce import Reduce as Reduce
 from xrfmap.ops.regrid import Regrid as Regrid
 from xrfmap.ops.roi import Roi as Roi

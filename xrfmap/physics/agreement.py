@@ -8,7 +8,7 @@ from xrfmap.physics import continuum
 
 # Shares of the counts in peaks. Beyond the first a fit is wrong whatever the cause. Beyond the
 # second it is wrong if another scale leaves less than _BETTER of the misfit.
-_HOPELESS, _NOTICEABLE = 0.35, 0.04
+_HOPELESS, _NOTICEABLE = 0.2, 0.06
 _BETTER = 0.6
 _GAINS = np.linspace(-0.06, 0.06, 49)
 _SHIFTS_IN_FWHM = np.linspace(-2, 2, 33)
@@ -50,24 +50,26 @@ def judge(spectrum: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
         noise = np.sqrt(np.maximum(np.maximum(seen, fitted), 0) + 1)
         beyond = np.maximum(np.abs(seen - fitted) - _NOISE_ALLOWED * noise, 0)
         in_peaks = x[:lines].sum() + np.maximum(seen - fitted, 0).sum()
-        return float(beyond.sum() / (in_peaks + 0.01 * np.abs(seen).sum() + 1))
+        # A count in the wrong place is missing from one bin and too many in another.
+        return float(beyond.sum() / 2 / (in_peaks + 0.01 * np.abs(seen).sum() + 1))
 
     unexplained = misfit(counts)
     if unexplained < _NOTICEABLE:
         return Agreement(unexplained)
     edges = np.arange(len(counts) + 1) - 0.5
     trials = {
-        f"{abs(gain):.1%} {_side(gain)}": edges + gain * (edges - zero) for gain in _GAINS
-    } | {f"{abs(by):.1f} channels {_side(by)}": edges + by for by in _SHIFTS_IN_FWHM * width}
+        f"about {abs(gain):.1%} {_side(gain)}": edges + gain * (edges - zero) for gain in _GAINS
+    } | {f"about {abs(by):.1f} channels {_side(by)}": edges + by for by in _SHIFTS_IN_FWHM * width}
     # The ends are continued, so that a trial does not make an edge of its own.
     margin = int(max(np.abs(moved - edges).max() for moved in trials.values())) + 1
     wide = np.pad(counts, margin, mode="edge"), np.arange(-margin, len(counts) + margin + 1) - 0.5
     misfits = {name: misfit(rebinned(*wide, moved)) for name, moved in trials.items()}
     best = min(misfits, key=lambda name: misfits[name])
-    fault = f"{unexplained:.0%} of the counts in peaks are unexplained"
-    if misfits[best] < _BETTER * unexplained:
-        return Agreement(unexplained, f"{fault}, and the peaks lie about {best} than expected")
-    return Agreement(unexplained, fault if unexplained > _HOPELESS else "")
+    share = min(unexplained, 1.0)
+    fault = f"{share:.0%} of the counts in peaks are unexplained"
+    if misfits[best] < min(_BETTER * unexplained, _HOPELESS):
+        return Agreement(share, f"{fault}, and the peaks lie {best} than expected")
+    return Agreement(share, fault if unexplained > _HOPELESS else "")
 
 
 def _side(change: float) -> str:

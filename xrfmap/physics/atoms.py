@@ -8,9 +8,10 @@ from functools import cache
 import numpy as np
 import xraylib
 
-from xrfmap.physics.groups import FAMILIES, SIEGBAHN, Group
+from xrfmap.physics.groups import FAMILIES, SIEGBAHN, Group, parse_group
 
 _OUTERMOST = {"K": "K", "L": "L3", "M": "M5"}
+_LOWEST_USEFUL_KEV = 1.9
 # KO and KP stand for whole shells, for whose single lines xraylib has no rates.
 _IUPAC = re.compile(r"((K|L[123]|M[1-5])([L-Q]\d+|[OP]))_LINE")
 _SHELL_OF = {m[1]: m[2] for name in dir(xraylib) if (m := _IUPAC.fullmatch(name))}
@@ -65,6 +66,19 @@ def lowest_edge(group: Group) -> float:
     shells = {line.shell for line in transitions(group)}
     outermost = _OUTERMOST[group.shell]
     return edge(group.z, outermost if outermost in shells or not shells else max(shells))
+
+
+def excited_group(symbol: str, energy: float) -> str:
+    """The name of the deepest shell that a beam excites; of the usual one, if it excites none."""
+    usual = parse_group(symbol)
+    groups = [Group(symbol, shell) for shell in "KLM"["KLM".index(usual.shell) :]]
+    excited = (g for g in groups if transitions(g) and _LOWEST_USEFUL_KEV < lowest_edge(g) < energy)
+    return str(next(excited, usual))
+
+
+def main_energy(group: Group) -> float:
+    """The keV of the strongest line of a group's outermost level."""
+    return max(transitions(group), key=lambda line: (line.shell, line.rate)).energy
 
 
 def fluorescence_yield(z: int, shell: str) -> float:

@@ -37,7 +37,7 @@ class Design:
         Label, keV and column name of the main lines.
     sensitivity
         For each element's column, its counts in the range per g/cm² of the element, up to a
-        factor that all share. Empty if the beam's energy is not known.
+        factor that all share. Empty if the beam's energy is not known, or the matrix is thick.
     """
 
     names: tuple[str, ...]
@@ -101,6 +101,7 @@ def design(
         raise InputError(f"{', '.join(empty)} would lie outside the channels {lo} to {hi}")
     in_range = dict(zip(names, (np.gradient(axis) @ matrix).tolist(), strict=True))
     elements = [name for name in model.lines if name in in_range and len(parts(name)) == 1]
+    thick = model.matrix is not None and model.matrix.thickness is None
     matrix = np.ascontiguousarray(matrix / totals)
     return Design(
         names=names,
@@ -110,7 +111,7 @@ def design(
         background_width=model.background_width,
         warnings=(*warnings, *indistinguishable(names, matrix)),
         lines=_main_lines(kept, model, axis),
-        sensitivity={name: in_range[name] for name in elements} if beam else {},
+        sensitivity={name: in_range[name] for name in elements} if beam and not thick else {},
     )
 
 

@@ -55,17 +55,16 @@ def model_keys(model: Model) -> dict[str, Any]:
     }
 
 
-def save_model(model: Model, path: str | os.PathLike[str], comment: str = "") -> None:
-    """Write a model.yaml, with `comment` at its top."""
-    path = Path(path)
-    notes = "".join(f"# {line}\n" for line in comment.splitlines())
-    notes = "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in notes)
+def model_text(model: Model, comment: str = "") -> str:
+    """The contents of a model.yaml, with `comment` at its top."""
+    notes = "".join(letter if letter.isprintable() else " " for letter in comment)
     body = yaml.safe_dump(model_keys(model), sort_keys=False, default_flow_style=None, width=96)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    return _HEADER + f"# {notes}\n" * bool(notes) + body
+
+
+def save_model(model: Model, path: str | os.PathLike[str], comment: str = "") -> None:
+    """Write a model.yaml."""
     try:
-        draft.write_text(_HEADER + notes + body, encoding="utf-8")
-        draft.replace(path)
+        Path(path).write_text(model_text(model, comment), encoding="utf-8")
     except OSError as error:
-        if draft.exists():
-            draft.unlink()
         raise InputError(f"cannot write the model {path}: {error.strerror}") from None

@@ -1,0 +1,167 @@
+"""Calibrating a model on a map's sum spectrum."""
+
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xrfmap.errors import InputError, XrfmapWarning
+from xrfmap.physics.groups import element_symbol
+from xrfmap.physics.model import Model
+from xrfmap.physics.reading import load_model, model_text
+from xrfmap.report.destination import new_files, target_path
+
+if TYPE_CHECKING:
+    from xrfmap.physics.calibration.procedure import Calibrated
+
+# The matrices are too small for BLAS's threads, whose number is one for the whole process.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class CalibratedModel:
+    """What `calibrate` found. Pass `model` to `ops.Fit`; printing this gives a summary."""
+
+    _fit: "Calibrated"
+    _origin: str
+
+    @property
+    def model(self) -> Model:
+        return self._fit.model
+
+    @property
+    def counts(self) -> dict[str, float]:
+        """The counts of each of the model's columns in the sum spectrum."""
+        return dict(zip(self._fit.design.names, self._fit.areas.tolist(), strict=True))
+
+    def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
+        """Write the model.yaml, and beside it a plot of the fit as .png; return both paths."""
+        from xrfmap.report.calibration_plot import save_plot
+
+        paths = outputs_of(path)
+        notes = f"Calibrated on {self._origin}; reduced chi-squared {self._fit.reduced_chi2:.3g}."
+        with new_files(paths, overwrite) as (model_file, plot_file):
+            model_file.write_text(model_text(self.model, notes), encoding="utf-8")
+            save_plot(self._fit, self._origin, plot_file)
+        return paths
+
+    def __str__(self) -> str:
+        from xrfmap.report.calibration_plot import describe_scale
+
+        own = [
+            f"  detector {name}: {describe_scale(one.calibration, one.resolution)}"
+            for name, one in self.model.detectors.items()
+        ]
+        total = sum(self.counts.values())
+        width = max(map(len, self.counts))
+        return "\n".join(
+            [
+                describe_scale(self.model.calibration, self.model.resolution),
+                *own,
+                f"Counts in {self._origin} (reduced chi-squared {self._fit.reduced_chi2:.3g}):",
+                *(
+                    f"  {name:{width}} {count:{len(f'{total:,.0f}') + 1},.0f}"
+                    for name, count in self.counts.items()
+                ),
+            ]
+        )
+
+    __repr__ = __str__
+
+
+def calibrate(
+    source: Any,
+    *,
+    model: str | os.PathLike | None = None,
+    lines: Sequence[str] | str | None = None,
+    energy: float | str | None = None,
+    tube: str | None = None,
+    **input: Any,
+) -> CalibratedModel:
+    """Refine the energy scale, resolution and peak shapes on a sum spectrum.
+
+    Parameters
+    ----------
+    source
+        A map, as for `xrfmap.run`; or one spectrum, as a file or a 1-D array.
+    model
+        A model file to start from.
+    lines
+        The line groups, in place of the model's. Without either, the elements are identified.
+    energy
+        The beam's keV, or the tube's kV, in place of what the model or the map's file says.
+    tube
+        The anode's element, if the source is an X-ray tube.
+    **input
+        Keys of a workflow's `input` section, such as `dataset`, `detectors` and `region`.
+    """
+    start, notes = load_model(model) if model is not None else (Model(lines=()), ())
+    found, more = calibrate_from(start, source, lines, energy, tube, input)
+    for note in (*notes, *more):
+        warnings.warn(note, XrfmapWarning, stacklevel=2)
+    return found
+
+
+def calibrate_from(
+    start: Model,
+    source: Any,
+    lines: Sequence[str] | str | None,
+    energy: float | str | None,
+    tube: str | None,
+    keys: dict[str, Any],
+    with_input_warnings: bool = True,
+) -> tuple[CalibratedModel, tuple[str, ...]]:
+    """`calibrate`, with its warnings returned."""
+    from threadpoolctl import threadpool_limits
+
+    from xrfmap.api.sum_spectra import sum_spectra
+    from xrfmap.physics.calibration import procedure
+
+    start = overridden(start, lines, energy, tube)  # refuses a typo before the map is read
+    sums = sum_spectra(source, keys)
+    if not (start.incident_energy or start.tube or start.beam):
+        start = overridden(start, lines, sums.incident_energy, None)
+    with _ONE_AT_A_TIME, threadpool_limits(1):
+        fit = procedure.calibrate(
+            sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration
+        )
+    notes = sums.warnings if with_input_warnings else ()
+    return CalibratedModel(fit, sums.origin), (*notes, *fit.warnings)
+
+
+def overridden(
+    model: Model, lines: Sequence[str] | str | None, energy: float | str | None, tube: str | None
+) -> Model:
+    """`model` with what was given beside it. A bare symbol gets the shell that the beam excites."""
+    if tube is not None or (model.tube and energy is not None):
+        given = {"anode": tube, "voltage": energy}
+        keys = dict(model.tube or {}) | {k: v for k, v in given.items() if v is not None}
+        if "voltage" not in keys:
+            raise InputError("give the tube's voltage in kV with --energy")
+        model = model.changed(tube=keys, incident_energy=None, beam=())
+    elif energy is not None:
+        scatter = bool(model.scatter)
+        model = model.changed(incident_energy=energy, beam=(), scatter=scatter)
+    if lines is None:
+        return model
+    names = [
+        n.strip() for n in (lines.split(",") if isinstance(lines, str) else lines) if n.strip()
+    ]
+    if not names:
+        raise InputError("the list of lines is empty")
+    if highest := model.incident_energy or (model.tube and model.tube.voltage):
+        from xrfmap.physics.atoms import excited_group
+
+        names = [excited_group(element_symbol(n), highest) if n.isalpha() else n for n in names]
+    return model.changed(lines=names, pileup=())
+
+
+def outputs_of(path: str | os.PathLike) -> tuple[Path, Path]:
+    """Where a model and its plot are written."""
+    target = target_path(path)
+    if not target.name or target.suffix.lower() == ".png":
+        raise InputError(f"cannot write a model to {target}: name a file such as model.yaml")
+    return target, target.with_suffix(".png")

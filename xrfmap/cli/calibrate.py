@@ -1,0 +1,63 @@
+"""xrfmap calibrate"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xrfmap.cli import options
+from xrfmap.errors import InputError
+
+ModelFile = Annotated[
+    Path | None,
+    Option("--model", metavar="FILE", help="A model.yaml, or a PyXRF, PyMca or MAPS file."),
+]
+Lines = Annotated[
+    str | None, Option(metavar="Fe,Cu,Au_L", help="The line groups, in place of the model's.")
+]
+Energy = Annotated[
+    str | None, Option(metavar="KEV", help="The beam's energy, if the model and input lack it.")
+]
+Tube = Annotated[
+    str | None, Option(metavar="ANODE", help="An X-ray tube, whose voltage is --energy.")
+]
+
+
+def calibrate(
+    source: Annotated[
+        str, Argument(metavar="INPUT", help="A map, or one spectrum (.spe, .mca, text).")
+    ],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The model; its plot goes beside it.")
+    ] = "model.yaml",
+    model: ModelFile = None,
+    lines: Lines = None,
+    energy: Energy = None,
+    tube: Tube = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the model and plot.")] = False,
+    dataset: options.Dataset = None,
+    axes: options.Axes = None,
+    shape: options.MapShape = None,
+    snake: options.Snake = None,
+    detectors: options.Detectors = None,
+    skip_bad_chunks: options.SkipBadChunks = False,
+) -> None:
+    """Refine a model on the sum spectrum. Given no lines, it identifies the elements."""
+    from xrfmap.api import calibration
+    from xrfmap.io.opening import split_location
+    from xrfmap.report.destination import target_path
+
+    paths = calibration.outputs_of(output)
+    for path in paths:
+        if target_path(path, [split_location(source)[0]]).is_file() and not overwrite:
+            raise InputError(
+                f"{path} exists; choose another output, or replace it with --overwrite"
+            )
+    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    found = calibration.calibrate(
+        source, model=model, lines=options.listed(lines), energy=energy, tube=tube, **keys
+    )
+    found.save(output, overwrite=overwrite)
+    print(found)
+    print(f"Wrote {paths[0]} and {paths[1]}", file=sys.stderr)

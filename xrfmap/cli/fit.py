@@ -1,0 +1,104 @@
+"""xrfmap fit"""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from xrfmap.cli import options
+from xrfmap.cli.batch import say
+from xrfmap.cli.calibrate import Energy, Lines, ModelFile, Tube
+from xrfmap.cli.run import run_jobs
+from xrfmap.errors import XrfmapError, XrfmapWarning
+
+if TYPE_CHECKING:
+    from xrfmap.api.calibration import CalibratedModel
+
+
+def fit(
+    inputs: options.Inputs,
+    output: options.Output,
+    model: ModelFile = None,
+    lines: Lines = None,
+    energy: Energy = None,
+    tube: Tube = None,
+    method: Annotated[
+        str, Option(metavar="weighted|poisson|nnls", help="nnls gives PyXRF's numbers.")
+    ] = "weighted",
+    device: options.Device = "auto",
+    block: options.Block = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    overwrite: options.Overwrite = False,
+    shard: options.Shard = None,
+    dataset: options.Dataset = None,
+    axes: options.Axes = None,
+    shape: options.MapShape = None,
+    snake: options.Snake = None,
+    detectors: options.Detectors = None,
+    skip_bad_chunks: options.SkipBadChunks = False,
+) -> None:
+    """Go from scans to element maps. Without --model, each scan is calibrated first."""
+    from xrfmap import ops
+    from xrfmap.api.batch import list_batch
+    from xrfmap.api.calibration import calibrate_from, overridden
+    from xrfmap.physics.model import Model
+    from xrfmap.physics.reading import load_model
+
+    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    job: dict[str, Any] = {"device": device, "block": block, "workers": workers}
+    job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
+    changes = (options.listed(lines), energy, tube)
+
+    def steps_with(chosen: Model | Path) -> dict[str, ops.Op]:
+        return {
+            "counts": ops.Reduce("sum", over="channel"),
+            "spectrum": ops.Reduce("sum", over="pixels"),
+            "elements": ops.Fit(model=chosen, method=method),
+        }
+
+    if model is not None:
+        chosen: Model | Path = model
+        if any(change is not None for change in changes):
+            loaded, notes = load_model(model)
+            chosen = overridden(loaded, *changes)
+            for note in notes:
+                warnings.warn(note, XrfmapWarning, stacklevel=1)
+        run_jobs(steps_with(chosen), inputs, output, **job, **keys)
+        return
+
+    # A typo in an option is refused here, once, and not for each map.
+    steps_with(overridden(Model(lines=()), *changes))
+    batch = list_batch(inputs, output, shard)
+    found: dict[str, CalibratedModel] = {}
+
+    def calibrated_steps(source: str) -> dict[str, ops.Op]:
+        one, notes = calibrate_from(Model(lines=()), source, *changes, keys, False)
+        prefix = "" if batch.single else f"{source}: "
+        say(f"{prefix}Calibrated; lines: {', '.join(one.model.lines)}")
+        for note in notes:
+            warnings.warn(f"{prefix}{note}", XrfmapWarning, stacklevel=1)
+        found[source] = one
+        return steps_with(one.model)
+
+    try:
+        run_jobs(calibrated_steps, inputs, output, **job, **keys)
+    finally:
+        for each in batch.jobs:
+            if one := found.get(inputs[0] if batch.single else each.source):
+                _keep_beside(one, each.output, overwrite)
+
+
+def _keep_beside(found: "CalibratedModel", store: Path, overwrite: bool) -> None:
+    """The store records its model; this copy is for looking at, editing and the next scan."""
+    from xrfmap.io.store import find_record
+    from xrfmap.physics.reading import model_keys
+
+    path = store.with_name(f"{store.name.removesuffix('.zarr')}.model.yaml")
+    try:
+        recorded = (find_record(store) or {}).get("resolved", {}).get("elements", {}).get("model")
+        if recorded == model_keys(found.model) and (overwrite or not path.exists()):
+            say("Wrote {} and {}".format(*found.save(path, overwrite=overwrite)))
+    except XrfmapError as error:
+        warnings.warn(f"the model is in the store only: {error}", XrfmapWarning, stacklevel=1)
