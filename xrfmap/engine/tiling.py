@@ -25,7 +25,8 @@ _LONGEST_ROW_READ_WHOLE = 64 * MB
 _BLOCK_INPUT_BYTES = (16 * MB, 256 * MB)
 _BLOCK_OUTPUT_BYTES = 16 * MB
 _BYTES_OF_AN_IDLE_WORKER = {"cpu": 600 * MB, "gpu": 1500 * MB}
-_BLOCKS_A_THREAD = 4
+# On a GPU, blocks take equally long and their fixed cost shows, so there are fewer.
+_BLOCKS_A_THREAD = {"cpu": 4, "gpu": 2}
 _CORE_TO_HALO = 8
 
 
@@ -158,7 +159,8 @@ class _Sizer:
 
     def _block(self, piece: Shape) -> Shape:
         least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES)
-        even_share = math.prod(self.map_shape) / (_BLOCKS_A_THREAD * self.capacity.threads)
+        wanted = _BLOCKS_A_THREAD[self.capacity.device.name] * self.capacity.threads
+        even_share = math.prod(self.map_shape) / wanted
         pixels = min(max(even_share, least), most)
         if self.output_bytes:
             room = min(_BLOCK_OUTPUT_BYTES, self.capacity.thread_bytes / 4)
