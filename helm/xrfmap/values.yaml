@@ -1,0 +1,150 @@
+nameOverride: ""
+fullnameOverride: ""
+# Added to every object.
+commonLabels: {}
+
+image:
+  # Build it from docker/Dockerfile, and push it to your registry.
+  repository: xrfmap
+  # By default <appVersion>-cuda12, or <appVersion>-cpu when worker.device is cpu.
+  tag: ""
+  # sha256:..., in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Scans and results, mounted in the scheduler and in every worker. Use the paths that clients use.
+# `volume` is any Kubernetes volume source that all the pods can share.
+data: []
+#  - name: scans
+#    mountPath: /data/scans
+#    readOnly: true
+#    volume: {persistentVolumeClaim: {claimName: beamline-scans}}
+#  - name: results
+#    mountPath: /data/results
+#    subPath: xrf
+#    volume: {persistentVolumeClaim: {claimName: beamline-results}}
+
+# Refuse a job that reads outside `data` or writes outside its writable volumes. Without this, a
+# result that is sent to a pod's own disk is lost with the pod.
+restrictPaths: true
+
+scheduler:
+  port: 8786
+  service:
+    # Any other type needs TLS, and the clients' addresses in networkPolicy.clients.
+    type: ClusterIP
+    annotations: {}
+    loadBalancerSourceRanges: []
+    # Local keeps the clients' addresses, for networkPolicy.clients to match.
+    externalTrafficPolicy: Local
+  # The job records, and arrays that clients upload. The claim outlives the release.
+  state:
+    # With false, jobs are forgotten when the scheduler's pod is replaced.
+    persistent: true
+    existingClaim: ""
+    # Empty for the cluster's default class.
+    storageClass: ""
+    size: 10Gi
+  # fsGroup makes a new state volume writable. Some storage drivers also give that group every
+  # file of a writable `data` volume: set it to the group that owns them, or to null.
+  podSecurityContext:
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+    limits: {memory: 4Gi}
+  # The timing of the probes, which ask the dashboard's /health.
+  startupProbe: {periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+  readinessProbe: {periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+  livenessProbe: {periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6}
+  extraArgs: []
+  extraEnv: []
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+worker:
+  # gpu or cpu.
+  device: gpu
+  # Set it to null if an autoscaler owns the number.
+  replicas: 1
+  gpu:
+    # A pod starts one worker process for each.
+    count: 1
+    resource: nvidia.com/gpu
+    # Some clusters need "nvidia".
+    runtimeClassName: ""
+  # Of the first process; the others follow it.
+  port: 8790
+  # The threads that read and inflate follow the CPU limit, and blocks the memory limit.
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+    limits: {cpu: "4", memory: 16Gi}
+  # A worker is ready while it has joined the scheduler. It restarts its own processes, so it
+  # needs no liveness probe.
+  readinessProbe: {periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 3}
+  podSecurityContext: {}
+  extraArgs: []
+  extraEnv: []
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+
+# The dashboard has no login. Unless it is exposed, only kubectl port-forward reaches it.
+dashboard:
+  port: 8787
+  # Such as /xrfmap.
+  prefix: ""
+  # Give it, and /metrics, a Service. Name who may connect in networkPolicy.dashboard.
+  expose: false
+  ingress:
+    # Needs `expose`. Have the ingress controller ask for a login.
+    enabled: false
+    className: ""
+    host: ""
+    annotations: {}
+    tlsSecretName: ""
+
+tls:
+  # Whoever reaches a Dask port can run code. With false, only the network policy guards them.
+  enabled: true
+  # A Secret with ca.crt, tls.crt and tls.key. By default the chart makes one, once.
+  existingSecret: ""
+  days: 825
+
+networkPolicy:
+  enabled: true
+  # Peers that may reach the scheduler, besides the pods of this namespace with the label
+  # <fullname>-client: "true".
+  clients: []
+  #  - ipBlock: {cidr: 192.0.2.0/24}
+  # Peers that may reach an exposed dashboard.
+  dashboard: []
+  #  - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  # Rules for what the pods may reach, besides each other and DNS.
+  extraEgress: []
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+# Of every pod. Set the user and groups to ones that may read the scans and write the results.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+
+containerSecurityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
