@@ -1,0 +1,176 @@
+"""xrfmap jobs, status, wait, cancel and resume"""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from xrfmap.cli import FAILED, REFUSED, options
+from xrfmap.cli.batch import say
+from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
+from xrfmap.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from xrfmap.client import Job
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="An id that `submit` printed.")]
+JobIds = Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids that `submit` printed.")]
+
+
+def jobs(
+    scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir = None, as_json: options.AsJson = False
+) -> None:
+    """List the service's jobs, oldest first."""
+    from xrfmap.client import Client
+
+    statuses = Client(scheduler, tls_dir=tls_dir).statuses()
+    if as_json:
+        print(json.dumps(statuses, indent=2))
+        return
+    rows = [["JOB", "STATE", "DONE", "LEFT", "DEVICE", "USER", "SUBMITTED", "OUTPUT"]]
+    for job in statuses:
+        done, left = f"{int(job['progress'] * 100)}%", _duration(job["seconds_left"])
+        cells = [job["id"], _state(job), done, left, job["device"], job["user"]]
+        rows.append(
+            [_shown(cell or "-") for cell in (*cells, _time(job["submitted"]), job["output"])]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def status(
+    job: JobId,
+    scheduler: Service = DEFAULT_SERVICE,
+    tls_dir: TlsDir = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a job's state, progress and error."""
+    found = _found([job], scheduler, tls_dir)[0].status()
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    for name, value in _facts(found):
+        if value:
+            lines = map(_shown, value.splitlines() if name == "Error" else [value])
+            print(f"{name + ':':11}" + f"\n{'':11}".join(lines))
+
+
+def _facts(job: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    yield from {"Job": job["id"], "State": _state(job), "Error": job["error"]}.items()
+    yield from (("Warning", note) for note in job["warnings"])
+    if job["total_blocks"]:
+        parts = [f"{int(job['progress'] * 100)}%"]
+        parts += [f"{job['done_blocks']:,} of {job['total_blocks']:,} blocks"]
+        parts += [f"{rate:,.0f} pixels/s"] if (rate := job["pixels_per_second"]) else []
+        parts += [f"{left} left"] if (left := _duration(job["seconds_left"])) else []
+        yield "Progress", ", ".join(parts)
+    yield "Threads", ", ".join(f"{name} {spent:.1f} s" for name, spent in job["seconds"].items())
+    yield "Device", job["gpu"] or job["device"]
+    yield from {"Input": job["input"], "Output": job["output"], "User": job["user"]}.items()
+    yield "Steps", ", ".join(job["steps"])
+    yield from {"Submitted": _time(job["submitted"]), "Ended": _time(job["ended"])}.items()
+    if not job["survives_restart"]:
+        yield "Note", "it holds Python objects, so submit it again if the service restarts"
+
+
+def wait(
+    jobs: JobIds,
+    scheduler: Service = DEFAULT_SERVICE,
+    tls_dir: TlsDir = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up, with status 1.")
+    ] = None,
+) -> None:
+    """Wait for jobs to end. The exit status is 1 unless all are done."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    all_done = True
+    for job in _found(jobs, scheduler, tls_dir):
+        try:
+            follow(job, None if deadline is None else max(deadline - time.monotonic(), 0))
+        except TimeoutError:
+            raise RunError(f"job {job.id} has not ended after {timeout:g} s; it goes on") from None
+        except RunError as error:
+            say(f"Error: {error}")
+            all_done = False
+    if not all_done:
+        raise typer.Exit(FAILED)
+
+
+def follow(job: "Job", timeout: float | None = None, quietly: bool = False) -> None:
+    """Show a job's progress until it ends. Raises RunError unless it is done."""
+    from tqdm import tqdm
+
+    note, bar = None, None
+    with contextlib.ExitStack() as stack:
+        try:
+            for now in job.watch(timeout):
+                if now["note"] and now["note"] != note:
+                    say(f"Job {job.id} is {now['note']}")
+                note = now["note"]
+                if bar is None and now["state"] == "running" and now["total_pixels"]:
+                    label = _shown(PurePath(now["output"]).name)
+                    style: dict[str, Any] = {"unit": "px", "unit_scale": True, "smoothing": 0.05}
+                    style |= {"total": now["total_pixels"], "initial": now["done_pixels"]}
+                    bar = stack.enter_context(tqdm(desc=label, leave=False, disable=None, **style))
+                if bar is not None:
+                    bar.update(now["done_pixels"] - bar.n)
+        except KeyboardInterrupt:
+            say(f"Job {job.id} goes on; `xrfmap cancel {job.id}` stops it")
+            raise
+    done = job.wait()
+    if not quietly:
+        say(f"Done: {done['output']} holds {', '.join(done['steps'])}")
+
+
+def cancel(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir = None) -> None:
+    """Stop jobs, and keep their finished blocks."""
+    found = _found(jobs, scheduler, tls_dir)
+    # From the last, or each cancellation would start the next in the queue.
+    for job in reversed(found):
+        print(f"Job {job.id} is {_state(job.cancel())}", file=sys.stderr)
+
+
+def resume(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir = None) -> None:
+    """Queue failed or cancelled jobs again, for the blocks that they lack."""
+    all_resumed = True
+    for job in _found(jobs, scheduler, tls_dir):
+        try:
+            print(f"Job {job.id} is {_state(job.resume())}", file=sys.stderr)
+        except InputError as error:
+            say(f"Error: job {job.id}: {error}")
+            all_resumed = False
+    if not all_resumed:
+        raise typer.Exit(REFUSED)
+
+
+def _found(ids: list[str], scheduler: str, tls_dir: Any) -> list["Job"]:
+    from xrfmap.client import Client
+
+    client = Client(scheduler, tls_dir=tls_dir)
+    return [client.job(job) for job in ids]
+
+
+def _state(job: dict[str, Any]) -> str:
+    return f"{job['state']} ({job['note']})" if job["note"] else job["state"]
+
+
+def _duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _time(seconds: float | None) -> str | None:
+    return None if seconds is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _shown(text: str) -> str:
+    """Another user's file name must not send this terminal control codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,151 @@
+"""xrfmap serve, scheduler, worker and certs"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from xrfmap.cli import options
+
+if TYPE_CHECKING:
+    from xrfmap.service.scheduler import SchedulerSettings
+
+_LOOPBACK = "127.0.0.1"
+
+StateDir = Annotated[Path, Option(metavar="DIR", help="Keeps job records and uploaded arrays.")]
+Host = Annotated[str, Option(metavar="ADDR", help="Where the scheduler listens.")]
+Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")]
+DashboardHost = Annotated[str, Option(metavar="ADDR", help="The dashboard has no login.")]
+Prefix = Annotated[str, Option(metavar="/PATH", help="Serve the dashboard under this path.")]
+Insecure = Annotated[
+    bool,
+    Option("--insecure", help="Listen beyond loopback without TLS: anyone there can run code."),
+]
+InputRoots = Annotated[
+    list[Path] | None, Option(metavar="DIR", help="Read inputs only from here; may be repeated.")
+]
+OutputRoots = Annotated[
+    list[Path] | None, Option(metavar="DIR", help="Write results only here; may be repeated.")
+]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Processes; by default one a GPU, or one for 16 cores.")
+]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="Of each; by default they share all cores.")
+]
+Service = Annotated[
+    str, Option(metavar="ADDR", envvar="XRFMAP_SCHEDULER", help="The scheduler's address.")
+]
+TlsDir = Annotated[
+    Path | None, Option(metavar="DIR", envvar="XRFMAP_TLS_DIR", help="From `xrfmap certs`.")
+]
+DEFAULT_SERVICE = f"{_LOOPBACK}:8786"
+
+
+def serve(
+    state_dir: StateDir,
+    host: Host = _LOOPBACK,
+    port: Port = 8786,
+    dashboard_host: DashboardHost = _LOOPBACK,
+    dashboard_port: Port = 8787,
+    dashboard_prefix: Prefix = "",
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+    input_root: InputRoots = None,
+    output_root: OutputRoots = None,
+    device: options.Device = "auto",
+    workers: Workers = None,
+    threads: Threads = None,
+) -> None:
+    """Start the service on this machine: scheduler, workers and dashboard."""
+    from xrfmap.service.hosting import host_scheduler
+    from xrfmap.service.workers import Crew
+
+    dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
+    settings = _settings(
+        state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root
+    )
+    host_scheduler(settings, Crew.sized(device, workers, threads))
+
+
+def scheduler(
+    state_dir: StateDir,
+    host: Host = _LOOPBACK,
+    port: Port = 8786,
+    dashboard_host: DashboardHost = _LOOPBACK,
+    dashboard_port: Port = 8787,
+    dashboard_prefix: Prefix = "",
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+    input_root: InputRoots = None,
+    output_root: OutputRoots = None,
+) -> None:
+    """Start the service's scheduler and dashboard, for workers to join."""
+    from xrfmap.service.hosting import host_scheduler
+
+    dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
+    host_scheduler(
+        _settings(state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root)
+    )
+
+
+def _settings(
+    state_dir: Path,
+    host: str,
+    port: int,
+    dashboard: tuple[str, int, str],
+    tls_dir: Path | None,
+    insecure: bool,
+    input_roots: list[Path] | None,
+    output_roots: list[Path] | None,
+) -> "SchedulerSettings":
+    from xrfmap.engine.tls import load_security
+    from xrfmap.service.roots import Roots
+    from xrfmap.service.scheduler import SchedulerSettings
+
+    inputs, outputs = (
+        tuple(root.expanduser().absolute() for root in roots or ())
+        for roots in (input_roots, output_roots)
+    )
+    security, roots = load_security(tls_dir), Roots(inputs, outputs)
+    return SchedulerSettings(state_dir, host, port, *dashboard, security, insecure, roots)
+
+
+def worker(
+    scheduler: Service = DEFAULT_SERVICE,
+    device: options.Device = "auto",
+    workers: Workers = None,
+    threads: Threads = None,
+    host: Annotated[
+        str | None, Option(metavar="ADDR", help="By default, the interface to the scheduler.")
+    ] = None,
+    port: Annotated[
+        int | None, Option(metavar="N", min=0, max=65535, help="The first worker's; others follow.")
+    ] = None,
+    tls_dir: TlsDir = None,
+    insecure: Insecure = False,
+) -> None:
+    """Keep this machine's workers joined to a scheduler, through its restarts and theirs."""
+    from xrfmap.engine.tls import secured
+    from xrfmap.service.hosting import host_workers
+    from xrfmap.service.workers import Crew, WorkerSettings
+
+    address, security = secured(scheduler, tls_dir)
+    crew = Crew.sized(device, workers, threads)
+    host_workers(WorkerSettings(address, crew, host, port or None, security, insecure))
+
+
+def certs(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Gets ca.crt, tls.crt and tls.key.")],
+    days: Annotated[int, Option(metavar="N", help="How long they are valid.")] = 825,
+) -> None:
+    """Make certificates for a cluster with mutual TLS."""
+    from xrfmap.service.certificates import make_certificates
+
+    make_certificates(folder.expanduser(), days)
+    print(
+        f"Wrote {folder}. Give it as --tls-dir to the scheduler, workers and clients. "
+        "Whoever can read tls.key can run code on the cluster.",
+        file=sys.stderr,
+    )

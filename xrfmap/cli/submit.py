@@ -1,0 +1,103 @@
+"""xrfmap submit"""
+
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from xrfmap.cli import options
+from xrfmap.cli.batch import Summary, describe, say
+from xrfmap.cli.jobs import follow
+from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
+from xrfmap.errors import InputError, RunError
+from xrfmap.grid import parse_shape
+
+if TYPE_CHECKING:
+    from xrfmap.api.batch import Batch, BatchJob
+    from xrfmap.client import Client, Job
+    from xrfmap.engine.workflow import Workflow
+
+
+def submit(
+    workflow: options.WorkflowFile,
+    inputs: options.Inputs,
+    output: options.Output,
+    scheduler: Service = DEFAULT_SERVICE,
+    tls_dir: TlsDir = None,
+    wait: Annotated[bool, Option("--wait", help="Stay until the jobs have ended.")] = False,
+    device: options.Device = "auto",
+    block: options.Block = None,
+    overwrite: options.Overwrite = False,
+    shard: options.Shard = None,
+    dataset: options.Dataset = None,
+    axes: options.Axes = None,
+    shape: options.MapShape = None,
+    snake: options.Snake = None,
+    detectors: options.Detectors = None,
+    skip_bad_chunks: options.SkipBadChunks = False,
+) -> None:
+    """Hand a job for each map to the service, and print their ids."""
+    from xrfmap.api.batch import list_batch
+    from xrfmap.client import Client
+    from xrfmap.engine.capacity import check_choice
+    from xrfmap.engine.workflow import as_workflow
+
+    check_choice(device)
+    block_shape = None if block is None else parse_shape(block, "--block")
+    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    steps = as_workflow(workflow).with_input(**keys)
+    client = Client(scheduler, tls_dir=tls_dir)
+    batch = list_batch(inputs, output, shard, steps)
+    describe(batch)
+    settings: dict[str, Any] = {"device": device, "block": block_shape, "overwrite": overwrite}
+    if batch.jobs and batch.single:
+        job = client.submit(inputs[0], steps, output, **settings)
+        print(job.id, flush=True)
+        if wait:
+            follow(job)
+        elif (note := job.status()["note"]) is not None:
+            say(f"Job {job.id} is {note}")
+    elif batch.jobs:
+        _submit_batch(client, batch, steps, settings, wait)
+
+
+def _submit_batch(
+    client: "Client", batch: "Batch", steps: "Workflow", settings: dict[str, Any], wait: bool
+) -> None:
+    from xrfmap.service.protocol import Unreachable
+
+    summary = Summary(batch)
+    queued: list[tuple[BatchJob, Job]] = []
+    try:
+        for item in batch.jobs:
+            try:
+                with warnings.catch_warnings():
+                    warnings.showwarning = _naming(item)
+                    job = client.submit(item.source, steps, item.output, **settings)
+            except Unreachable:
+                raise
+            except (InputError, RunError) as error:
+                summary.add(item, "refused", str(error))
+                continue
+            print(job.id, flush=True)
+            if (status := job.status())["state"] == "done" and status["started"] is None:
+                summary.add(item, "skipped")
+            elif wait:
+                queued.append((item, job))
+            else:
+                summary.add(item, "queued")
+        for item, job in queued:
+            with warnings.catch_warnings():
+                warnings.showwarning = _naming(item)
+                try:
+                    follow(job, quietly=True)
+                    summary.add(item, "done")
+                except RunError as error:
+                    summary.add(item, "failed", str(error))
+    finally:
+        summary.show()
+    summary.exit_on_failure()
+
+
+def _naming(item: "BatchJob") -> Any:
+    return lambda message, *_, **__: say(f"Warning: {item.name}: {message}")

@@ -1,0 +1,210 @@
+"""Submitting jobs to the service and following them, from any process."""
+
+import contextlib
+import os
+import time
+import uuid
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from xrfmap.engine.tls import secured
+from xrfmap.errors import RunError, XrfmapError, XrfmapWarning
+from xrfmap.service.protocol import ACTIVE, Connection, Unreachable
+
+if TYPE_CHECKING:
+    from xrfmap.api.result import Result
+    from xrfmap.api.running import Steps
+    from xrfmap.grid import Shape
+
+DEFAULT_ADDRESS = "127.0.0.1:8786"
+_POLL_SECONDS = (0.02, 0.5)
+_SECONDS_FOR_A_RESTART = 60
+
+
+class Client:
+    """A handle on the service that `xrfmap serve` or `xrfmap scheduler` started.
+
+    Parameters
+    ----------
+    address
+        The scheduler's. By default XRFMAP_SCHEDULER, or else port 8786 of this machine.
+    tls_dir
+        The folder that `xrfmap certs` wrote. By default XRFMAP_TLS_DIR, if that is set.
+
+    Raises
+    ------
+    InputError
+        If no service answers there, or it runs another release of xrfmap.
+    """
+
+    def __init__(self, address: str | None = None, *, tls_dir: str | os.PathLike | None = None):
+        address = address or os.environ.get("XRFMAP_SCHEDULER") or DEFAULT_ADDRESS
+        self._connection = Connection(*secured(address, tls_dir))
+        self.address = self._connection.address
+        self._connection.call("hello")
+
+    def submit(
+        self,
+        source: Any,
+        steps: "Steps",
+        output: str | os.PathLike,
+        *,
+        device: str = "auto",
+        block: "Shape | str | None" = None,
+        overwrite: bool = False,
+        **input: Any,
+    ) -> "Job":
+        """Have the service check a job and queue it. The job does not need this process again.
+
+        The parameters are those of `xrfmap.run`. Relative paths count from this process's folder.
+        Arrays, and the files that steps name, are sent along; the cluster must see an input file,
+        a mask file and the output.
+
+        Raises
+        ------
+        InputError
+            The job was refused, and nothing was written.
+        """
+        from xrfmap.api.running import output_path
+        from xrfmap.engine.workflow import as_workflow
+        from xrfmap.grid import parse_shape
+        from xrfmap.service.submission import pack_submission
+
+        block = parse_shape(block, "block") if block is not None else None
+        workflow = as_workflow(steps).with_input(**input)
+        submission = pack_submission(source, workflow, output_path(output), device, block)
+        job = uuid.uuid4().hex[:12]
+        self._upload(job, submission.arrays)
+        keys = {"job": job, "request": submission.request, "overwrite": bool(overwrite)}
+        status = self._connection.call("submit", submission.held, patient=True, **keys)
+        for note in status["warnings"]:
+            warnings.warn(note, XrfmapWarning, stacklevel=2)
+        return Job(self._connection, job, status["warnings"])
+
+    def _upload(self, job: str, arrays: list[Any]) -> None:
+        from xrfmap.service.uploads import pieces
+
+        call = self._connection.call
+        try:
+            for number, array in enumerate(arrays):
+                which: dict[str, Any] = {"job": job, "number": number, "patient": True}
+                call("create_array", dtype=array.dtype.str, shape=array.shape, **which)
+                for corner, piece in pieces(array):
+                    content = piece.astype(array.dtype, copy=False).tobytes()
+                    call("write_piece", content, corner=corner, shape=piece.shape, **which)
+        except BaseException:
+            with contextlib.suppress(XrfmapError):
+                call("abandon", job=job)
+            raise
+
+    def job(self, id: str) -> "Job":
+        """The job with this id. Raises InputError if there is none."""
+        return Job(self._connection, self._connection.call("status", job=str(id))["id"])
+
+    def jobs(self) -> list["Job"]:
+        """Every job that the service remembers, oldest first."""
+        return [Job(self._connection, status["id"]) for status in self.statuses()]
+
+    def statuses(self) -> list[dict[str, Any]]:
+        """The `Job.status` of every job, in one call."""
+        return self._connection.call("jobs")
+
+    def close(self) -> None:
+        """Jobs go on. No connection is kept open between calls, so their handles stay good too."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<xrfmap.Client {self.address}>"
+
+
+class Job:
+    """A job of the service, from `Client.submit` or `Client.job`.
+
+    Attributes
+    ----------
+    id
+        Names the job in any other process, and on the command line.
+    """
+
+    def __init__(self, connection: Connection, id: str, warned: list[str] | None = None) -> None:
+        self.id = id
+        self._connection, self._warned = connection, set(warned or ())
+
+    def status(self) -> dict[str, Any]:
+        """Its `state` (queued, running, done, failed or cancelled), `progress` and more."""
+        return self._connection.call("status", job=self.id)
+
+    def watch(self, timeout: float | None = None) -> Iterator[dict[str, Any]]:
+        """Yield its status, a few times a second, until it has ended.
+
+        A restart of the service is waited out for a minute. Raises TimeoutError after `timeout`
+        seconds; the job goes on.
+        """
+        start = answered = time.monotonic()
+        pause = _POLL_SECONDS[0]
+        while True:
+            try:
+                status = self.status()
+            except Unreachable as error:
+                if time.monotonic() - answered > _SECONDS_FOR_A_RESTART:
+                    raise RunError(f"{error}; job {self.id} goes on when it is back") from None
+            else:
+                yield status
+                if status["state"] not in ACTIVE:
+                    return
+                answered = time.monotonic()
+            if timeout is not None and time.monotonic() - start >= timeout:
+                raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s")
+            time.sleep(pause)
+            pause = min(pause * 1.3, _POLL_SECONDS[1])
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """Block until the job is done, and return its last status.
+
+        Raises
+        ------
+        RunError
+            The job failed or was cancelled.
+        TimeoutError
+            It has not ended after `timeout` seconds, and goes on.
+        """
+        status = self._ended(timeout)
+        if status["state"] == "cancelled":
+            raise RunError(f"job {self.id} was cancelled; resume it to go on")
+        if status["state"] == "failed":
+            raise RunError(f"job {self.id} failed: {status['error']}")
+        for note in status["warnings"]:
+            if note not in self._warned:
+                self._warned.add(note)
+                warnings.warn(note, XrfmapWarning, stacklevel=2)
+        return status
+
+    def _ended(self, timeout: float | None) -> dict[str, Any]:
+        return next(status for status in self.watch(timeout) if status["state"] not in ACTIVE)
+
+    def result(self, timeout: float | None = None) -> "Result":
+        """Wait for the job and open its store, which this process must be able to see."""
+        from xrfmap.api.result import Result
+
+        return Result(self.wait(timeout)["output"])
+
+    def cancel(self) -> dict[str, Any]:
+        """Stop the job and keep its finished blocks. Returns its status once it has stopped."""
+        self._connection.call("cancel", patient=True, job=self.id)
+        return next(status for status in self.watch() if status["note"] != "cancelling")
+
+    def resume(self) -> dict[str, Any]:
+        """Queue a failed or cancelled job again, for its missing blocks. Returns its status.
+
+        Raises InputError if it cannot go on, as when its input has changed.
+        """
+        return self._connection.call("resume", patient=True, job=self.id)
+
+    def __repr__(self) -> str:
+        return f"<xrfmap.Job {self.id} at {self._connection.address}>"

@@ -1,0 +1,1 @@
+"""Detached jobs on a Dask scheduler: their queue, records and page, and their processes."""

@@ -1,0 +1,1 @@
+"""The jobs page and the job metrics, inside the Dask dashboard."""

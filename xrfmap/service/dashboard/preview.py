@@ -1,0 +1,125 @@
+"""A small picture of a step's map, from the chunks that are in the store so far."""
+
+import base64
+import functools
+import io
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import zarr
+from zarr.storage import LocalStore
+
+from xrfmap.fields import IMAGE, STACK
+from xrfmap.grid import ceil_div
+from xrfmap.service.records import Record
+
+_LONGEST_SIDE = 512
+_SECONDS_OF_READING_A_REQUEST = 0.3
+_SCATTER = ("elastic", "compton")
+
+
+def preview(record: Record, step: str | None) -> dict[str, Any]:
+    """`steps` have a map; `image` shows that of `step`, by default the first, as a data URL."""
+    store = Path(record.output)
+    # Until a job has begun, whatever is at its output is another's.
+    begun = record.total_blocks or record.state == "done"
+    steps = [name for name in record.steps if begun and _is_map(store / name / "data")]
+    if not steps:
+        return {"steps": [], "step": None, "image": None}
+    step = group = step if step in steps else steps[0]
+    try:
+        for level in itertools.count(1):
+            if record.state != "done" or not (store / step / str(level)).is_dir():
+                break
+            group = f"{step}/{level}"
+        laid_out = (store / group / "data" / "zarr.json").stat().st_mtime_ns
+        drawn = _canvas(store, group, laid_out).drawn()
+    except (OSError, ValueError, RuntimeError):  # the store is being replaced, or is damaged
+        drawn = {"image": None}
+    return {"steps": steps, "step": step, **drawn}
+
+
+def _is_map(array: Path) -> bool:
+    try:
+        dims = json.loads((array / "zarr.json").read_bytes())["dimension_names"]
+        return tuple(dims) in (IMAGE, STACK)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+@functools.lru_cache(maxsize=8)
+def _canvas(store: Path, group: str, laid_out: int) -> "_Canvas":
+    return _Canvas(store, group)
+
+
+class _Canvas:
+    """Reads each chunk once, however often it is asked."""
+
+    def __init__(self, store: Path, group: str) -> None:
+        self._folder = store / group / "data"
+        self._group = zarr.open_group(
+            LocalStore(store, read_only=True), path=group, mode="r", use_consolidated=False
+        )
+        self._array = cast(Any, self._group["data"])
+        shape, self._chunk = self._array.shape[-2:], self._array.chunks[-2:]
+        self._strides = [ceil_div(size, _LONGEST_SIDE) for size in shape]
+        self._aspect = shape[1] / shape[0]
+        self._values = np.full(list(map(ceil_div, shape, self._strides)), np.nan, np.float32)
+        chunks = (
+            sorted({place // side for place in range(0, size, stride)})
+            for size, side, stride in zip(shape, self._chunk, self._strides, strict=True)
+        )
+        self._missing = dict.fromkeys(itertools.product(*chunks))
+        self._plane: tuple[int, ...] | None = () if self._array.ndim == 2 else None
+        self._picture: dict[str, Any] = {"image": None}
+
+    def drawn(self) -> dict[str, Any]:
+        deadline, before = time.monotonic() + _SECONDS_OF_READING_A_REQUEST, len(self._missing)
+        # The last of a block's chunks along the components.
+        last = [ceil_div(self._array.shape[0], self._array.chunks[0]) - 1][: self._array.ndim - 2]
+        for place in list(self._missing):
+            if time.monotonic() > deadline and len(self._missing) < before:
+                break
+            if (self._folder / self._array.metadata.encode_chunk_key((*last, *place))).exists():
+                self._paint(place)
+                del self._missing[place]
+        if len(self._missing) < before:
+            self._picture |= self._encoded()
+        return self._picture | {"aspect": self._aspect, "complete": not self._missing}
+
+    def _paint(self, place: tuple[int, ...]) -> None:
+        stored, shown = [], []
+        for index, side, stride in zip(place, self._chunk, self._strides, strict=True):
+            first, end = ceil_div(index * side, stride), ceil_div((index + 1) * side, stride)
+            stored.append(slice(first * stride, (index + 1) * side, stride))
+            shown.append(slice(first, end))
+        if self._plane is None:
+            self._choose_component(self._array[:, *stored])
+        if self._plane is not None:
+            self._values[*shown] = self._array[*self._plane, *stored]
+
+    def _choose_component(self, stack: np.ndarray) -> None:
+        """The strongest in the first chunk that has values."""
+        if np.isfinite(stack).any():
+            names = [str(name) for name in np.asarray(self._group["component"])]
+            totals = [np.nansum(plane, dtype=np.float64) for plane in stack]
+            index = max(range(len(names)), key=lambda i: (names[i] not in _SCATTER, totals[i]))
+            self._plane, self._picture["component"] = (index,), names[index]
+
+    def _encoded(self) -> dict[str, Any]:
+        from matplotlib.image import imsave
+
+        finite = self._values[np.isfinite(self._values)]
+        if not finite.size:
+            return {}
+        low, high = np.percentile(finite, [0.5, 99.5])
+        if low == high:
+            low, high = finite.min(), finite.max()
+        png = io.BytesIO()
+        imsave(png, self._values, vmin=low, vmax=high, cmap="viridis", format="png")
+        image = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        return {"image": image, "range": [float(low), float(high)]}

@@ -1,0 +1,86 @@
+"""One run of a job, in a thread of the scheduler's process."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from xrfmap.engine.dispatch import Stopped
+from xrfmap.engine.driver import Progress, drive
+from xrfmap.errors import XrfmapError
+from xrfmap.io.store import read_record
+from xrfmap.service.cluster_view import ClusterView
+from xrfmap.service.records import Record, State
+from xrfmap.service.submission import PlannedJob
+
+_SECONDS_BETWEEN_LOOKS_FOR_WORKERS = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class Execution(threading.Thread):
+    """Keeps `record` up to date, and calls `on_end` with the state and the error."""
+
+    def __init__(
+        self,
+        record: Record,
+        planned: Callable[[], PlannedJob],
+        cluster: ClusterView,
+        save: Callable[[Record], None],
+        on_end: Callable[[Record, State, str | None], None],
+    ) -> None:
+        super().__init__(name=f"job {record.id}", daemon=True)
+        self.record, self.stop = record, threading.Event()
+        self._planned, self._cluster, self._save, self._on_end = planned, cluster, save, on_end
+        self._earlier_seconds = Counter(record.seconds)
+        self._began: float | None = None
+
+    def run(self) -> None:
+        state: State = "done"
+        error = None
+        try:
+            self._drive()
+        except Stopped:
+            state = "cancelled"
+        except XrfmapError as failure:
+            state, error = "failed", str(failure)
+        except BaseException as failure:
+            logger.exception("Job %s met an unexpected error", self.record.id)
+            state, error = "failed", f"{type(failure).__name__}: {failure}"
+        self._on_end(self.record, state, error)
+
+    def _drive(self) -> None:
+        job, record = self._planned(), self.record
+        while (capacity := self._cluster.capacity(job.device)) is None:
+            if self.stop.wait(_SECONDS_BETWEEN_LOOKS_FOR_WORKERS):
+                break
+        if capacity is None or self.stop.is_set():
+            raise Stopped
+        record.device, record.gpu = capacity.device.name, capacity.gpu_name
+        drive(
+            job.plan,
+            job.output,
+            self._cluster.client(),
+            capacity,
+            block=job.block,
+            overwrite=record.overwrite,
+            on_progress=self._note,
+            stop=self.stop,
+        )
+        record.warnings = read_record(job.output)["warnings"]
+
+    def _note(self, progress: Progress) -> None:
+        record, now = self.record, time.monotonic()
+        record.total_blocks, record.done_blocks = progress.total_blocks, progress.done_blocks
+        record.total_pixels, record.done_pixels = progress.total_pixels, progress.done_pixels
+        record.seconds = dict(self._earlier_seconds + progress.seconds)
+        if self._began is not None:
+            pixels = progress.done_pixels - progress.resumed_pixels
+            record.pixels_per_second = pixels / max(now - self._began, 1e-6)
+            return
+        self._began = now
+        if record.overwrite:
+            # The old result is gone, and a resumed run must not throw the new one away too.
+            record.overwrite = False
+            self._save(record)

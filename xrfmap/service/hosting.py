@@ -1,0 +1,81 @@
+"""The life of a service process: a scheduler, workers or both, until a signal ends it.
+
+Each worker is a child that watches a pipe to this process, so none outlives it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from xrfmap.service.listening import reachable
+from xrfmap.service.workers import Crew, WorkerSettings, keep_workers
+
+if TYPE_CHECKING:
+    from xrfmap.service.scheduler import SchedulerSettings
+
+
+def host_workers(settings: WorkerSettings) -> None:
+    _log_to_standard_error()
+
+    async def main() -> None:
+        await _until_first(_signalled().wait(), keep_workers(settings))
+
+    asyncio.run(main())
+
+
+def host_scheduler(settings: "SchedulerSettings", crew: Crew | None = None) -> None:
+    from xrfmap.service.scheduler import announce, running_scheduler
+
+    _log_to_standard_error()
+
+    async def main() -> None:
+        signalled = _signalled()
+        async with running_scheduler(settings) as scheduler:
+            announce(scheduler, settings)
+
+            async def end() -> None:
+                await _until_first(signalled.wait(), scheduler.finished())
+                # The jobs stop first, while there are still workers to finish their writes.
+                await scheduler.plugins["xrfmap"].before_close()
+
+            if crew is None:
+                await end()
+                return
+            address = reachable(scheduler.listen_address)
+            # Workers on other machines fetch from these, so they listen where the scheduler does.
+            own = WorkerSettings(address, crew, settings.host, None, settings.security, True)
+            await _until_first(end(), keep_workers(own))
+
+    asyncio.run(main())
+
+
+def _signalled() -> asyncio.Event:
+    event = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with contextlib.suppress(NotImplementedError):  # Windows
+            asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return event
+
+
+async def _until_first(*coroutines: Coroutine[Any, Any, Any]) -> None:
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _log_to_standard_error() -> None:
+    """A line for each job, and only Dask's warnings, since it reports every connection."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s - xrfmap - %(levelname)s - %(message)s"))
+    ours = logging.getLogger("xrfmap")
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    logging.getLogger("distributed").setLevel(logging.WARNING)

@@ -1,0 +1,210 @@
+"""Accepting jobs, giving each its turn, and cancelling and resuming them."""
+
+import functools
+import logging
+import math
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.tiling import tile_passes
+from xrfmap.errors import InputError
+from xrfmap.io.store_claim import check_output
+from xrfmap.kernels.device import CPU
+from xrfmap.service.cluster_view import ClusterView
+from xrfmap.service.execution import Execution
+from xrfmap.service.protocol import ACTIVE
+from xrfmap.service.records import Record, State
+from xrfmap.service.roots import Roots
+from xrfmap.service.state import StateDirectory
+from xrfmap.service.submission import PlannedJob, plan_request
+
+_JOBS_AT_ONCE = (4, 16)
+_THREADS_A_JOB = 4
+_MUCH_LARGER = 8
+_SECONDS_BETWEEN_SAVES = 5
+_SECONDS_BETWEEN_TIDYING = 60
+_ANY_CLUSTER = Capacity(CPU, workers=1, threads=1, thread_bytes=sys.maxsize)
+
+logger = logging.getLogger(__name__)
+
+
+class JobQueue:
+    """`status` and `statuses` never wait, so the event loop may call them. The rest may not."""
+
+    def __init__(self, state: StateDirectory, cluster: ClusterView, roots: Roots) -> None:
+        self.state, self.cluster, self._roots = state, cluster, roots
+        self._lock = threading.RLock()
+        self._running: dict[str, Execution] = {}
+        self._closing = False
+        self._changed = threading.Event()
+        for record in state.jobs.values():
+            if record.cancelling:
+                self._end(record, "cancelled", None)
+            elif record.state == "running":
+                record.state, record.pixels_per_second = "queued", None
+        threading.Thread(target=self._keep_house, name="job queue", daemon=True).start()
+
+    def record(self, job: str) -> Record:
+        if (record := self.state.jobs.get(job.strip().lower())) is None:
+            raise InputError(f"there is no job {job!r}; `xrfmap jobs` lists them")
+        return record
+
+    def status(self, job: str) -> dict[str, Any]:
+        return self.record(job).status(bool(self.cluster.threads))
+
+    def statuses(self) -> list[dict[str, Any]]:
+        has_workers = bool(self.cluster.threads)
+        return [record.status(has_workers) for record in list(self.state.jobs.values())]
+
+    def submit(
+        self, job: str, request: dict[str, Any], overwrite: bool, held: bytes | None
+    ) -> dict[str, Any]:
+        folder = self.state.folder(job)
+        try:
+            planned = plan_request(request, held, folder, self._roots)
+            plan, field = planned.plan, planned.plan.scan.source.field
+            self._check_sole_writer(planned.output)
+            done = check_output(planned.output, plan.record, overwrite)
+            capacity = self.cluster.capacity(planned.device)
+            tile_passes(plan, capacity or _ANY_CLUSTER, planned.block)
+            record = Record(
+                id=job,
+                user=request["user"],
+                input=request["label"],
+                output=request["output"],
+                steps=list(plan.workflow.steps),
+                submitted=time.time(),
+                warnings=plan.warnings,
+                survives_restart=held is None,
+                input_bytes=math.prod(field.shape) * field.dtype.itemsize,
+                overwrite=overwrite,
+            )
+            folder.save_request(request)
+            with self._lock:
+                self._check_sole_writer(planned.output)
+                self.state.add(record, held)
+                if done:
+                    self._end(record, "done", None)
+                self._admit({job: planned})
+        except BaseException:
+            if job not in self.state.jobs:
+                folder.remove()
+            raise
+        return self.status(job)
+
+    def _check_sole_writer(self, output: Path) -> None:
+        ours = output.resolve()
+        for other in [r for r in list(self.state.jobs.values()) if r.state in ACTIVE]:
+            theirs = _resolved(other.id, other.output)
+            if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+                raise InputError(
+                    f"{other.output} is being written by another job, {other.id}; wait for it, "
+                    "cancel it or choose another output"
+                )
+
+    def cancel(self, job: str) -> dict[str, Any]:
+        with self._lock:
+            record = self.record(job)
+            if record.state == "queued":
+                self._end(record, "cancelled", None)
+            elif record.state == "running":
+                record.cancelling = True
+                self._running[record.id].stop.set()
+                self.state.save(record)
+        return self.status(job)
+
+    def resume(self, job: str) -> dict[str, Any]:
+        record = self.record(job)
+        if record.cancelling:
+            raise InputError(f"job {record.id} is still being cancelled; try again in a moment")
+        if record.state in ("failed", "cancelled"):
+            if not record.output:
+                raise InputError(record.error)
+            planned = self._plan(record)
+            check_output(planned.output, planned.plan.record, record.overwrite)
+            with self._lock:
+                if record.state in ("failed", "cancelled"):
+                    self._check_sole_writer(planned.output)
+                    record.state, record.error, record.ended = "queued", None, None
+                    self.state.save(record)
+                    self._admit({record.id: planned})
+        return self.status(job)
+
+    def _plan(self, record: Record) -> PlannedJob:
+        folder = self.state.folder(record.id)
+        return plan_request(folder.request(), self.state.held.get(record.id), folder, self._roots)
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def _admit(self, fresh: dict[str, PlannedJob]) -> None:
+        """Start jobs in order. Much larger ones that are running do not count against a job."""
+        if self._closing or not (threads := self.cluster.threads):
+            return
+        at_once = min(max(threads // _THREADS_A_JOB, _JOBS_AT_ONCE[0]), _JOBS_AT_ONCE[1])
+        for record in [r for r in list(self.state.jobs.values()) if r.state == "queued"]:
+            sizes = (execution.record.input_bytes for execution in self._running.values())
+            if sum(size <= _MUCH_LARGER * record.input_bytes for size in sizes) < at_once:
+                self._start(record, fresh.get(record.id))
+
+    def _start(self, record: Record, fresh: PlannedJob | None) -> None:
+        record.state, record.pixels_per_second = "running", None
+        record.started = record.started or time.time()
+        self.state.save(record)
+        # A job that has waited is planned again: plans are large, and files change.
+        execution = Execution(
+            record, lambda: fresh or self._plan(record), self.cluster, self.state.save, self._end
+        )
+        self._running[record.id] = execution
+        execution.start()
+
+    def _end(self, record: Record, state: State, error: str | None) -> None:
+        with self._lock:
+            self._running.pop(record.id, None)
+            # A job that the service's own end cut short goes on at its next start.
+            if state == "done" or record.cancelling or not self._closing:
+                record.error, record.ended, record.cancelling = error, time.time(), False
+                record.state = state
+                logger.info("Job %s %s%s", record.id, state, f": {error}" if error else "")
+            self.state.save(record)
+        self.wake()
+
+    def _keep_house(self) -> None:
+        saved = tidied = time.monotonic()
+        while not self._closing:
+            try:
+                with self._lock:
+                    self._admit({})
+                    if time.monotonic() - saved >= _SECONDS_BETWEEN_SAVES:
+                        saved = time.monotonic()
+                        for execution in self._running.values():
+                            self.state.save(execution.record)
+                    self.state.save_overdue()
+                    if time.monotonic() - tidied >= _SECONDS_BETWEEN_TIDYING:
+                        tidied = time.monotonic()
+                        self.state.tidy()
+            except Exception:
+                logger.exception("The job queue's housekeeping failed, and will be tried again")
+            self._changed.wait(1)
+            self._changed.clear()
+
+    def close(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with self._lock:
+            self._closing = True
+            executions = list(self._running.values())
+        for execution in executions:
+            execution.stop.set()
+        for execution in executions:
+            execution.join(max(deadline - time.monotonic(), 0))
+        self.state.save_overdue()
+
+
+@functools.lru_cache(maxsize=4096)
+def _resolved(job: str, output: str) -> Path:
+    """Remembered for each job, or every submission would ask the file system about all of them."""
+    return Path(output).resolve()

@@ -1,0 +1,153 @@
+"""A job's input and steps as JSON, so that they can be kept on disk without pickle.
+
+Anything but a plain value becomes a list that starts with its kind. Large arrays are uploaded
+beside the JSON. What has no JSON form, such as a lambda, is held in the service's memory alone.
+"""
+
+import base64
+import contextlib
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.ops.base import Op
+from xrfmap.service.uploads import JobFolder
+from xrfmap.settings import Settings
+
+_LARGEST_INLINE_BYTES = 2**17
+_LARGEST_COPIED_FILE_BYTES = 2**28
+
+
+def is_uploadable(value: Any) -> bool:
+    if _is_labelled(value):
+        value = value.data
+    is_numpy = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
+    is_dask = hasattr(value, "dask") and hasattr(value, "chunksize") and value.size == value.size
+    return (is_numpy or is_dask) and value.dtype.kind in "biufcSU"
+
+
+def _is_labelled(value: Any) -> bool:
+    return type(value).__name__ == "DataArray" and hasattr(value, "coords")
+
+
+class Packer:
+    """Collects the `arrays` to upload and the objects to be `held`."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self.held: list[Any] = []
+
+    def pack(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) in (list, tuple):
+            return [type(value).__name__, [self.pack(item) for item in value]]
+        if type(value) is dict:
+            return ["dict", [[self.pack(key), self.pack(item)] for key, item in value.items()]]
+        if isinstance(value, Path):
+            return ["path", str(value)]
+        if isinstance(value, np.generic) and is_uploadable(np.asarray(value)):
+            return ["scalar", self.pack(np.asarray(value))]
+        if is_uploadable(value):
+            return self._labelled(value) if _is_labelled(value) else self._array(value)
+        if isinstance(value, Settings) and (kind := _reference(type(value))):
+            pack = self._key_of_a_step if isinstance(value, Op) else self.pack
+            keys = {key: pack(item) for key, item in value}
+            return ["settings", kind, keys, sorted(value.model_fields_set)]
+        if reference := _reference(value):
+            return ["import", reference]
+        self.held.append(value)
+        return ["held", len(self.held) - 1]
+
+    def _key_of_a_step(self, value: Any) -> Any:
+        """A model or a basis is copied: it may be on a laptop, or be edited while the job waits."""
+        with contextlib.suppress(OSError):
+            is_file = isinstance(value, Path) and value.is_file()
+            if is_file and value.stat().st_size <= _LARGEST_COPIED_FILE_BYTES:
+                return ["copy", str(value), self._array(np.fromfile(value, np.uint8))]
+        return self.pack(value)
+
+    def _array(self, array: Any) -> Any:
+        if array.nbytes > _LARGEST_INLINE_BYTES:
+            self.arrays.append(array)
+            return ["upload", len(self.arrays) - 1]
+        content = base64.b64encode(np.asarray(array).tobytes()).decode()
+        return ["array", array.dtype.str, list(array.shape), content]
+
+    def _labelled(self, array: Any) -> Any:
+        coords = {
+            str(name): (c.dims, _plain(c.values), {"units": str(c.attrs.get("units", ""))})
+            for name, c in array.coords.items()
+            if c.ndim == 1
+        }
+        return ["labelled", self.pack((array.data, coords, array.dims))]
+
+
+def _plain(labels: np.ndarray) -> np.ndarray:
+    return labels if is_uploadable(labels) else labels.astype(str)
+
+
+def _reference(value: Any) -> str | None:
+    """The name by which another process can import a function or a class."""
+    with contextlib.suppress(AttributeError, ImportError, ValueError):
+        reference = f"{value.__module__}:{value.__qualname__}"
+        if value.__module__ != "__main__" and pkgutil.resolve_name(reference) is value:
+            return reference
+    return None
+
+
+class Unpacker:
+    """With `use_copies`, steps name the job's own `copies` of their files, not the originals."""
+
+    def __init__(self, folder: JobFolder, held: Sequence[Any], use_copies: bool) -> None:
+        self._folder, self._held, self._use_copies = folder, held, use_copies
+        self.copies: dict[Path, str] = {}
+
+    def unpack(self, packed: Any) -> Any:
+        match packed:
+            case ["list" | "tuple" as kind, items]:
+                return (list if kind == "list" else tuple)(map(self.unpack, items))
+            case ["dict", pairs]:
+                return {self.unpack(key): self.unpack(item) for key, item in pairs}
+            case ["path", path]:
+                return Path(path)
+            case ["scalar", array]:
+                return self.unpack(array)[()]
+            case ["array", dtype, shape, content]:
+                return np.frombuffer(bytearray(base64.b64decode(content)), dtype).reshape(shape)
+            case ["upload", number]:
+                return self._folder.array(number)
+            case ["labelled", parts]:
+                import xarray
+
+                return xarray.DataArray(*self.unpack(parts))
+            case ["copy", path, content]:
+                return self._copy(path, content) if self._use_copies else Path(path)
+            case ["settings", kind, keys, given]:
+                # The submitter has checked these, and a validator need not accept its own output.
+                values = {key: self.unpack(item) for key, item in keys.items()}
+                return _imported(kind).model_construct(set(given), **values)
+            case ["import", reference]:
+                return _imported(reference)
+            case ["held", number]:
+                return self._held[number]
+        return packed
+
+    def _copy(self, path: str, content: Any) -> Path:
+        copy = self._folder.file(len(self.copies), Path(path).name, self.unpack(content).tobytes())
+        self.copies[copy] = path
+        return copy
+
+
+def _imported(reference: str) -> Any:
+    try:
+        return pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"the service cannot import {reference} ({error}); install its package on the "
+            'cluster, or name a file that the service can read, as in "/path/to/module.py:name"'
+        ) from None

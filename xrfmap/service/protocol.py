@@ -1,0 +1,105 @@
+"""The calls between a client and the service: JSON in one handler of the Dask scheduler."""
+
+import asyncio
+import json
+import threading
+from typing import Any
+
+from distributed.comm import CommClosedError, connect
+from distributed.security import Security
+
+from xrfmap.errors import InputError, RunError
+from xrfmap.version import __version__
+
+HANDLER = "xrfmap"
+ACTIVE = ("queued", "running")
+_ERRORS = {"InputError": InputError, "RunError": RunError}
+_CONNECT_SECONDS = 2
+_ANSWER_SECONDS = 15
+
+
+class Unreachable(InputError):
+    """No answer came, as while the service restarts."""
+
+
+def reply(result: Any = None, error: InputError | RunError | None = None) -> bytes:
+    # JSON, unlike Dask's msgpack, carries file names that are not valid UTF-8.
+    if error is None:
+        return json.dumps({"result": result}).encode()
+    kind = "InputError" if isinstance(error, InputError) else "RunError"
+    return json.dumps({"error": kind, "message": str(error)}).encode()
+
+
+class Connection:
+    """Each call connects afresh, so it is safe in any thread and outlasts a restart."""
+
+    def __init__(self, address: str, security: Security | None) -> None:
+        self.address = address
+        self._arguments = (security or Security()).get_connection_args("client")
+
+    def call(
+        self, name: str, payload: bytes | None = None, patient: bool = False, **arguments: Any
+    ) -> Any:
+        """A `patient` call may take as long as the service needs, as to read or write files."""
+        message = {
+            "op": HANDLER,
+            "version": __version__,
+            "call": name,
+            "arguments": json.dumps(arguments).encode(),
+            "payload": payload,
+        }
+        exchange = self._exchange(message, None if patient else _ANSWER_SECONDS)
+        answer = asyncio.run_coroutine_threadsafe(exchange, _shared_loop()).result()
+        if not isinstance(answer, bytes):
+            raise InputError(
+                f"{self.address} is a Dask scheduler without the xrfmap service; start it with "
+                "`xrfmap serve` or `xrfmap scheduler`, or use `xrfmap run --scheduler`"
+            )
+        answer = json.loads(answer)
+        if "error" in answer:
+            raise _ERRORS[answer["error"]](answer["message"])
+        return answer["result"]
+
+    async def _exchange(self, message: dict[str, Any], seconds: float | None) -> Any:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS) as limit:
+                comm = await connect(self.address, _CONNECT_SECONDS, **self._arguments)
+                if seconds is None:
+                    limit.reschedule(None)
+                try:
+                    await comm.write(message)
+                    return await comm.read()
+                finally:
+                    comm.abort()
+        except Exception as error:
+            raise Unreachable(
+                f"cannot reach the xrfmap service at {self.address}: {self._cause(error)}"
+            ) from None
+
+    def _cause(self, error: BaseException) -> str:
+        root = error
+        while root.__cause__:
+            root = root.__cause__
+        if "ConnectionRefusedError" in str(error.__cause__):
+            return "nothing listens there"
+        if isinstance(root, TimeoutError):
+            return "it does not answer"
+        if isinstance(error, CommClosedError) or "SSL" in f"{root!r}{error.__cause__}":
+            if self.address.startswith("tls:"):
+                return "it closed the connection. Does it use TLS, with these certificates?"
+            return "it closed the connection. If it uses TLS, give --tls-dir and a tls:// address"
+        return str(error.__cause__ or error)
+
+
+_loop: tuple[threading.Thread, asyncio.AbstractEventLoop] | None = None
+
+
+def _shared_loop() -> asyncio.AbstractEventLoop:
+    """In a thread of its own, since a notebook already runs a loop in the caller's."""
+    global _loop
+    if _loop is None or not _loop[0].is_alive():  # a fork leaves threads behind
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=loop.run_forever, name="xrfmap client", daemon=True)
+        thread.start()
+        _loop = (thread, loop)
+    return _loop[1]

@@ -1,0 +1,105 @@
+"""What the service knows of each job, and the JSON files that keep it."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import pydantic
+
+RECORD_FORMAT = 1
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+STATES = get_args(State)
+
+logger = logging.getLogger(__name__)
+
+
+class Record(pydantic.BaseModel):
+    """Times are Unix seconds. Blocks and pixels are counted over all passes."""
+
+    id: str
+    state: State = "queued"
+    user: str = ""
+    input: str = ""
+    output: str = ""
+    steps: list[str] = []
+    device: str | None = None
+    gpu: str | None = None
+    submitted: float
+    started: float | None = None
+    ended: float | None = None
+    total_blocks: int = 0
+    done_blocks: int = 0
+    total_pixels: int = 0
+    done_pixels: int = 0
+    pixels_per_second: float | None = None
+    seconds: dict[str, float] = {}
+    error: str | None = None
+    warnings: list[str] = []
+    survives_restart: bool = True
+
+    input_bytes: int = 0
+    overwrite: bool = False
+    cancelling: bool = False
+
+    def status(self, has_workers: bool) -> dict[str, Any]:
+        """What clients and the jobs page are told."""
+        status = self.model_dump(exclude={"input_bytes", "overwrite", "cancelling"})
+        done = self.done_pixels / self.total_pixels if self.total_pixels else 0.0
+        note, left = None, None
+        if self.cancelling:
+            note = "cancelling"
+        elif self.state in ("queued", "running") and not has_workers:
+            note = "waiting for workers"
+        elif self.state == "queued":
+            note = "waiting for its turn"
+        elif self.state == "running" and self.pixels_per_second:
+            left = (self.total_pixels - self.done_pixels) / self.pixels_per_second
+        progress = 1.0 if self.state == "done" else done
+        return status | {"progress": progress, "seconds_left": left, "note": note}
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """After a crash or on a full disk, `path` holds either all of the old or all of the new."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RecordFolder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.mkdir(exist_ok=True)
+
+    def save(self, record: Record) -> None:
+        content = json.dumps({"format": RECORD_FORMAT, **record.model_dump()}, indent=1)
+        write_durably(self._path / f"{record.id}.json", content.encode())
+
+    def remove(self, job: str) -> None:
+        (self._path / f"{job}.json").unlink(missing_ok=True)
+
+    def load(self) -> list[Record]:
+        """In the order of submission. An unreadable file is left alone, and shown as a failure."""
+        return sorted(self._read_all(), key=lambda record: record.submitted)
+
+    def _read_all(self) -> Iterator[Record]:
+        for path in self._path.glob("*.json"):
+            try:
+                content = json.loads(path.read_bytes())
+                if (found := content["format"]) == RECORD_FORMAT:
+                    yield Record.model_validate(content | {"id": path.stem})
+                    continue
+                cause = f"has format {found}, and this release reads format {RECORD_FORMAT}"
+            except (OSError, ValueError, KeyError, TypeError, RecursionError):
+                cause = "is damaged; submit the job again, and its finished blocks will be kept"
+            error = f"the job's record {path} {cause}"
+            logger.warning("%s", error)
+            yield Record(id=path.stem, state="failed", submitted=path.lstat().st_mtime, error=error)

@@ -1,0 +1,129 @@
+"""A job as the client sends it, and the plan that the service makes of it."""
+
+import getpass
+import os
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from xrfmap.engine.capacity import check_choice
+from xrfmap.engine.plan import Plan, make_plan
+from xrfmap.engine.workflow import Workflow
+from xrfmap.errors import InputError
+from xrfmap.grid import Shape
+from xrfmap.io.arrays import is_array, open_array
+from xrfmap.io.opening import split_location
+from xrfmap.service.packing import Packer, Unpacker, is_uploadable
+from xrfmap.service.roots import Roots
+from xrfmap.service.uploads import JobFolder
+
+
+@dataclass(frozen=True)
+class Submission:
+    """`request` is JSON, `arrays` are to be uploaded, and `held` is a pickle for memory alone."""
+
+    request: dict[str, Any]
+    arrays: list[Any]
+    held: bytes | None
+
+
+def pack_submission(
+    source: Any, workflow: Workflow, output: Path, device: str, block: Shape | None
+) -> Submission:
+    """In the submitter's process, whose folder relative paths count from."""
+    check_choice(device)
+    if isinstance(source, str | os.PathLike):
+        path, dataset = split_location(source)
+        source = label = f"{path}::{dataset}" if dataset else str(path)
+    elif is_array(source):
+        label = f"array of shape {tuple(source.shape)}"
+        if not is_uploadable(source):
+            open_array(source)
+    else:
+        raise InputError(f"the input is a {type(source).__name__}; pass a file's path or an array")
+    packer = Packer()
+    request = {
+        "user": _user(),
+        "label": label,
+        "source": packer.pack(source),
+        "workflow": packer.pack((workflow.input, dict(workflow.steps))),
+        "output": str(output),
+        "device": device,
+        "block": block,
+        "held": sorted({getattr(item, "__name__", type(item).__name__) for item in packer.held}),
+    }
+    try:
+        held = cloudpickle.dumps(packer.held) if packer.held else None
+    except Exception as error:
+        raise InputError(f"the workflow cannot be sent to the service: {error}") from None
+    return Submission(request, packer.arrays, held)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return ""
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    plan: Plan
+    output: Path
+    device: str
+    block: Shape | None
+
+
+def plan_request(
+    request: dict[str, Any], held: bytes | None, folder: JobFolder, roots: Roots
+) -> PlannedJob:
+    """In the service, which sees the files as the workers do. Raises InputError as `run` does."""
+    objects = _unpickled(request, held)
+    copied = Unpacker(folder, objects, use_copies=True)
+    source, workflow = (
+        copied.unpack(request["source"]),
+        Workflow(*copied.unpack(request["workflow"])),
+    )
+    output = Path(request["output"])
+    roots.check_output(output)
+    for location in (source, workflow.input.mask):
+        if isinstance(location, str | Path):
+            roots.check_input(split_location(location)[0])
+    for op in workflow.steps.values():
+        for _, value in op:
+            if isinstance(value, Path) and value not in copied.copies:
+                roots.check_named_by_a_step(value)
+    try:
+        plan = make_plan(source, workflow)
+    except InputError as error:
+        message = str(error)
+        for copy, original in copied.copies.items():
+            message = message.replace(str(copy), original)
+        raise InputError(message) from None
+    # The store names the originals, so that `run` and `submit` can each finish the other's job.
+    named = Unpacker(folder, objects, use_copies=False).unpack(request["workflow"])
+    plan = replace(plan, workflow=Workflow(*named))
+    plan.check_apart_from_inputs(output)
+    block = request["block"] and tuple(request["block"])
+    return PlannedJob(plan, output, request["device"], block)
+
+
+def _unpickled(request: dict[str, Any], held: bytes | None) -> list[Any]:
+    if not request["held"]:
+        return []
+    if held is None:
+        raise InputError(
+            f"the workflow holds Python objects ({', '.join(request['held'])}) that the service "
+            "kept only in memory, and no longer has. Submit the job again, and its finished "
+            'blocks will be kept. A function named as "module:name" outlasts a restart'
+        )
+    try:
+        return pickle.loads(held)
+    except Exception as error:
+        raise InputError(
+            f"the service cannot load the workflow's Python objects: {error}. It needs the same "
+            "Python and packages as the submitter"
+        ) from None

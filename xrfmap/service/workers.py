@@ -1,0 +1,151 @@
+"""Keeping one machine's workers alive: one a GPU, or a few with many CPU threads."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import dask.system
+import distributed
+from distributed.comm import connect, get_address_host, unparse_host_port
+from distributed.core import Status
+from distributed.security import Security
+
+from xrfmap.engine.capacity import local_capacity
+from xrfmap.engine.cluster import LOOPBACK
+from xrfmap.errors import InputError
+from xrfmap.grid import ceil_div
+from xrfmap.kernels.device import GPU
+from xrfmap.service.listening import check_exposure, is_loopback, numeric
+
+# Beyond this, a process's threads wait for each other's Python.
+_CORES_A_CPU_WORKER = 16
+_SECONDS_TO_START = 120
+_SECONDS_BETWEEN_TRIES = 1
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Crew:
+    on_gpu: bool
+    workers: int
+    threads: int
+
+    @classmethod
+    def sized(cls, device: str, workers: int | None, threads: int | None) -> "Crew":
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be 1 or more, not {threads}")
+        capacity, cores = local_capacity(device, workers), dask.system.CPU_COUNT
+        if capacity.device == GPU:
+            return cls(True, capacity.workers, threads or capacity.threads_a_worker)
+        workers = workers or ceil_div(cores, threads or _CORES_A_CPU_WORKER)
+        return cls(False, workers, threads or max(cores // workers, 1))
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.workers} x {'gpu' if self.on_gpu else 'cpu'}, {threads} each"
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """Without a `host`, workers listen on the interface that leads to the scheduler."""
+
+    scheduler: str
+    crew: Crew
+    host: str | None
+    port: int | None
+    security: Security | None
+    insecure: bool
+
+    def __post_init__(self) -> None:
+        tls = self.security is not None
+        if self.host is not None:
+            check_exposure("--host", self.host, tls, self.insecure)
+        # With either of these the name is not looked up: it may not exist until the scheduler does.
+        if not tls and not self.insecure:
+            check_exposure("a worker of", get_address_host(self.scheduler), tls, self.insecure)
+
+
+async def keep_workers(settings: WorkerSettings) -> None:
+    """Until cancelled. Nannies replace a worker that dies, but all end with their scheduler."""
+    _choose_gpus(settings.crew)
+    while True:
+        await _scheduler_is_up(settings)
+        nannies = _nannies(settings)
+        try:
+            await asyncio.gather(*nannies)
+            logger.info("Workers have joined %s: %s", settings.scheduler, settings.crew)
+            await _until_one_is_gone(nannies)
+            logger.warning("A worker has closed; starting the workers again")
+        except (OSError, RuntimeError) as error:
+            logger.warning("The workers did not start: %s", error.__cause__ or error)
+        finally:
+            await asyncio.gather(*(n.close(timeout=2) for n in nannies), return_exceptions=True)
+        await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+def _choose_gpus(crew: Crew) -> None:
+    """dask-cuda starts a worker on each visible GPU, and a job takes the GPU if workers see one."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(crew.workers)))
+    chosen = visible.split(",")[: crew.workers] if crew.on_gpu else []
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+
+
+async def _scheduler_is_up(settings: WorkerSettings) -> None:
+    arguments = (settings.security or Security()).get_connection_args("worker")
+    said = None
+    while True:
+        try:
+            async with asyncio.timeout(10):
+                comm = await connect(settings.scheduler, _SECONDS_BETWEEN_TRIES, **arguments)
+            comm.abort()
+            return
+        except Exception as error:
+            if said is not type(error):
+                logger.warning("Waiting for the scheduler: %s", error)
+            said = type(error)
+        await asyncio.sleep(_SECONDS_BETWEEN_TRIES / 4)
+
+
+def _nannies(settings: WorkerSettings) -> list[distributed.Nanny]:
+    crew, host = settings.crew, settings.host
+    with contextlib.suppress(InputError):
+        if host is None and is_loopback(get_address_host(settings.scheduler)):
+            host = LOOPBACK
+    options: dict[str, Any] = {
+        "nthreads": crew.threads,
+        "host": host and unparse_host_port(numeric(host)),
+        "protocol": "tls" if settings.security else "tcp",
+        "security": settings.security,
+        "dashboard": False,
+        "dashboard_address": f"{LOOPBACK}:0",
+        # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
+        "memory_limit": 0,
+        "death_timeout": _SECONDS_TO_START,
+        "silence_logs": logging.WARNING,
+    }
+    first = settings.port
+    if crew.on_gpu:
+        from dask_cuda import CUDAWorker
+
+        ports = first and f"{first}:{first + crew.workers}"
+        return CUDAWorker(settings.scheduler, worker_port=ports, **options).nannies
+    return [
+        distributed.Nanny(settings.scheduler, worker_port=first and first + number, **options)
+        for number in range(crew.workers)
+    ]
+
+
+async def _until_one_is_gone(nannies: list[distributed.Nanny]) -> None:
+    all_alive = time.monotonic()
+    while not any(nanny.status in (Status.closed, Status.failed) for nanny in nannies):
+        if all(nanny.is_alive() for nanny in nannies):
+            all_alive = time.monotonic()
+        # A nanny whose worker is killed just as it starts does not try again.
+        elif time.monotonic() - all_alive > 10 * _SECONDS_BETWEEN_TRIES:
+            return
+        await asyncio.sleep(_SECONDS_BETWEEN_TRIES / 4)
