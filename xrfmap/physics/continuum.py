@@ -16,8 +16,8 @@ _SNIP_LAST_NEIGHBOUR = 4096
 # map's mean continuum.
 _COARSE_SPACING, _FINE_SPACING = 9.0, 2.5
 _MOST_SPLINES, _MOST_FINE_SPLINES = 20, 120
-# A model is trusted to this share of the counts. So it is the valleys that place the continuum.
-_MODEL_ERROR = 0.02
+# The shape of a peak is trusted to this share of its height at best.
+_PEAK_ERROR = 0.005
 # How far the continuum is expected to stray from the coarse splines, as a share of its level.
 _ROUGHNESS = 0.3
 # No weight is larger than that of a channel at this share of the mean level.
@@ -90,12 +90,12 @@ def non_negative(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
     return nnls(matrix / lengths, spectrum, maxiter=50 * len(lengths))[0] / lengths
 
 
-def likeliest(matrix: np.ndarray, spectrum: np.ndarray, model_error: float = 0.0) -> np.ndarray:
+def likeliest(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
     """The non-negative coefficients that fit a spectrum of counts, by reweighted least squares."""
     floor = _LOWEST_LEVEL * np.abs(spectrum).mean() or 1.0
     expected = _smoothed(np.maximum(spectrum, 0), 5)
     for _ in range(3):
-        deviation = np.sqrt(expected + floor + (model_error * expected) ** 2)
+        deviation = np.sqrt(expected + floor)
         x = non_negative(matrix / deviation[:, None], spectrum / deviation)
         expected = _expectation(matrix @ x, spectrum)
     return x
@@ -153,21 +153,28 @@ def _rough_continuum(
     """The continuum with its fine structure, or None if it has none beyond the noise."""
     channels, lines = peaks.shape
     matrix = np.hstack([peaks, smooth])
-    x = likeliest(matrix, counts, _MODEL_ERROR)
-    fitted, level = matrix @ x, smooth @ x[lines:]
-    count = round(channels / max(peak_width(peaks), 2) / _FINE_SPACING) + 3
-    fine = splines(channels, min(count, _MOST_FINE_SPLINES))
-    expected = _expectation(fitted, counts) + _LOWEST_LEVEL * counts.mean() + 0.1
-    deviation = np.sqrt(expected + (_MODEL_ERROR * expected) ** 2)
+    width = max(peak_width(peaks), 2)
+    fine = splines(channels, min(round(channels / width / _FINE_SPACING) + 3, _MOST_FINE_SPLINES))
+    x = likeliest(matrix, counts)
+    in_peaks = peaks @ x[:lines]
+    expected = _expectation(matrix @ x, counts) + _LOWEST_LEVEL * counts.mean() + 0.1
+
+    # Near a peak the counts say little of the continuum, and less the worse the peaks fit.
+    misfit = np.abs(counts - matrix @ x) @ (in_peaks / expected) / (np.abs(in_peaks).sum() + 1)
+    nearby = _smoothed(np.abs(in_peaks), 2 * round(0.75 * width) + 1)
+    deviation = np.sqrt(expected + (max(_PEAK_ERROR, 2 * misfit) * nearby) ** 2)
+    x = non_negative(matrix / deviation[:, None], counts / deviation)
+    level = smooth @ x[lines:]
+
     # The prior on the fine splines settles what a row of adjacent peaks leaves undetermined.
-    spread = _ROUGHNESS * (np.maximum(level, np.percentile(expected, 10)) @ fine) / fine.sum(axis=0)
+    spread = _ROUGHNESS * (np.maximum(level, np.percentile(expected, 5)) @ fine) / fine.sum(axis=0)
     both = np.hstack([matrix, fine * spread]) / deviation[:, None]
     prior = np.eye(both.shape[1])[matrix.shape[1] :]
     lengths = np.linalg.norm(both, axis=0) + prior.sum(axis=0)
-    side = np.concatenate([(counts - fitted) / deviation, np.zeros(len(prior))])
+    side = np.concatenate([(counts - matrix @ x) / deviation, np.zeros(len(prior))])
     change = np.linalg.lstsq(np.vstack([both, prior]) / lengths, side, rcond=1e-6)[0] / lengths
-    moved = both @ change * deviation
-    if (moved**2 / expected).sum() < len(prior) + 3 * np.sqrt(2 * len(prior)):
+    freedom = max(len(prior) - smooth.shape[1], 1)
+    if ((both @ change) ** 2).sum() < freedom + 2.5 * np.sqrt(2 * freedom):
         return None
     shape = np.maximum(level + both[:, lines:] @ change[lines:] * deviation, 0)
     return shape if shape.sum() > 1e-4 * counts.sum() else None

@@ -1,4 +1,4 @@
-"""The three methods: each one's problem for the kernels, its maps, and its fit of a sum spectrum."""
+"""The three methods: each one's problem for the kernels, its maps, and its fit of a sum."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar

@@ -104,6 +104,12 @@ class FitStage(Stage):
             "agrees": all(verdict.agrees for _, verdict in verdicts),
         }
         warnings = _disagreement(verdicts) if verdicts else ["the fit range holds no counts at all"]
+        # Only now is it known which detectors are dead, and so need no calibration.
+        if lacking := [t.detector for t, _ in verdicts if t.detector in self.setup.undescribed]:
+            warnings.append(
+                f"the model has no entry for the detectors {', '.join(map(str, lacking))}, so "
+                "they were fitted with the calibration that all share"
+            )
         if "unconverged" in merged:
             attrs["unconverged"] = int(merged["unconverged"])
             if attrs["unconverged"]:

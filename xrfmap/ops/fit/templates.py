@@ -40,7 +40,10 @@ class Template:
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """One template for the summed spectra, or one for each detector."""
+    """One template for the summed spectra, or one for each detector.
+
+    `undescribed` names the detectors that a model with `detectors` leaves out.
+    """
 
     names: tuple[str, ...]
     templates: tuple[Template, ...]
@@ -48,6 +51,7 @@ class Setup:
     warnings: tuple[str, ...]
     lines: tuple[tuple[str, float, str], ...] = ()
     attrs: dict[str, Any] = default(default_factory=dict)
+    undescribed: tuple[str, ...] = ()
 
 
 def from_model(
@@ -58,11 +62,13 @@ def from_model(
         model = model.changed(channels=channels, range=None)
     own = bool(model.detectors) or model.calibration is None
     detectors = field.detectors if own and field.detectors else (None,)
+    names = [detector.name for detector in field.detectors]
+    shared = field.calibration or _any_calibration(model, field)
     designs = [
         columns.design(
             model,
             field.depth,
-            calibration=field.calibration or _any_calibration(model, field),
+            calibration=shared,
             incident_energy=field.incident_energy,
             detector=detector,
             pyxrf=pyxrf,
@@ -70,24 +76,28 @@ def from_model(
         for detector in detectors
     ]
     first = designs[0]
-    if all(
+    alike = all(
         d.channels == first.channels and np.array_equal(d.matrix, first.matrix) for d in designs
-    ):
-        designs, detectors = [first], (None,)
+    )
     templates = tuple(
-        Template(
-            d.channels, d.matrix, d.calibration, d.background_width, detector and detector.name
-        )
-        for d, detector in zip(designs, detectors, strict=True)
+        Template(d.channels, d.matrix, d.calibration, d.background_width, name)
+        for d, name in zip(designs, [None] if alike else names, strict=False)
     )
     # What the model left to the input's file is part of the result's record too.
-    filled: dict[str, Any] = {"calibration": model.calibration or first.calibration}
+    filled: dict[str, Any] = {"calibration": model.calibration or shared}
+    if not (alike or model.detectors):
+        filled["detectors"] = {t.detector: {"calibration": t.calibration} for t in templates}
     if not (model.incident_energy or model.tube or model.beam):
         filled["incident_energy"] = field.incident_energy
-    warnings += (*first.warnings, *_detector_warnings(model, field, templates[0]))
-    resolved = {"model": model_keys(model.changed(**filled))}
-    attrs = {"sensitivity": first.sensitivity}
-    return Setup(first.names, templates, resolved, warnings, first.lines, attrs)
+    return Setup(
+        first.names,
+        templates,
+        {"model": model_keys(model.changed(**filled))},
+        (*warnings, *first.warnings, *_detector_warnings(model, field, templates[0])),
+        first.lines,
+        {"sensitivity": first.sensitivity},
+        tuple(name for name in names if model.detectors and name not in model.detectors),
+    )
 
 
 def _any_calibration(model: Model, field: Field) -> Calibration | None:
@@ -105,11 +115,13 @@ def _any_calibration(model: Model, field: Field) -> Calibration | None:
 
 def _detector_warnings(model: Model, field: Field, template: Template) -> list[str]:
     if model.detectors:
-        missing = [d.name for d in field.detectors if d.name not in model.detectors]
-        listed = f"the model describes the detectors {', '.join(model.detectors)}"
-        if not field.detectors:
-            return [f"{listed}, but the input has only their sum: the shared calibration is used"]
-        return [f"{listed}, but not {', '.join(missing)}: they get what all share"] * bool(missing)
+        names = [detector.name for detector in field.detectors]
+        if any(name in model.detectors for name in names):
+            return []
+        return [
+            f"the model describes the detectors {', '.join(model.detectors)}, but the input has "
+            f"{', '.join(names) or 'only their sum'}: the calibration that they share is used"
+        ]
     scales = [d.calibration for d in field.detectors if d.calibration]
     if template.detector is not None or len(scales) < 2:
         return []

@@ -1,0 +1,139 @@
+"""Bias, scatter and error bars of each method, on simulated maps whose truth is known.
+
+    python benchmarks/accuracy.py [--device cpu|gpu] [--side 96]
+
+`nnls` is PyXRF's method and gives its numbers. Every method gets the true peak shapes, and none
+the true continuum.
+"""
+
+import argparse
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.interpolate import BSpline
+
+import xrfmap
+from xrfmap import ops
+from xrfmap.grid import Window
+from xrfmap.physics.columns import design
+from xrfmap.physics.model import Model
+from xrfmap.physics.phantom import Phantom
+
+CHANNELS = 2048
+COUNTS = (100, 2_000, 50_000)
+METHODS = ("nnls", "weighted", "poisson")
+CONTINUUM_SHARE = 0.3
+# An element is major in a pixel where it has this share of the counts in peaks.
+MAJOR = 0.1
+BOUND_SPLINES = 12
+STEEL = {"Si": 6, "Ti": 1, "V": 0, "Cr": 245, "Mn": 25, "Fe": 910, "Co": 0, "Ni": 120, "Cu": 2.7}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`truth` is (component, y, x) and `expected` is (y, x, channel)."""
+
+    model: Model
+    truth: np.ndarray
+    expected: np.ndarray
+
+    def measured(self, seed: int = 0) -> np.ndarray:
+        return np.random.default_rng(seed).poisson(self.expected).astype(np.uint16)
+
+
+def steel(side: int, counts: float) -> Sample:
+    """One alloy that varies by 10 % from pixel to pixel, over a continuum with a hump."""
+    model = Model(calibration={"gain": 0.01}, incident_energy=12, range=(1.3, 12.5), lines=[*STEEL])
+    columns = design(model, CHANNELS)
+    shares = np.array([*STEEL.values(), 30, 60])
+    variation = np.random.default_rng(1).normal(1, 0.1, (side, side, len(shares) + 1))
+    truth = variation[..., :-1] * shares / shares.sum() * counts * (1 - CONTINUUM_SHARE)
+    energy = columns.calibration.energy(np.arange(*columns.channels))
+    shape = np.exp(-energy / 6) + 0.8 * np.exp(-0.5 * ((energy - 6.2) / 1.0) ** 2)
+    continuum = variation[..., -1:] * shape / shape.sum() * counts * CONTINUUM_SHARE
+    expected = np.zeros((side, side, CHANNELS))
+    expected[..., slice(*columns.channels)] = truth @ columns.matrix.T + continuum
+    return Sample(model, np.moveaxis(truth, -1, 0), expected)
+
+
+def rock(side: int, counts: float) -> Sample:
+    """Sixteen distinct phases, with 24 line groups."""
+    phantom, window = Phantom((side, side), CHANNELS, counts), Window.covering((side, side))
+    return Sample(phantom.model, phantom.truth(window), phantom.abundance(window) @ phantom.spectra)
+
+
+def cramer_rao(sample: Sample) -> np.ndarray:
+    """The least scatter that an unbiased fit of the lines and 12 splines can have in each pixel."""
+    columns = design(sample.model, CHANNELS)
+    knots = np.pad(np.linspace(0, 1, BOUND_SPLINES - 2), 3, mode="edge")
+    splines = BSpline(knots, np.eye(BOUND_SPLINES), 3)(np.linspace(0, 1, len(columns.matrix)))
+    matrix = np.hstack([columns.matrix, splines])
+    pairs = np.einsum("ci,cj->cij", matrix, matrix)
+    fisher = np.tensordot(1 / sample.expected[..., slice(*columns.channels)], pairs, 1)
+    variances = np.diagonal(np.linalg.inv(fisher), axis1=-2, axis2=-1)
+    return np.sqrt(np.moveaxis(variances, -1, 0)[: len(sample.truth)])
+
+
+def figures(sample: Sample, bound: np.ndarray, fit) -> dict:
+    """For each element: bias over scatter, sigma over scatter, and scatter over the bound."""
+    elements = len(sample.model.lines)
+    truth = sample.truth[:elements]
+    error = fit["data"].values[:elements] - truth
+    scatter = error.std(axis=(1, 2))
+    found = {"bias": error.mean(axis=(1, 2)) / scatter}
+    major = truth > MAJOR * sample.truth.sum(axis=0)
+    pulls = zip(error / bound[:elements], major, strict=True)
+    found["bound"] = np.array([pull[where].std() for pull, where in pulls if where.sum() >= 1000])
+    if "sigma" in fit:
+        found["sigma"] = np.sqrt((fit["sigma"].values[:elements] ** 2).mean(axis=(1, 2))) / scatter
+        found["chi2"] = float(fit["chi2"].mean())
+    return found
+
+
+def spread(values: np.ndarray | None) -> str:
+    return "" if values is None else f"{values.min():.2f} to {values.max():.2f}"
+
+
+def main() -> None:
+    from measuring import print_table
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--side", type=int, default=96)
+    arguments = parser.parse_args()
+    overview, traces, unconverged = [], [], 0
+    for make in (steel, rock):
+        for counts in COUNTS:
+            sample = make(arguments.side, counts)
+            bound = cramer_rao(sample)
+            steps = {method: ops.Fit(sample.model, method=method) for method in METHODS}
+            with tempfile.TemporaryDirectory() as folder:
+                store = Path(folder) / "fits.zarr"
+                result = xrfmap.run(
+                    sample.measured(), steps, store, device=arguments.device, progress=False
+                )
+                fits = {method: result.dataset(method).load() for method in METHODS}
+            unconverged += fits["poisson"].attrs["unconverged"]
+            for method, fit in fits.items():
+                found = figures(sample, bound, fit)
+                worst = np.abs(found["bias"]).argmax()
+                bias = f"{found['bias'][worst]:+.2f} ({fit.component.values[worst]})"
+                chi2 = f"{found['chi2']:.2f}" if "chi2" in found else ""
+                cells = (bias, spread(found.get("sigma")), spread(found["bound"]), chi2)
+                overview.append((make.__name__, f"{counts:,}", f"`{method}`", *cells))
+            for name in ("Fe", "Mn", "Cu", "Co") if make is steel else ():
+                index = list(STEEL).index(name)
+                means = [fit["data"][index].mean() for fit in fits.values()]
+                cells = [f"{mean:,.2f}" for mean in (sample.truth[index].mean(), *means)]
+                traces.append((f"{counts:,}", name, *cells))
+    header = ("Worst bias / scatter", "Sigma / scatter", "Scatter / bound", "Mean chi2")
+    print_table(("Map", "Counts", "Method", *header), overview)
+    print()
+    print_table(("Counts", "Element", "Truth", *(f"`{method}`" for method in METHODS)), traces)
+    print(f"\n{unconverged} pixels did not converge.")
+
+
+if __name__ == "__main__":
+    main()
