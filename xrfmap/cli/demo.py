@@ -1,5 +1,6 @@
 """xrfmap demo"""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +12,11 @@ from xrfmap.cli import options
 _SHAPE = (192, 288)
 _CHANNELS = 2048
 _COUNTS = 5000
+_RGB = ("Fe_K", "Ca_K", "K_K")
 _WORKFLOW = """\
 steps:
   counts:   {op: reduce, stat: sum, over: channel}
-  spectrum: {op: reduce, stat: sum, over: pixels}
+  spectrum: {op: reduce, stat: max, over: pixels}
   elements: {op: fit, model: scan.model.yaml}
 """
 
@@ -25,21 +27,32 @@ def demo(
     ] = Path("xrfmap-demo"),
     device: options.Device = "auto",
 ) -> None:
-    """Simulate a map, and fit it."""
+    """Simulate a map of a rock section, fit it, and write a report."""
     from xrfmap.api.running import run
-    from xrfmap.api.simulation import simulate
-    from xrfmap.engine.capacity import local_capacity
+    from xrfmap.api.simulation import model_path, simulate
+    from xrfmap.engine.capacity import check_choice, local_capacity
     from xrfmap.errors import InputError
 
-    scan, workflow, store = folder / "scan.h5", folder / "workflow.yaml", folder / "result.zarr"
+    files = [folder / name for name in ("scan.h5", "workflow.yaml", "result.zarr", "report.html")]
+    scan, workflow, store, report = files
+    check_choice(device)
     if device != "auto":
         local_capacity(device)
     # Only an earlier demo's files are replaced.
     repeated = workflow.is_file() and workflow.read_bytes() == _WORKFLOW.encode()
-    if not repeated and (found := [path for path in (scan, workflow, store) if path.exists()]):
+    if not repeated and (found := [path for path in (*files, model_path(scan)) if path.exists()]):
         raise InputError(f"{found[0]} is not the demo's own; choose another folder with -o")
-    print(f"Simulating {scan}", file=sys.stderr)
+    size = ("--shape", "{}x{}".format(*_SHAPE), "--counts", _COUNTS, "--compression", "gzip")
+    _show("simulate", scan, *size)
     simulate(scan, _SHAPE, _CHANNELS, _COUNTS, gzip=True, overwrite=repeated)
     workflow.write_bytes(_WORKFLOW.encode())
-    print(f"xrfmap run {workflow} {scan} -o {store}", file=sys.stderr)
-    print(run(scan, workflow, store, device=device, overwrite=True))
+    _show("run", workflow, scan, "-o", store)
+    result = run(scan, workflow, store, device=device, overwrite=True)
+    _show("report", store, "-o", report, "--rgb", ",".join(_RGB))
+    result.report(report, rgb=_RGB, overwrite=repeated)
+    print(f"Open {report.absolute().as_uri()}")
+
+
+def _show(*words: object) -> None:
+    """Print the command that does what the demo does next."""
+    print(f"$ xrfmap {shlex.join(map(str, words))}", file=sys.stderr)

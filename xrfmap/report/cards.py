@@ -15,7 +15,7 @@ from xrfmap.io.ome import pixel_metres
 from xrfmap.report import style
 from xrfmap.report.composite import scaled
 from xrfmap.report.overview import Overview
-from xrfmap.report.wording import lengths, number, numbers, power_of_ten
+from xrfmap.report.wording import lengths, number, numbers, power_of_ten, shortened
 
 # The palette's last entry is kept for pixels without a value.
 _SHADES = 255
@@ -65,7 +65,7 @@ def plane_card(
     view: Overview, index: int, title: str, note: str, colours: str
 ) -> MapCard | ChartCard:
     """A plane as a picture with its colour bar, or as a profile if it is a line scan."""
-    if view.is_line and view.planes[index].size > 1:
+    if view.is_line:
         places, label = view.profile_axis()
         return _chart(title, note, places, view.planes[index].ravel(), label, filled=False)
     shades = np.nan_to_num(scaled(view, index) * (_SHADES - 1) + 0.5, nan=_SHADES)
@@ -73,7 +73,7 @@ def plane_card(
     palette = matplotlib.colormaps[colours](np.linspace(0, 1, _SHADES))[:, :3]
     image.putpalette(_as_bytes(np.vstack([palette, to_rgb(style.MISSING)])).tobytes())
     limits = numbers(np.linspace(*view.limits(index), 3)) if view.known[index] else []
-    return MapCard(title, note, _picture(view, image), colours, limits)
+    return MapCard(shortened(title), note, _picture(view, image), colours, limits)
 
 
 def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
@@ -142,7 +142,7 @@ def _chart(
         f"{pen}{a:.2f} {100 - h:.1f}{'h0' * (pen == 'M')}"
         for pen, a, h in zip(pens[known], across[known], heights[known], strict=True)
     )
-    return ChartCard(title, note, path, filled, x_ticks, y_ticks, label)
+    return ChartCard(shortened(title), note, path, filled, x_ticks, y_ticks, label)
 
 
 def _axis(values: np.ndarray, known: np.ndarray, margin: float) -> tuple[np.ndarray, list[Tick]]:

@@ -25,8 +25,9 @@ def leading_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> Sto
         missing = [unknown("component", name, known) for name in names if name not in known]
         raise InputError(f"rgb: {missing[0] if missing else 'no one step has all of these'}")
 
-    def merit(step: StoredStep) -> tuple[int, bool]:
-        return min(step.data.field.depth, 3), step.op in _ELEMENT_MAP_OPS
+    def merit(step: StoredStep) -> tuple[bool, int, bool]:
+        field = step.data.field
+        return 1 not in field.map_shape, min(field.depth, 3), step.op in _ELEMENT_MAP_OPS
 
     return max(reversed(fitting), key=merit, default=None)
 

@@ -87,8 +87,8 @@ class Overview:
         if not values.size:
             return 0.0, 1.0
         low, high = np.percentile(values, PERCENTILES).tolist()
-        # Negative counts are the noise of a signed fit, and would only lighten the background.
-        if low < 0 < high and self.array.units.startswith("counts"):
+        # The noise of a signed fit would only lighten the background. A real deficit stays.
+        if 0 < -low < 2 * high and self.array.units.startswith("counts"):
             low = 0.0
         if not high - low > 1e-9 * abs(high):
             low, high = float(values.min()), float(values.max())

@@ -17,7 +17,7 @@ from xrfmap.report.overview import PERCENTILES, Overview, overview
 from xrfmap.report.sections import Section, section
 from xrfmap.report.stored import StoredResult, StoredStep
 from xrfmap.report.templating import render
-from xrfmap.report.wording import counted, lengths, number, numbers
+from xrfmap.report.wording import counted, lengths, number, numbers, shortened
 
 # A pixel of a noisy map takes about a byte, and the file should fit in an email.
 _PIXELS_IN_ALL = 8_000_000
@@ -74,7 +74,7 @@ def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | No
         "step": view.array.step,
         "units": view.array.units if view.array.units != "1" else "",
         "picture": cards.composite_picture(view, indices),
-        "keys": [(view.names[index], numbers(view.limits(index))) for index in indices],
+        "keys": [(shortened(view.names[index]), numbers(view.limits(index))) for index in indices],
     }
 
 
@@ -101,7 +101,9 @@ def _facts(result: StoredResult, steps: list[StoredStep]) -> dict[str, str]:
         elif tube := model.get("tube"):
             facts["Tube"] = f"{tube['anode']}, {number(tube['voltage'])} kV"
         if pixels := fit.attrs["pixels"]:
-            facts["Counts a pixel"] = number(fit.arrays["sum_spectrum"].read().sum() / pixels)
+            facts["Counts a pixel, in range"] = number(
+                fit.arrays["sum_spectrum"].read().sum() / pixels
+            )
     return facts
 
 

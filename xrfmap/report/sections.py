@@ -1,25 +1,25 @@
 """What the report shows of one step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from xrfmap.fields import STACK
 from xrfmap.report import spectrum, style
 from xrfmap.report.cards import ChartCard, MapCard, histogram_card, plane_card
 from xrfmap.report.overview import Overview
 from xrfmap.report.stored import StoredArray, StoredStep
-from xrfmap.report.wording import counted, number
+from xrfmap.report.wording import counted, number, shortened
 
 MOST_CARDS = 400
 _TABLE_ROWS = 20
+_UNEXPLAINED_BY_A_GOOD_FIT = 0.05
 # A chart is drawn at several sizes, and the browser takes the one that keeps its text legible.
 _FIT_SIZES = ((1100, 470), (640, 430), (340, 400))
 _SPECTRUM_SIZES = ((520, 330), (340, 250))
-_QUALITY_TITLES = {"chi2": "Reduced χ²", "r_factor": "R factor", "background": "Background"}
+_QUALITY_TITLES = {"chi2": "Reduced χ²", "r_factor": "R factor", "background": "Background counts"}
 _FIT_FACTS = {
     "method": "Method",
     "pixels": "Pixels fitted",
@@ -37,7 +37,7 @@ class Table:
 
 @dataclass
 class Section:
-    """`chart` holds (width, height, picture), widest first. `others` are the maps beside `data`."""
+    """`chart` holds (width, height, picture), widest first. `quality` holds a fit's misfit."""
 
     name: str
     about: str
@@ -47,8 +47,8 @@ class Section:
     chart: list[tuple[int, int, str]] = field(default_factory=list)
     table: Table | None = None
     facts: dict[str, str] = field(default_factory=dict)
-    others: list[MapCard | ChartCard] = field(default_factory=list)
-    agrees: bool | None = None
+    quality: list[MapCard | ChartCard] = field(default_factory=list)
+    verdict: tuple[str, str] | None = None
 
 
 def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
@@ -58,7 +58,7 @@ def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
         _add_maps(made, views)
     elif "edges" in step.arrays:
         counts, edges = (np.atleast_2d(step.arrays[name].read()) for name in ("data", "edges"))
-        lines = zip(step.data.components or ["Histogram"], counts, edges, strict=True)
+        lines = zip(step.data.components or [""], counts, edges, strict=True)
         made.cards = [histogram_card(*line) for line in list(lines)[:MOST_CARDS]]
     elif step.data.field.dims == ("channel",):
         label = str(step.settings.get("stat", "value")).capitalize()
@@ -73,8 +73,20 @@ def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
     if "agrees" in step.attrs:
         curves = spectrum.stored_fit(step)
         made.chart = _chart(lambda figure: spectrum.draw_fit(figure, curves), _FIT_SIZES)
-        made.agrees = bool(step.attrs["agrees"] and curves.measured.any())
+        made.verdict = _verdict(step.attrs, bool(curves.measured.any()))
     return made
+
+
+def _verdict(attrs: dict[str, Any], has_counts: bool) -> tuple[str, str]:
+    """How good a fit is: a word for the style sheet, and a sentence."""
+    if not has_counts:
+        return "bad", "There are no counts in the fit range."
+    if not attrs["agrees"]:
+        return "bad", "The model does not match the sum spectrum."
+    if attrs["unexplained"] > _UNEXPLAINED_BY_A_GOOD_FIT:
+        left = f"{attrs['unexplained']:.0%} of the counts in peaks are unexplained"
+        return "fair", f"The model matches the sum spectrum only roughly: {left}."
+    return "good", "The model matches the sum spectrum."
 
 
 def _about(step: StoredStep) -> str:
@@ -88,7 +100,7 @@ def _about(step: StoredStep) -> str:
 
 def _facts(step: StoredStep) -> dict[str, str]:
     def shown(value: Any) -> str:
-        return value if isinstance(value, str) else number(value)
+        return value if isinstance(value, str) else number(value, 4)
 
     attrs = step.attrs
     if "agrees" in attrs:
@@ -105,47 +117,57 @@ def _facts(step: StoredStep) -> dict[str, str]:
 
 def _add_maps(made: Section, views: Mapping[str, Overview]) -> None:
     view, sigma = views["data"], views.get("sigma")
-    array = view.array
-    for index, name in enumerate(view.names[:MOST_CARDS]):
+    made.notes += _map_notes(view, sigma)
+    if view.spectrum is not None:
+        made.chart = _spectrum_chart(view.array, view.spectrum, "Sum over pixels")
+    if view.array.field.map_shape == (1, 1):
+        made.table = _per_plane(view, {"Value": view.mean}, sigma)
+        return
+    made.statistics = _per_plane(
+        view, {"Min": view.low, "Mean": view.mean, "Max": view.high}, sigma
+    )
+    titles = view.array.components or ["" if view.spectrum is None else "Sum of channels"]
+    for index, title in enumerate(titles[:MOST_CARDS]):
         note = _mean(view, index)
         if sigma and view.known[index]:
             note += f" · σ {number(sigma.mean[index], 2)}"
-        title = name if array.components else "Map" if view.spectrum is None else "Sum of channels"
         made.cards.append(plane_card(view, index, title, note, style.MAP_COLOURS))
-    for name, other in views.items():
-        if name != "data" and other.array.field.dims != STACK and other is not sigma:
-            title = _QUALITY_TITLES.get(name, name)
-            made.others.append(plane_card(other, 0, title, _mean(other, 0), style.QUALITY_COLOURS))
-    if view.spectrum is not None:
-        made.chart = _spectrum_chart(array, view.spectrum, "Sum over pixels")
-    made.statistics = _statistics(view, sigma)
-    ny, nx = array.field.map_shape
-    units = f", in {array.units}" if array.units not in ("", "1") else ""
-    made.notes.append(f"{counted(ny, 'row')} × {counted(nx, 'column')}{units}.")
+    made.quality = [
+        plane_card(views[name], 0, title, _mean(views[name], 0), style.QUALITY_COLOURS)
+        for name, title in _QUALITY_TITLES.items()
+        if name in views
+    ]
+
+
+def _map_notes(view: Overview, sigma: Overview | None) -> Iterator[str]:
+    (ny, nx), units = view.array.field.map_shape, view.array.units
+    size = f"{counted(ny, 'row')} × {counted(nx, 'column')}"
+    yield f"{size}, in {units}." if units not in ("", "1") else f"{size}."
     if sigma:
-        made.notes.append("σ is the mean uncertainty of one pixel.")
+        yield "σ is the mean uncertainty of one pixel."
     if view.binned != (1, 1):
-        fy, fx = min(view.binned[0], ny), min(view.binned[1], nx)
-        made.notes.append(f"Shown as means of {fy} × {fx} pixels.")
+        yield f"Shown as means of {min(view.binned[0], ny)} × {min(view.binned[1], nx)} pixels."
     if view.coarse > 1:
-        made.notes.append(f"Statistics are of means of {view.coarse} × {view.coarse} pixels.")
+        yield f"Statistics are of means of {view.coarse} × {view.coarse} pixels."
     if not view.is_line and view.aspect != view.true_aspect:
-        made.notes.append("Stretched to be visible: the scale bar holds along x only.")
+        yield "Stretched to be visible: the scale bar holds along x only."
     if (view.known < 1).any():
-        made.notes.append(f"{'Gaps' if view.is_line else 'Grey pixels'} have no value.")
+        yield f"{'Gaps' if view.is_line else 'Grey pixels'} have no value."
 
 
 def _mean(view: Overview, index: int) -> str:
     return f"mean {number(view.mean[index])}" if view.known[index] else "no values"
 
 
-def _statistics(view: Overview, sigma: Overview | None) -> Table:
-    columns = {"Min": view.low, "Mean": view.mean, "Max": view.high}
+def _per_plane(view: Overview, columns: dict[str, np.ndarray], sigma: Overview | None) -> Table:
     columns |= {"σ": sigma.mean} if sigma else {}
     texts = {title: [number(value, 4) for value in values] for title, values in columns.items()}
     if (view.known < 1).any():
         texts["Missing"] = [f"{number(100 * (1 - share))} %" for share in view.known]
-    return Table(["", *texts], [list(row) for row in zip(view.names, *texts.values(), strict=True)])
+    return Table(
+        ["", *texts],
+        [list(row) for row in zip(map(shortened, view.names), *texts.values(), strict=True)],
+    )
 
 
 def _title(array: StoredArray, step: StoredStep | None = None) -> str:
@@ -158,7 +180,7 @@ def _title(array: StoredArray, step: StoredStep | None = None) -> str:
 def _table(arrays: list[StoredArray], notes: list[str]) -> Table:
     """A row for each component, or for the first few ranks of each."""
     data = arrays[0]
-    names, sizes = data.components, data.field.sizes
+    names, sizes = list(map(shortened, data.components)), data.field.sizes
     labels = {"Component": names} if names else {}
     shown: Any = ...
     if ranks := sizes.get("rank"):

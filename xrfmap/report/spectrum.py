@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 FIT_SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 _LABEL_PIXELS = 13
+_FARTHEST_PUSH = 1.3
+_MOST_LINES_TRIED = 300
 _MARGIN_PIXELS = 70
 _NARROW_PIXELS = 500
 # Of the axes' height: where the labels start, and where their leaders bend.
@@ -90,7 +92,7 @@ def draw_fit(figure: Figure, curves: Curves) -> tuple[Axes, Axes]:
     bottom.margins(x=0)
     bottom.yaxis.set_major_locator(MaxNLocator(4, symmetric=True, steps=[1, 2, 5]))
     bottom.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-    bottom.xaxis.set_major_locator(MaxNLocator(max(width // 60, 8), steps=[1, 2, 5]))
+    bottom.xaxis.set_major_locator(MaxNLocator(max(int(width) // 60, 8), steps=[1, 2, 5]))
     figure.align_ylabels()
     return top, bottom
 
@@ -113,17 +115,19 @@ def _scale(axes: Axes, values: np.ndarray, logarithmic: bool, headroom: float = 
 
 def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
     """Labels stand in a row above the axes, pushed apart, each with a leader to its peak."""
-    from scipy.optimize import isotonic_regression
-
     first, last = curves.x[0], curves.x[-1]
-    lines = _most_telling(curves, int(0.85 * pixels / _LABEL_PIXELS))
-    if not lines or first == last:
-        return
-    labels, places = zip(*sorted(lines, key=lambda line: line[1]), strict=True)
     gap = (last - first) * _LABEL_PIXELS / pixels
-    taken = gap * np.arange(len(places))
-    spread = isotonic_regression(np.array(places) - taken).x
-    spread = np.clip(spread, first + gap / 2, last - gap / 2 - taken[-1]) + taken
+    lines: list[tuple[float, str]] = []
+    for line in _by_importance(curves)[:_MOST_LINES_TRIED] if gap > 0 else ():
+        trial = np.sort([place for place, _ in (*lines, line)])
+        if np.abs(_pushed_apart(trial, gap, first, last) - trial).max() <= _FARTHEST_PUSH * gap:
+            lines.append(line)
+        if len(lines) + 1 > pixels / _LABEL_PIXELS:
+            break
+    if not lines:
+        return
+    places, labels = zip(*sorted(lines), strict=True)
+    spread = _pushed_apart(np.array(places), gap, first, last)
     peaks = np.interp(places, curves.x, np.maximum(curves.measured, curves.fitted))
     ends = axes.yaxis.get_transform().transform(np.array(axes.get_ylim()))
     scaled = axes.yaxis.get_transform().transform(np.maximum(peaks, axes.get_ylim()[0]))
@@ -137,13 +141,27 @@ def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
         LineCollection(leaders, colors="#aab3bf", linewidths=0.5, transform=frame, zorder=1),
         autolim=False,
     )
-    upright = {"rotation": 90, "rotation_mode": "anchor", "ha": "left", "va": "center"}
+    upright: dict[str, Any] = {
+        "rotation": 90,
+        "rotation_mode": "anchor",
+        "ha": "left",
+        "va": "center",
+    }
     for label, moved in zip(labels, spread, strict=True):
         text = shortened(line_label(label), 14)
         axes.text(moved, _LABELS_AT + 0.01, text, transform=frame, fontsize=8.5, **upright)
 
 
-def _most_telling(curves: Curves, room: int) -> list[tuple[str, float]]:
+def _pushed_apart(places: np.ndarray, gap: float, first: float, last: float) -> np.ndarray:
+    """The nearest places that are `gap` apart, in the same order."""
+    from scipy.optimize import isotonic_regression
+
+    taken = gap * np.arange(len(places))
+    packed = isotonic_regression(places - taken).x
+    return np.clip(packed, first + gap / 2, last - gap / 2 - taken[-1]) + taken
+
+
+def _by_importance(curves: Curves) -> list[tuple[float, str]]:
     """Each component's main line, tallest first, and then the other lines that show."""
     ranked, seen = [], set()
     for label, place, component in curves.lines:
@@ -153,4 +171,4 @@ def _most_telling(curves: Curves, room: int) -> list[tuple[str, float]]:
             if component not in seen or peak > _VISIBLE_PEAK * background:
                 ranked.append((component in seen, -peak, label, place))
             seen.add(component)
-    return [(label, place) for *_, label, place in sorted(ranked)[:room]]
+    return [(place, label) for *_, label, place in sorted(ranked)]

@@ -21,7 +21,10 @@ PIECE_BYTES = 32_000_000
 
 @dataclass(frozen=True, eq=False)
 class StoredArray:
-    """One array of a step. A map is read as planes: its components, its channels or itself."""
+    """One array of a step. A map is read as planes: its components, its channels or itself.
+
+    The field's coordinates are in the order of its dimensions, `channel` before `energy`.
+    """
 
     step: str
     name: str
@@ -141,7 +144,9 @@ def _arrays(step: str, group: zarr.Group) -> dict[str, StoredArray]:
     listed = {n for array in members.values() for n in array.attrs.get("coordinates", "").split()}
     coords = {
         name: Coordinate(dims[name][0], array[...], array.attrs.get("units", ""))
-        for name, array in members.items()
+        for name, array in sorted(
+            members.items(), key=lambda member: (member[0] in listed, member[0])
+        )
         if name in listed or dims[name] == (name,)
     }
     arrays = {}
@@ -149,7 +154,7 @@ def _arrays(step: str, group: zarr.Group) -> dict[str, StoredArray]:
     order = sorted(members, key=lambda n: (n != "data", -len(dims[n]), n != "sum_spectrum", n))
     for name in (name for name in order if name not in coords):
         array = members[name]
-        own = {key: coord for key, coord in coords.items() if coord.dim in dims[name]}
+        own = {key: c for dim in dims[name] for key, c in coords.items() if c.dim == dim}
         field = Field(dims[name], array.shape, array.dtype, own, attrs=dict(array.attrs))
         arrays[name] = StoredArray(step, name, field, array)
     return arrays

@@ -21,7 +21,7 @@ def number(value: Any, digits: int = 3) -> str:
     elif 10**digits - 0.5 <= abs(value) < 10 ** max(digits, 6):
         text = f"{value:,.0f}"
     else:
-        text = re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.{digits}g}")
+        text = re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:,.{digits}g}")
     return text.replace("-", "\N{MINUS SIGN}")
 
 
@@ -56,7 +56,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
-def shortened(text: str, longest: int) -> str:
+def shortened(text: str, longest: int = 60) -> str:
     text = printable(text)
     return text if len(text) <= longest else text[: longest - 1] + "…"
 

@@ -56,7 +56,7 @@ class _Table:
         for axis, dim in enumerate(self.dims):
             if dim in IMAGE or dim not in coords:
                 yield dim, axis, np.arange(self.field.sizes[dim])
-        for name, coord in sorted(coords.items(), key=lambda item: item[0] not in self.dims):
+        for name, coord in coords.items():
             if coord.dim in self.dims:
                 values = coord.values
                 if values.dtype.kind not in "iuf":

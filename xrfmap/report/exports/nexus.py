@@ -85,7 +85,7 @@ def _set_signals(group: h5py.Group, names: Sequence[str]) -> None:
 def _set_axes(group: h5py.Group, field: Field, dims: Sequence[str]) -> None:
     """Store the coordinates. A dimension's axis is its numeric one, energy before channel."""
     axes = dict.fromkeys(dims, ".")
-    for name, coord in sorted(field.coords.items(), key=lambda item: item[0] not in dims):
+    for name, coord in field.coords.items():
         if coord.dim in dims:
             numeric = coord.values.dtype.kind in "iuf"
             group[name] = coord.values if numeric else _texts(coord.values.tolist())

@@ -42,7 +42,7 @@ def export(
     with new_files(paths, overwrite) as temporaries:
         files = iter(temporaries)
         for array in (array for step in mapped for array in step.maps):
-            _write(array, [next(files) for _ in array.components or [None]])
+            _write(array, [next(files) for _ in array.components or [""]])
     return paths
 
 

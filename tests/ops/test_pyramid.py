@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import xarray
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from numpy.testing import assert_allclose, assert_array_equal
+
+from xrfmap import ops
+from xrfmap.fields import IMAGE, Field
+from xrfmap.grid import Window
+from xrfmap.kernels.device import CPU
+from xrfmap.ops.base import Block
+from xrfmap.ops.pyramid import HalfSize
+
+
+def halved(values):
+    whole = xarray.DataArray(values.astype(float), dims=("component", "y", "x")[-values.ndim :])
+    mean = whole.coarsen(y=2, x=2, boundary="pad").mean().values
+    return (mean if values.dtype.kind == "f" else np.rint(mean)).astype(values.dtype)
+
+
+def levels(result):
+    count = len(result.dataset("map").attrs["ome"]["multiscales"][0]["datasets"])
+    return [xarray.open_zarr(result.path, group=f"map/{level}") for level in range(1, count)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+def test_levels_of_an_integer_image_equal_the_whole_array_means(run, dtype):
+    ends = np.iinfo(dtype)
+    image = np.random.default_rng(0).integers(ends.min, ends.max, (2053, 11), dtype)
+    image[:4, :4] = ends.max
+    lower = levels(run(image, {"map": ops.Median(1)}, block=(701, 7)))
+    assert [level["data"].shape for level in lower] == [(1027, 6), (514, 3)]
+    for level in lower:
+        image = halved(image)
+        assert level["data"].dtype == dtype
+        assert_array_equal(level["data"], image)
+
+
+def test_levels_of_a_stack_leave_out_nan_and_keep_coordinates(run):
+    random = np.random.default_rng(1)
+    values = random.normal(size=(2, 5, 1031)).astype(np.float32)
+    values[random.random(values.shape) < 0.4] = np.nan
+    coords = {"component": ["Fe", "Cu"], "y": np.arange(5) * -2.0, "x": np.arange(1031) * 0.5}
+    (level,) = levels(run(xarray.DataArray(values, coords), {"map": ops.Median(1)}, block=(3, 333)))
+    assert_allclose(level["data"], halved(values), atol=1e-6)
+    assert level.component.values.tolist() == ["Fe", "Cu"]
+    assert_allclose(level.y, [-1, -5, -9])
+    assert_allclose(level.x, 0.25 + np.arange(516))
+
+
+def test_a_small_map_has_no_pyramid(run_cpu):
+    assert levels(run_cpu(np.ones((2, 1024), np.uint8), {"map": ops.Median(1)})) == []
+
+
+@given(
+    st.sampled_from(["u1", "i1", "u2", "i2", "u4", "i4"]).flatmap(
+        lambda dtype: arrays(dtype, array_shapes(min_dims=2, max_dims=2, max_side=7))
+    )
+)
+def test_no_integer_overflows(image):
+    window = Window.covering(image.shape)
+    stage = HalfSize(Field(IMAGE, image.shape, image.dtype))
+    assert_array_equal(
+        stage.compute(Block(CPU, image, None, window, window))["data"], halved(image)
+    )

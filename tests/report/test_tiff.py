@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from tests.report.conftest import AWKWARD_NAMES
+from xrfmap import InputError, XrfmapWarning, ops
+from xrfmap.report import stored
+from xrfmap.report.exports import tiff
+
+
+@pytest.mark.parametrize("piece_bytes", [1, stored.PIECE_BYTES])
+def test_every_plane_is_a_float32_file_named_after_it(
+    everything, tmp_path, monkeypatch, piece_bytes
+):
+    monkeypatch.setattr(stored, "PIECE_BYTES", piece_bytes)
+    written = everything.export(tmp_path / "out", "tiff", steps=["counts", "elements", "total"])
+    fit = everything.dataset("elements").load()
+    expected = {"counts/counts.tif": everything["counts"], "elements/chi2.tif": fit["chi2"]}
+    for name in fit.component.values:
+        expected[f"elements/{name}.tif"] = fit["data"].sel(component=name)
+        expected[f"elements/{name}_sigma.tif"] = fit["sigma"].sel(component=name)
+    files = {tmp_path / "out" / name: values for name, values in expected.items()}
+    assert set(written) == set(files) == {p for p in tmp_path.rglob("*") if p.is_file()}
+    for file, values in files.items():
+        assert_array_equal(tifffile.imread(file), values.values.astype(np.float32), strict=True)
+
+
+def test_another_library_reads_the_values_and_the_pixel_size(everything, tmp_path):
+    (file,) = everything.export(tmp_path / "counts.tif", steps="counts")
+    assert file == tmp_path / "counts.tif"
+    with Image.open(file) as image:
+        assert_array_equal(image, everything["counts"])
+        assert_allclose(25_400 / np.array(image.info["dpi"], float), [2, 3])
+
+
+@pytest.mark.parametrize("piece_bytes", [1, stored.PIECE_BYTES])
+def test_a_cube_has_a_page_for_each_channel(everything, tmp_path, monkeypatch, piece_bytes):
+    monkeypatch.setattr(stored, "PIECE_BYTES", piece_bytes)
+    everything.export(tmp_path, "tiff", steps="cube")
+    with tifffile.TiffFile(tmp_path / "cube/cube.tif") as file:
+        pages = np.stack([page.asarray() for page in file.pages], axis=-1)
+    assert_array_equal(pages, everything["cube"])
+
+
+def test_bigtiff_only_when_needed(everything, tmp_path, monkeypatch):
+    for limit, big in ((13 * 18 * 4, False), (13 * 18 * 4 - 1, True)):
+        monkeypatch.setattr(tiff, "LARGEST_CLASSIC_BYTES", limit)
+        with tifffile.TiffFile(*everything.export(tmp_path / f"{big}.tif", steps="counts")) as file:
+            assert file.is_bigtiff == big
+            assert_array_equal(file.asarray(), everything["counts"])
+
+
+def test_any_name_gives_a_file_of_its_own_inside_the_folder(awkward, tmp_path):
+    written = awkward.export(tmp_path / "out", "tiff")
+    assert {file.parent for file in written} == {tmp_path / "out/my windows"}
+    assert len({file.name.casefold() for file in written}) == len(AWKWARD_NAMES)
+    for file, name, values in zip(
+        written, AWKWARD_NAMES, awkward["my windows"].values, strict=True
+    ):
+        with tifffile.TiffFile(file) as opened:
+            assert json.loads(opened.pages[0].description)["component"] == name
+            assert opened.pages[0].resolutionunit == tifffile.RESUNIT.NONE
+            assert_array_equal(opened.asarray(), values)
+
+
+def test_integers_that_float32_rounds_are_warned_of(make_result, tmp_path):
+    result = make_result(np.array([[1, 2**24 + 1]], np.uint32), {"map": ops.Median(1)})
+    with pytest.warns(XrfmapWarning, match="map/data has values that float32 cannot hold"):
+        result.export(tmp_path, "tiff")
+
+
+def test_summaries_alone_are_refused(everything, tmp_path):
+    with pytest.raises(InputError, match="TIFF holds only maps"):
+        everything.export(tmp_path, "tiff", steps="spectrum")

@@ -1,0 +1,6 @@
+# Element maps, corrected for the beam's intensity and the detector's live time.
+# Put your own model in place of model.yaml; `xrfmap info` lists the scalers that a file has.
+steps:
+  counts:     {op: reduce, stat: sum, over: channel}
+  elements:   {op: fit, model: model.yaml}
+  normalized: {op: normalize, input: elements, by: [i0, live_time]}
