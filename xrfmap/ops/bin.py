@@ -63,7 +63,7 @@ def _binned_field(field: Field, factors: dict[str, int]) -> Field:
             values = np.pad(values, (0, -len(values) % factor), "reflect", reflect_type="odd")
             coords[name] = replace(coord, values=values.reshape(-1, factor).mean(axis=1))
     binned = replace(field, shape=shape, coords=coords, detectors=())
-    if (old := field.calibration) and (factor := factors.get("channel")):
+    if (old := field.calibration) and (factor := factors.get("channel", 0)):
         centre = (factor - 1) / 2
         offset, slope = old.energy(np.array(centre)), old.gain + 2 * old.quadratic * centre
         new = Calibration(float(offset), factor * slope, factor**2 * old.quadratic)
