@@ -54,6 +54,11 @@ def test_lists_the_candidates_when_it_cannot_decide(tmp_path, cli):
     assert json.loads(out)["candidates"][1] == {"dataset": "/b", "shape": [2, 3, 16]}
 
 
+def test_doubts_a_calibration_that_puts_the_counts_above_the_beam(tmp_path, cli):
+    contents = {"a": counts(4, 5, 16), "energy": 0.4 * np.arange(16), "/@incident_energy": 3}
+    assert "probably wrong" in cli("info", write(tmp_path / "scan.h5", contents))[2]
+
+
 def test_warns_of_a_stopped_scan(tmp_path, cli):
     status, out, err = cli(
         "info", write(tmp_path / "scan.h5", {"a": counts(17, 16)}), "--shape", "4x5"

@@ -124,7 +124,7 @@ def test_a_bad_value_spoils_its_pixel_alone(path, run_cpu):
     assert_array_equal(result["total"], blanked((0, 1)))
     assert_array_equal(result["per"], blanked(([0, 1, 2, 3], [1, 1, 2, 3])))
     messages = [str(each.message) for each in caught]
-    assert any("1 of 20 pixels" in message for message in messages)
+    assert any("1 of 20 spectra" in message for message in messages)
     assert any("3 " in message and "i0" in message for message in messages)
 
 
@@ -181,6 +181,19 @@ def test_a_source_of_a_virtual_dataset_that_is_open(tmp_path, path, step):
         else:
             with pytest.raises(RunError, match=r"part\.h5, which is open elsewhere"):
                 summed(opened(path))
+
+
+@pytest.mark.parametrize(
+    ("rows", "part"), [(4, r"the values that part\.h5 lacks"), (2, "160 values")]
+)
+def test_a_virtual_dataset_that_its_source_does_not_fill(tmp_path, path, total, rows, part):
+    write(tmp_path / "part.h5", {"data": {"data": CUBE[:2], "maxshape": CUBE.shape}})
+    layout = h5py.VirtualLayout(CUBE.shape, CUBE.dtype)
+    layout[:rows] = h5py.VirtualSource("part.h5", "data", CUBE.shape)[:rows]
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("data", layout)
+    with pytest.warns(XrfmapWarning, match=f"{part} were never written"):
+        assert_array_equal(total(path, region={"y": [0, 2]}), TOTAL[:2])
 
 
 def test_a_dangling_link_beside_a_good_entry(path, total):

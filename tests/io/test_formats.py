@@ -316,6 +316,14 @@ def test_lispix_however_it_was_saved(tmp_path, header):
     assert [file.name for file in tmp_path.iterdir() if looks_like_input(file)] == ["map.raw"]
 
 
+def test_a_pair_of_symbolic_links_is_a_lispix_pair(tmp_path):
+    lispix(tmp_path, RPL)
+    for suffix, stored in (("raw", "1a2b"), ("rpl", "3c4d")):
+        link = tmp_path / f"map.{suffix}"
+        link.symlink_to(link.rename(tmp_path / stored))
+    assert_array_equal(summed(opened(tmp_path / "map.raw")), SPECTRA)
+
+
 def test_lispix_by_image_with_names_in_capitals(tmp_path):
     lispix(tmp_path, RPL.replace("vector", "image"), SPECTRA.transpose(2, 0, 1)).rename(
         tmp_path / "MAP.RPL"

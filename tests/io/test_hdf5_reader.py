@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from tests.io.reading import by_detector, corrupt_chunk, counts, opened, summed, write
 from xrfmap.errors import InputError, RunError
 from xrfmap.grid import Grid, Window
+from xrfmap.io.hdf5 import chunks as chunks_module
 from xrfmap.io.hdf5 import dataset as dataset_module
 from xrfmap.io.hdf5 import libdeflate, streaming
 from xrfmap.io.hdf5.dataset import Hdf5Array
@@ -82,6 +83,7 @@ def random_file(path, seed):
 def test_equals_h5py_without_asking_it(tmp_path, monkeypatch):
     monkeypatch.delattr(Hdf5Array, "_read_with_h5py")
     for seed in range(300):
+        monkeypatch.setattr(chunks_module, "_MANY_CHUNKS", 1000 * (seed % 2))
         rng = random_file(tmp_path / "f.h5", seed)
         array, expected = array_of(tmp_path / "f.h5")
         assert array.dtype.isnative
@@ -126,6 +128,18 @@ def test_virtual_datasets_equal_h5py(tmp_path):
         out = np.empty(extent(box), "u2", order="F")
         array.read(box, out)
         assert_array_equal(out, expected[box], f"seed {seed}")
+
+
+def test_a_virtual_dataset_that_grows_with_its_source(tmp_path):
+    cube = counts(4, 5, 6)
+    write(tmp_path / "part.h5", {"data": {"data": cube, "maxshape": (None, 5, 6)}})
+    layout = h5py.VirtualLayout((1, 5, 6), "u2", maxshape=(None, 5, 6))
+    source = h5py.VirtualSource("part.h5", "data", (1, 5, 6), maxshape=(None, 5, 6))
+    layout[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+    assert opened(tmp_path / "f.h5").warnings == ()
+    assert_array_equal(summed(opened(tmp_path / "f.h5")), cube)
 
 
 def test_without_libdeflates_own_functions(tmp_path, monkeypatch):
@@ -248,6 +262,16 @@ def test_large_chunks_are_decoded_once(tmp_path, monkeypatch, compression, chunk
     assert_array_equal(by_detector(source)[0], cube)
     assert sum(decoded) == cube.size
     assert source.chunks[0] == 1
+
+
+def test_very_many_chunks_through_h5py(tmp_path):
+    cube = counts(9, 11, 70)
+    keys = {"data": cube, "chunks": (1, 1, 2), "compression": "lzf", "fletcher32": True}
+    path = write(tmp_path / "f.h5", {"data": keys})
+    corrupt_chunk(path, "data", (8, 3, 10))
+    expected = cube.astype(float)
+    expected[8, 3] = np.nan
+    assert_array_equal(by_detector(opened(path, skip_bad_chunks=True), (9, 11))[0], expected)
 
 
 def test_one_huge_chunk_takes_little_memory(tmp_path):

@@ -78,6 +78,11 @@ def test_detectors_keep_their_own_times_and_calibrations(real_data):
     assert_allclose([each.calibration.gain for each in detectors], [0.007862, 0.007881])
 
 
+def test_a_wrong_energy_axis_is_pointed_out(real_data):
+    (warning,) = opened(real_data / "diamond/testfluo2.nxs").describe()["warnings"]
+    assert "well above the beam's 11 keV" in warning
+
+
 @pytest.mark.parametrize(("name", "kev"), [("testfluo2.nxs", 11), ("i18_test_data.nxs", 13)])
 def test_beam_energy(real_data, name, kev):
     assert opened(real_data / "diamond" / name).field.incident_energy == pytest.approx(kev)

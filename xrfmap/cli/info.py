@@ -70,7 +70,9 @@ def _sections(found: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Detectors", _detectors(found)
     if "channel" in found["axes"]:
         energy = found["incident_energy"]
-        yield "Calibration", [_formula(found["calibration"]) + origin("calibration")]
+        differ = len({str(each["calibration"]) for each in found["detectors"]}) > 1
+        mean = ", the detectors' mean" * differ
+        yield "Calibration", [_formula(found["calibration"]) + mean + origin("calibration")]
         yield (
             "Beam energy",
             [(f"{energy:g} keV" if energy else "not in the file") + origin("incident_energy")],
@@ -96,8 +98,8 @@ def _formula(calibration: dict[str, float] | None) -> str:
 
 
 def _detectors(found: dict[str, Any]) -> list[str]:
-    if parts := found["summed_detectors"]:
-        return _wrapped([f"the stored sum of {len(parts)}; --detectors reads them apart"])
+    if len(parts := found["summed_detectors"]) > 1:
+        return [f"the stored sum of {len(parts)}; --detectors reads them apart"]
     lines = [
         f"{each['index']}"
         + (f"  {each['name']}" if each["name"] != str(each["index"]) else "")

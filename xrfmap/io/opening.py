@@ -21,7 +21,8 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
     Raises InputError. No file stays open.
     """
     options = options or ReadOptions()
-    path, dataset = split_location(location)
+    # Companion and linked files lie beside a symbolic link as often as beside its target.
+    path, dataset = _split(location)
     if dataset:
         options = options.model_copy(update={"dataset": dataset})
     try:
@@ -35,7 +36,12 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
 
 
 def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
-    """The absolute path, and the dataset after `::`, if any."""
+    """The real, absolute path, and the dataset after `::`, if any."""
+    path, dataset = _split(location)
+    return path.resolve(), dataset
+
+
+def _split(location: str | os.PathLike) -> tuple[Path, str | None]:
     name, dataset = os.fspath(location), ""
     if "::" in name and not os.path.lexists(name):
         cuts = [i for i in range(len(name)) if name.startswith("::", i)]
@@ -45,7 +51,7 @@ def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
         raise InputError(f"{os.fspath(location)!r} names no file")
     if "://" in name and not os.path.lexists(name):
         raise InputError(f"{name} is a URL; xrfmap reads files, so download or mount it first")
-    return Path(os.path.expanduser(name)).resolve(), dataset or None  # noqa: PTH111 - never raises
+    return Path(os.path.expanduser(name)).absolute(), dataset or None  # noqa: PTH111 - never raises
 
 
 def looks_like_input(path: str | os.PathLike) -> bool:

@@ -55,7 +55,7 @@ class Placement:
         skip_bad_chunks: bool = False,
     ) -> None:
         spatial = tuple(i for i, axis in enumerate(axes) if axis in ("y", "x", "point"))
-        self._large_tiles = has_large_tiles(arrays[0], spatial)
+        self.large_tiles = has_large_tiles(arrays[0], spatial)
         arrays = tuple(
             Unpacked(array, spatial, len(arrays))
             if array.decodes_whole_chunks and has_large_tiles(array, spatial)
@@ -77,7 +77,7 @@ class Placement:
         y, x = self.axes.index("y"), self.axes.index("x")
         if array.chunks is None:
             return (1, nx) if (y < x) != array.fortran or self.raster.snake else (ny, 1)
-        rows = 1 if self._large_tiles else min(array.chunks[y], ny)
+        rows = 1 if self.large_tiles else min(array.chunks[y], ny)
         return (rows, nx if self.raster.snake else min(array.chunks[x], nx))
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:

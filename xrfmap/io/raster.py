@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xrfmap.errors import InputError, RunError
+from xrfmap.errors import InputError
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.io import limits
 from xrfmap.io.options import ReadOptions
@@ -121,8 +121,9 @@ def _tracks(scan: Scan, stored: tuple[int, ...]) -> list[np.ndarray]:
         lines = POINTS_INSPECTED // stored[1] if len(stored) == 2 else POINTS_INSPECTED
         if count := min(array.shape[0], stored[0], lines):
             try:
+                array.check()
                 tracks.append(array.take(whole((count, *stored[1:]))).ravel().astype(np.float64))
-            except (OSError, DamagedChunks, RunError):
+            except (OSError, DamagedChunks, InputError):
                 continue
     shortest = min(map(len, tracks), default=0)
     return [track[:shortest] for track in tracks]

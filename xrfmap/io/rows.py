@@ -44,7 +44,7 @@ def join_rows(
     """The scan that the files make together, and the options that are left to apply to it."""
     ordered = _in_order(pattern, files)
     of_a_row = options.model_copy(update={"shape": None})
-    scans = [file and find_scan(file, of_a_row, True) for file in ordered]
+    scans = [find_scan(file, of_a_row, True) if file else None for file in ordered]
     present = [scan for scan in scans if scan]
     first = present[0]
     axes = options.axes or first.axes

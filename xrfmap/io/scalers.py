@@ -47,7 +47,8 @@ class Pixels:
             raise InputError(self._mismatch(scaler, shape))
         values = rows * (shape[1] if len(shape) == 2 else 1)
         needed = min(int(np.prod(self.stored)), raster.shape[0] * raster.shape[1])
-        if values < needed or (values > needed and len(axes) == 1):
+        # The parts of a stopped scan seldom end together, and it has had its warning.
+        if values < needed or (values > needed and len(axes) == 1 and raster.row_lengths is None):
             warnings.append(
                 f"{scaler.origin} has {values:,} values for {needed:,} spectra; "
                 + ("the first are used" if values > needed else "the rest are NaN")

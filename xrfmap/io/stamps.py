@@ -9,7 +9,7 @@ _ZARR_METADATA = ("zarr.json", ".zarray")
 
 
 def stamps(files: Iterable[Path]) -> list[dict[str, Any]]:
-    return [_stamp(file) for file in dict.fromkeys(files)]
+    return [_stamp(file) for file in dict.fromkeys(file.resolve() for file in files)]
 
 
 def _stamp(file: Path) -> dict[str, Any]:

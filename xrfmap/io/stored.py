@@ -11,6 +11,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
 from xrfmap.grid import Window
 from xrfmap.io import limits
+from xrfmap.io.description import describe
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
 from xrfmap.io.raster import settle_raster
@@ -47,9 +48,9 @@ class ScanSource(PlacedSource):
         axes = settle_axes(scan, options)
         sizes = dict(zip(axes, scan.arrays[0].shape, strict=True))
         self._all_detectors = _detectors(scan, sizes)
-        self._chosen = _choose(self._all_detectors, options, scan.arrays[0].label)
+        self.chosen = _choose(self._all_detectors, options, scan.arrays[0].label)
         if len(scan.arrays) > 1:
-            scan = dataclasses.replace(scan, arrays=tuple(scan.arrays[i] for i in self._chosen))
+            scan = dataclasses.replace(scan, arrays=tuple(scan.arrays[i] for i in self.chosen))
         for array in scan.arrays:
             _refuse_unusable(array, axes, sizes)
             array.check()
@@ -62,14 +63,14 @@ class ScanSource(PlacedSource):
         self._pixels = Pixels(
             tuple(spatial), tuple(spatial.values()), raster, options.skip_bad_chunks
         )
-        self._scan, self._axes = scan, axes
+        self.scan, self.axes = scan, axes
         self._positions, coords = locate(scan.positions, self._pixels, warnings)
         dtype = np.result_type(*(array.dtype for array in scan.arrays))
         arrays = tuple(a if a.dtype == dtype else Computed([a], dtype=dtype) for a in scan.arrays)
-        placement = Placement(arrays, axes, raster, self._chosen, options.skip_bad_chunks)
+        placement = Placement(arrays, axes, raster, self.chosen, options.skip_bad_chunks)
         sizes |= dict(zip(IMAGE, raster.shape, strict=True))
         shape = tuple(sizes[dim] for dim in placement.dims)
-        detectors = tuple(self._all_detectors[i] for i in self._chosen if self._all_detectors)
+        detectors = tuple(self._all_detectors[i] for i in self.chosen if self._all_detectors)
         is_cube = "channel" in axes
         field = Field(
             placement.dims,
@@ -90,7 +91,8 @@ class ScanSource(PlacedSource):
 
     def scaler(self, name: str) -> Source:
         scaler = self._find(name)
-        arrays, detectors = by_detector(scaler), ()
+        arrays = by_detector(scaler)
+        detectors: tuple[Detector, ...] = ()
         if len(arrays) > 1 and not self._all_detectors:
             arrays = (Computed(arrays, mean),)
         elif len(arrays) > 1 and len(arrays) != len(self._all_detectors):
@@ -99,8 +101,8 @@ class ScanSource(PlacedSource):
                 f"but there are spectra of {len(self._all_detectors)}"
             )
         elif len(arrays) > 1:
-            arrays = tuple(arrays[index] for index in self._chosen)
-            detectors = self.field.detectors  # type: ignore[assignment]
+            arrays = tuple(arrays[index] for index in self.chosen)
+            detectors = self.field.detectors
         warnings: list[str] = []
         placement = self._pixels.place(arrays, scaler, warnings)
         attrs = {"units": scaler.units} if scaler.units else {}
@@ -112,9 +114,9 @@ class ScanSource(PlacedSource):
         choices = {"scaler": scaler.origin, "detectors": [d.name for d in field.detectors]}
         return PlacedSource(placement, field, choices, warnings)
 
-    def _scalers(self) -> dict[str, Scaler]:
+    def scalers(self) -> dict[str, Scaler]:
         """Under the names that steps use, then under the file's own."""
-        scan = self._scan
+        scan = self.scan
         found = {role: scan.scaler_named(role) for role in ROLES}
         for role in DETECTOR_ROLES:
             if found[role] is None and scan.per_detector:
@@ -128,63 +130,22 @@ class ScanSource(PlacedSource):
         return roles | {name: scaler for name, scaler in scan.scalers.items() if name not in roles}
 
     def _find(self, name: str) -> Scaler:
-        scalers = self._scalers()
-        if found := dataclasses.replace(self._scan, scalers=scalers).scaler_named(name):
+        scalers = self.scalers()
+        if found := dataclasses.replace(self.scan, scalers=scalers).scaler_named(name):
             return found
-        if "/" in name and self._scan.lookup:
+        if "/" in name and self.scan.lookup:
             count = len(self._all_detectors)
-            if self._scan.per_detector:
-                count = len(self._scan.per_detector.detectors)
-            return self._pixels.scaler_from(self._scan.lookup(name), count)
+            if self.scan.per_detector:
+                count = len(self.scan.per_detector.detectors)
+            return self._pixels.scaler_from(self.scan.lookup(name), count)
         hint = unknown("name", name, scalers).partition("; did you mean")[2]
         problem = f"unknown per-pixel value {name!r}" + (f"; did you mean{hint}" if hint else "")
         listed = ", ".join(list(scalers)[:40]) + ", ..." * (len(scalers) > 40) or "none"
-        advice = "; any other dataset can be named by its path" if self._scan.lookup else ""
-        raise InputError(f"{problem} ({self._scan.arrays[0].files[0]} has {listed}{advice})")
+        advice = "; any other dataset can be named by its path" if self.scan.lookup else ""
+        raise InputError(f"{problem} ({self.scan.arrays[0].files[0]} has {listed}{advice})")
 
     def describe(self) -> dict[str, Any]:
-        scan, field, array = self._scan, self.field, self._scan.arrays[0]
-        raster = self._pixels.raster
-        known = {
-            "calibration": field.calibration,
-            "incident_energy": field.incident_energy,
-            "shape": scan.shape == raster.shape,
-        }
-        return {
-            "file": str(array.files[0]),
-            "layout": scan.layout,
-            "dataset": array.name or None,
-            "datasets": [each.name for each in scan.arrays if each.name],
-            **super().describe(),
-            "stored_axes": list(self._axes),
-            "stored_shape": list(array.shape),
-            "chunks": array.chunks and list(array.chunks),
-            "compression": array.compression,
-            "snake": raster.snake,
-            "measured_pixels": raster.measured,
-            "detectors": [
-                {"index": index, **dataclasses.asdict(detector)}
-                for index, detector in zip(self._chosen, field.detectors, strict=False)
-            ],
-            "summed_detectors": [d.name for d in scan.per_detector.detectors]
-            if scan.per_detector
-            else [],
-            "calibration": field.calibration and dataclasses.asdict(field.calibration),
-            "incident_energy": field.incident_energy,
-            "coordinates": {
-                dim: {"first": float(c.values[0]), "last": float(c.values[-1]), "units": c.units}
-                for dim, c in field.coords.items()
-                if dim in IMAGE
-            },
-            "components": field.coords["component"].values.tolist()
-            if "component" in field.coords
-            else [],
-            "scalers": {name: scaler.origin for name, scaler in self._scalers().items()},
-            "origins": {
-                key: origin for key, origin in scan.origins.items() if origin and known[key]
-            },
-            "warnings": list(self.warnings),
-        }
+        return describe(self)
 
 
 def settle_axes(scan: Scan, options: ReadOptions) -> tuple[str, ...]:

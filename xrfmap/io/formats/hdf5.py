@@ -103,6 +103,8 @@ def _only_one(tree: "Tree", group: str) -> Scan:
                 scans += [one_detector(apart, index) for index in inside]
         if scans:
             break
+    if len(scans) == 1 and group != "/":
+        return _as_asked(scans[0], tree.options, by_name=False)
     scans = scans or generic.find(tree, group)
     maps = [scan for scan in scans if not scan.by_name_only]
     if len(maps) == 1:

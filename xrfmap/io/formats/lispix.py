@@ -41,6 +41,8 @@ def is_companion(path: Path) -> bool:
 def _beside(path: Path, suffix: str) -> Path | None:
     if (exact := path.with_suffix(suffix)).is_file():
         return exact
+    if path.is_symlink() and (linked := _beside(path.resolve(), suffix)):
+        return linked
     # Windows, where scanners write them, does not mind the case.
     return next((p for p in path.parent.iterdir() if p.name.lower() == exact.name.lower()), None)
 

@@ -28,17 +28,16 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
-    from tifffile import TiffFileError
-
     from xrfmap.io.readers.tiff import open_tiff
 
     try:
         with open_tiff(path) as tiff:
             _refuse_broken_chain(path, tiff)
             return _scan(path, tiff, _chosen_series(path, tiff, options.dataset), options, is_row)
-    except InputError:
+    except (InputError, OSError):
         raise
-    except (TiffFileError, struct.error, ValueError, LookupError, RuntimeError, TypeError) as error:
+    except Exception as error:
+        # tifffile trusts the tags, so a damaged one can fail in any way.
         raise InputError(f"{path} is a damaged or truncated TIFF file: {error}") from None
 
 

@@ -30,7 +30,9 @@ def recognises(path: Path, start: bytes) -> bool:
 
 def find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
     name = posixpath.normpath("/" + (options.dataset or "").lstrip("/"))
-    result = next((folder for folder in (path, *path.parents[:3]) if _is_result(folder)), None)
+    result = next(
+        (folder for folder in (path, *path.resolve().parents[:3]) if _is_result(folder)), None
+    )
     if result:
         store.read_record(result)
     try:

@@ -12,6 +12,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.io.readers.base import Box
 from xrfmap.io.readers.raw import SMALL_GAP_BYTES, read_exactly
 
+_MANY_CHUNKS = 16_384
 _RECORDS_AT_ONCE = 512
 
 
@@ -98,6 +99,11 @@ class ChunkIndex:
 
 def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
     """The origin of each chunk, and its (skipped filters, offset, size)."""
+    if math.prod(map(ceil_div, dataset.shape, dataset.chunks)) > _MANY_CHUNKS:
+        from xrfmap.io.hdf5.listing import list_chunks
+
+        if (rows := list_chunks(dataset)) is not None:
+            return rows[:, 3:], rows[:, :3]
     origins, places = [np.empty((0, dataset.ndim), np.int64)], [np.empty((0, 3), np.int64)]
     records: list[tuple] = []
 

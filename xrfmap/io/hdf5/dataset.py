@@ -17,7 +17,7 @@ from xrfmap.io.hdf5.chunks import ChunkIndex, StoredChunks
 from xrfmap.io.hdf5.files import open_file, reach
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
 from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
-from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open
+from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open, shortfall
 from xrfmap.io.readers.base import (
     Array,
     Box,
@@ -26,7 +26,7 @@ from xrfmap.io.readers.base import (
     delivered,
     extent,
     overlap,
-    read_each_chunk,
+    read_through_library,
     within,
 )
 from xrfmap.io.readers.raw import RawArray, read_box
@@ -79,9 +79,11 @@ class Hdf5Array(Array):
             raise InputError(f"cannot read {self.label}: {error}") from None
 
     def _unwritten(self, dataset: h5py.Dataset) -> tuple[str, ...]:
-        if dataset.is_virtual or dataset.external:
+        if dataset.external:
             return ()
-        if self.chunks is None:
+        if dataset.is_virtual:
+            part = shortfall(dataset)
+        elif self.chunks is None:
             part = "" if dataset.id.get_storage_size() else "the values"
         else:
             total = math.prod(map(ceil_div, self.shape, self.chunks))
@@ -90,7 +92,7 @@ class Hdf5Array(Array):
         if not part:
             return ()
         return (
-            f"{part} of {self.label} were never written and read as {dataset.fillvalue}; "
+            f"in {self.label}, {part} were never written and read as {dataset.fillvalue}; "
             "if the scan was stopped, leave them out with `region` or `mask`",
         )
 
@@ -187,15 +189,17 @@ class Hdf5Array(Array):
             if not path.is_file():
                 raise OSError(f"its data is in the file {path}, which is missing")
         with self._opened() as dataset:
-            try:
-                if out.flags.c_contiguous and out.dtype == dataset.dtype:
-                    dataset.read_direct(out, box)
+
+            def read(part: Box, target: np.ndarray) -> None:
+                if target.flags.c_contiguous and target.dtype == dataset.dtype:
+                    dataset.read_direct(target, part)
                 else:
-                    out[...] = dataset[box]
-            except OSError:
-                if self.chunks is None:
-                    raise
-                read_each_chunk(box, out, self.chunks, dataset.__getitem__, (OSError,))
+                    target[...] = dataset[part]
+
+            if self.chunks is None:
+                read(box, out)
+            else:
+                read_through_library(box, out, self.chunks, read, OSError)
 
     def _read_chunks(self, storage: Chunked, box: Box, out: np.ndarray) -> None:
         stored = storage.index.locate(box)

@@ -208,7 +208,7 @@ def _unshuffle(source: int, target: int, size: int, itemsize: int) -> None:
 def _checksum_holds(source: int, size: int) -> bool:
     """HDF5's Fletcher-32: big-endian words, and the sums little-endian after the data."""
     data = _pointer(source)
-    low = high = 0
+    low = high = stored = np.int64(0)
     for block in range(0, size, 8192):
         for i in range(block, min(block + 8192, size), 2):
             low += np.int64(data[i]) << 8 | (np.int64(data[i + 1]) if i + 1 < size else 0)
@@ -216,7 +216,6 @@ def _checksum_holds(source: int, size: int) -> bool:
         for _ in range(4):
             low = (low & 0xFFFF) + (low >> 16)
             high = (high & 0xFFFF) + (high >> 16)
-    stored = 0
     for byte in range(_CHECKSUM_BYTES):
         stored |= np.int64(data[size + byte]) << 8 * byte
     return stored == high << 16 | low

@@ -5,6 +5,7 @@ own `.name` and `.parent` belong to another file.
 """
 
 import contextlib
+import math
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -142,7 +143,8 @@ class Tree:
         try:
             if not isinstance(node, h5py.Dataset) or node.shape is None:
                 return None
-            if node.size * max(node.dtype.itemsize, 64) > limits.MAX_METADATA_BYTES:
+            size = max(node.size, math.prod(node.chunks or ()))
+            if size * max(node.dtype.itemsize, 64) > limits.MAX_METADATA_BYTES:
                 return None
             load_filters(node)
             return np.asarray(node[()])

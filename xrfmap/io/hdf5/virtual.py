@@ -1,6 +1,8 @@
 """Datasets that are stored elsewhere. HDF5 reads a source that it cannot open as zeros."""
 
 import contextlib
+import math
+import operator
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -55,6 +57,36 @@ def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def shortfall(dataset: h5py.Dataset) -> str:
+    """Which part of a virtual dataset has no values behind it; empty if none is known."""
+    own, properties = Path(dataset.file.filename).absolute(), dataset.id.get_create_plist()
+    shapes: dict[tuple[str, str], tuple[int, ...]] = {}
+    mapped = 0.0
+    for index, names in enumerate(_source_names(dataset)):
+        if names not in shapes:
+            with _source(own, *names) as (_, _, source):
+                shapes[names] = source.shape
+        place, taken = properties.get_virtual_vspace(index), properties.get_virtual_srcspace(index)
+        if _is_unlimited(place):
+            mapped = math.inf
+            continue
+        mapped += place.get_select_npoints()
+        if taken.get_select_type() == h5py.h5s.SEL_ALL:
+            short = math.prod(shapes[names]) < place.get_select_npoints()
+        else:
+            last = taken.get_select_bounds()
+            short = bool(last) and any(map(operator.ge, last[1], shapes[names]))
+        if short:
+            return f"the values that {names[0]} lacks"
+    return f"{dataset.size - int(mapped):,} values" if mapped < dataset.size else ""
+
+
+def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    return any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
+
+
 def refuse_if_hdf5_cannot_open(dataset: h5py.Dataset, sources: list[Path]) -> None:
     """HDF5 opens the sources with the settings of the virtual dataset's own file."""
     file = dataset.file.id
@@ -94,7 +126,7 @@ def _box(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> Box | None:
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         return None
     start, stride, count, block = map(np.array, space.get_regular_hyperslab())
-    if len(start) != len(shape) or max(*count, *block) >= h5py.h5s.UNLIMITED:
+    if len(start) != len(shape) or _is_unlimited(space):
         return None
     stop = start + count * block
     if ((count > 1) & (stride != block)).any() or (stop > shape).any():

@@ -4,13 +4,14 @@ from xrfmap.fields import Detector
 from xrfmap.grid import Shape
 from xrfmap.io.axes import POINTS
 from xrfmap.io.energies import calibration
-from xrfmap.io.hdf5.tree import Tree, join, leaf
+from xrfmap.io.hdf5.tree import Tree, join, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.neighbours import find_beam_energy
 from xrfmap.io.layouts.quantities import scaler
 from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scaler, Scan
 
+_SPECTRA = ("spectrum", "data")
 _MESHES = ("amesh", "dmesh", "mesh")
 
 
@@ -18,20 +19,20 @@ def find(tree: Tree) -> list[Scan]:
     scans = []
     for entry in tree.entries(r"(.*_)?\d+\.\d+"):
         by_channels: dict[int, list[str]] = {}
-        for group in tree.children(f"{entry}/instrument"):
-            for name in (join(group, "spectrum"), join(group, "data")):
-                if (shape := tree.shape(name)) and len(shape) == 2:
-                    by_channels.setdefault(shape[1], []).append(name)
-                    break
+        groups = tree.children(f"{entry}/instrument")
+        # Other devices have tables named `data` too, so that name is the second choice.
+        named = [[n for g in groups if tree.rank(n := join(g, key)) == 2] for key in _SPECTRA]
+        for name in named[0] or named[1]:
+            by_channels.setdefault((tree.shape(name) or ())[1], []).append(name)
         for spectra in by_channels.values():
             # Counting a stored sum along with its parts would double the map.
-            parts = [name for name in spectra if "sum" not in leaf(name.rpartition("/")[0]).lower()]
+            parts = [name for name in spectra if "sum" not in leaf(parent(name)).lower()]
             scans.append(_scan(tree, entry, parts or spectra))
     return scans
 
 
 def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
-    groups = [name.rpartition("/")[0] for name in spectra]
+    groups = [parent(name) for name in spectra]
     scalers = shared_members(tree, groups, 1)
     motors = {}
     for group in tree.children(f"{entry}/instrument"):

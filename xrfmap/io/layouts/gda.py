@@ -36,4 +36,6 @@ def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> Scan | No
     stepped = [s for key, s in scan.scalers.items() if key.startswith(("sc_", "table_"))]
     if any(scan.positions) or len(traced) != 1:
         return scan
-    return dataclasses.replace(scan, positions=(stepped[0] if len(stepped) == 1 else None, *traced))
+    return dataclasses.replace(
+        scan, positions=(stepped[0] if len(stepped) == 1 else None, traced[0])
+    )

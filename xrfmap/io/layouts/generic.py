@@ -1,6 +1,7 @@
 """Any other HDF5 file: the map is found by shapes and names, or the user names it."""
 
 import dataclasses
+import math
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ from xrfmap.io.axes import DETECTOR_CUBE, guess_axes, labelled_axes
 from xrfmap.io.hdf5.tree import Tree, is_under, leaf, natural, parent
 from xrfmap.io.layouts.detectors import one_detector
 from xrfmap.io.layouts.neighbours import furnished, is_result
-from xrfmap.io.limits import MAX_DETECTORS
+from xrfmap.io.limits import MAX_DETECTORS, MAX_METADATA_BYTES
 from xrfmap.io.metadata import text
 from xrfmap.io.readers.base import DamagedChunks
 from xrfmap.io.scan import Scan
@@ -132,7 +133,8 @@ def _as_parts_of(tree: Tree, summed: Scan, apart: Scan) -> Scan | None:
         parts = dataclasses.replace(apart, axes=DETECTOR_CUBE, detectors=detectors)
     else:
         return None
-    if np.prod(first.shape[2:], dtype=float) > 2**22:
+    pixel_bytes = math.prod(first.shape[2:]) * first.dtype.itemsize
+    if max(pixel_bytes, first.chunk_bytes, total.chunk_bytes) > MAX_METADATA_BYTES:
         return None
     counts = 0.0
     for fraction in np.linspace(0, 1, _PIXELS_COMPARED):

@@ -1,5 +1,6 @@
 """The files of MAPS and XRF-Maps (APS): versions 9 and 10, and raw fly scans."""
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -55,7 +56,8 @@ def find(tree: Tree) -> list[Scan]:
     results = dict.fromkeys(tree.children("/MAPS", "XRF_.*"), "/MAPS/channel_names")
     for group in tree.children("/MAPS/XRF_Analyzed"):
         results[f"{group}/Counts_Per_Sec"] = f"{group}/Channel_Names"
-    return (scans or _raw(tree)) + [
+    scans += [dataclasses.replace(raw, by_name_only=bool(scans)) for raw in _raw(tree)]
+    return scans + [
         earlier_result(tree, "APS MAPS", name, names, **shared)
         for name, names in results.items()
         if tree.rank(name) == 3

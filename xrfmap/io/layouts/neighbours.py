@@ -10,8 +10,9 @@ from xrfmap.io.hdf5.tree import Tree, is_under, join, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.quantities import scaler, units_of
 from xrfmap.io.metadata import text
+from xrfmap.io.readers.views import Picked
 from xrfmap.io.scalers import detector_axis
-from xrfmap.io.scan import Scaler, Scan, plain
+from xrfmap.io.scan import ROLES, Scaler, Scan, plain
 
 # Earlier results, and tables that have three axes but hold no spectra.
 _NOT_SPECTRA = re.compile(
@@ -22,6 +23,7 @@ _NOT_SPECTRA = re.compile(
 _POSITION = re.compile(
     r"(?:pos|position|sam|sample|stage|motor)?([xy])(?:pos|positions?|axis)?(mm|um|nm)?"
 )
+_KNOWN_NAMES = {name for names in ROLES.values() for name in names}
 _BEAM = ("monochromator/energy", "DCM/energy", "mono/energy", "beam/incident_energy")
 _CALIBRATION_KEYS = (
     (("offset_eV", "eV_per_channel"), "eV"),
@@ -59,7 +61,9 @@ def furnished(tree: Tree, scan: Scan, root: str, rivals: Collection[str] = ()) -
     for name in nearby:
         shape = tree.shape(name) or ()
         axis = detector_axis(shape, pixels, count)
-        if (shape == pixels or axis is not None) and name != array.name:
+        # The lists of a scan that was stopped end at different points.
+        is_known_list = len(shape) == len(pixels) == 1 and plain(leaf(name)) in _KNOWN_NAMES
+        if (shape == pixels or is_known_list or axis is not None) and name != array.name:
             is_monitor = text(tree.attr(parent(name), "NX_class")) == "NXmonitor"
             key = leaf(parent(name)) if leaf(name) in ("data", "value") else leaf(name)
             found = dataclasses.replace(scaler(tree, name), detector_axis=axis)
@@ -105,8 +109,13 @@ def _positions(
 ) -> tuple[Scaler | None, Scaler | None]:
     spatial = [axis for axis in axes if axis in ("y", "x")]
     found: dict[str, Scaler] = {}
-    for name in nearby:
+    for name in sorted(nearby, key=lambda name: leaf(name) == "xyz"):
         shape = tree.shape(name) or ()
+        if leaf(name) == "xyz" and shape == (*pixels, 3):
+            array, units = tree.array(name, direct=False), units_of(tree, name)
+            for index, dim in enumerate("xy"):
+                plane = Picked(array, len(pixels), index)
+                found.setdefault(dim, Scaler((plane,), f"{name} [{index}]", units=units))
         if not (match := _POSITION.fullmatch(plain(leaf(name)))):
             continue
         dim, units = match[1], match[2] or ""

@@ -91,7 +91,7 @@ def _scan(tree: Tree, group: str, signal: str) -> Scan | None:
 
 def _spans(tree: Tree, group: str, names: list[str]) -> dict[str, tuple[int, ...]]:
     """The signal's axes that each coordinate runs along."""
-    spans = {name: (axis,) for axis, name in enumerate(names) if name}
+    spans: dict[str, tuple[int, ...]] = {name: (axis,) for axis, name in enumerate(names) if name}
     for key in tree.get(group).attrs:
         indices = [number(word) for word in _words(tree.attr(group, key))]
         if key.endswith("_indices") and indices and None not in indices:

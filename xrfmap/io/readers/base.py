@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from xrfmap.io import limits
 
 Box = tuple[slice, ...]
 T = TypeVar("T")
+_CHUNKS_AT_ONCE = 2048
 
 
 class DamagedChunks(Exception):
@@ -151,20 +153,39 @@ def slab_shape(shape: tuple[int, ...], values: int) -> tuple[int, ...]:
     )
 
 
-def read_each_chunk(
+def read_through_library(
     box: Box,
     out: np.ndarray,
     chunks: tuple[int, ...],
-    read: Callable[[Box], np.ndarray],
-    failures: tuple[type[Exception], ...],
+    read: Callable[[Box, np.ndarray], None],
+    failure: type[Exception],
 ) -> None:
-    """Read chunk by chunk, to learn which ones are damaged."""
+    """Read with a library that spends memory on each chunk and does not say which one failed."""
+    counts = tuple(
+        part.stop // size + 1 - part.start // size for part, size in zip(box, chunks, strict=True)
+    )
+    batch_shape = tuple(map(operator.mul, chunks, slab_shape(counts, _CHUNKS_AT_ONCE)))
     damaged, cause = [], ""
-    for piece in chunks_in(box, chunks):
-        try:
-            out[within(piece, box)] = read(piece)
-        except failures as error:
-            damaged.append(piece)
-            cause = str(error)
+    for batch in chunks_in(box, batch_shape) if math.prod(counts) > _CHUNKS_AT_ONCE else [box]:
+        if _failure_of(read, batch, out[within(batch, box)], failure):
+            for piece in chunks_in(batch, chunks):
+                if error := _failure_of(read, piece, out[within(piece, box)], failure):
+                    damaged.append(piece)
+                    cause = error
     if damaged:
         raise DamagedChunks(damaged, cause)
+
+
+def _failure_of(
+    read: Callable[[Box, np.ndarray], None], box: Box, out: np.ndarray, failure: type[Exception]
+) -> str | None:
+    try:
+        read(box, out)
+    except MemoryError:
+        raise
+    except failure as error:
+        # An error of the system, such as a lost mount, says nothing about the chunk.
+        if getattr(error, "errno", None):
+            raise
+        return f"a chunk is corrupt ({error})"
+    return None

@@ -57,6 +57,8 @@ class TiffArray(Array):
         self.dtype = delivered(page.dtype)
         tile = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
         self.chunks = (1, 1, *tile, samples)
+        if 0 in tile:
+            raise ValueError("its tiles have no size")
         self._stored = page.dtype.newbyteorder(tiff.byteorder)
         self._plain = (
             (page.compression, page.predictor, page.fillorder) == (1, 1, 1)

@@ -143,7 +143,7 @@ class Rows(View):
         super().__init__(first)
         self._rows, self._axis = rows, axis
         self.shape = (len(rows), *_replaced(first.shape, axis, width))
-        self.chunks = (1, *_replaced(first.chunks or first.shape, axis, width))
+        self.chunks = first.chunks and (1, *first.chunks)
 
     def check(self) -> None:
         present = [row for row in self._rows if row is not None]

@@ -9,7 +9,7 @@ import zarr
 from zarr.storage import LocalStore
 
 from xrfmap.errors import InputError
-from xrfmap.io.readers.base import Array, Box, PerProcess, delivered, read_each_chunk
+from xrfmap.io.readers.base import Array, Box, PerProcess, delivered, read_through_library
 
 
 def open_node(root: Path, name: str) -> Any:
@@ -55,10 +55,9 @@ class ZarrArray(Array):
         # zarr takes any chunk that it does not find for one that holds the fill value.
         if not self.files[1].exists():
             raise OSError("the array is gone")
-        try:
-            out[...] = array[box]
-        except (MemoryError, PermissionError):
-            raise
-        except Exception:
-            # Each codec has an error class of its own.
-            read_each_chunk(box, out, array.chunks, array.__getitem__, (Exception,))
+
+        def read(part: Box, target: np.ndarray) -> None:
+            target[...] = array[part]
+
+        # Each codec has an error class of its own.
+        read_through_library(box, out, array.chunks, read, Exception)
