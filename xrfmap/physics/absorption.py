@@ -16,7 +16,7 @@ _SHORT_NAMES = {
     "teflon": "Polytetrafluoroethylene (Teflon)",
     "water": "Water, Liquid",
 }
-_LOWEST_TABULATED_KEV = 0.11
+_TABULATED_KEV = (0.11, 790.0)
 
 
 @cache
@@ -52,7 +52,7 @@ def _composition(material: Material) -> dict[int, float]:
 
 def attenuation(material: Material, energies: np.ndarray) -> np.ndarray:
     """Mass attenuation coefficients in cm²/g."""
-    tabulated = np.maximum(energies, _LOWEST_TABULATED_KEV).tolist()
+    tabulated = np.clip(energies, *_TABULATED_KEV).tolist()
     total = np.zeros(len(tabulated))
     for z, fraction in _composition(material).items():
         total += fraction * np.array([xraylib.CS_Total(z, energy) for energy in tabulated])

@@ -139,7 +139,9 @@ def _piled(name: str, first: Emission, second: Emission) -> Emission:
     """Two photons that arrive together and are counted as one."""
     energies = np.add.outer(first.energies, second.energies).ravel()
     weights = np.outer(first.weights, second.weights).ravel()
-    return Emission.plain(name, energies, weights).pruned()
+    piled = Emission.plain(name, energies, weights).pruned()
+    label = "+".join(group.symbol for group in parts(name))
+    return replace(piled, labels=np.where(piled.labels == name, label, ""))
 
 
 def _with_escape(emission: Emission, model: Model, pyxrf: bool) -> Emission:

@@ -123,7 +123,7 @@ def _standards_lines(
             mean, error = standard[name].mean, standard[name].error
             if not mean > _DETECTED * error:
                 raise InputError(
-                    f"the standard shows no {name}: its mean is {mean:.3g} with an error of {error:.3g}"
+                    f"the standard shows no {name}: its mean is {mean:.3g} ± {error:.3g}"
                 )
             known[name] = Factor(mass / mean, "standard", error / mean)
     return known

@@ -9,8 +9,8 @@ from xrfmap.physics.calibration.identify import (
     offer,
     with_likeliest_escape,
 )
+from xrfmap.physics.calibration.nuisance import SCATTER_ANGLES, all_pileup
 from xrfmap.physics.calibration.refine import Column, Values
-from xrfmap.physics.calibration.scale import SCATTER_ANGLES, all_pileup
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.emission import of_entry, scatter_of
 from xrfmap.physics.excitation import Beam
@@ -21,7 +21,6 @@ REFINING = 0.004  # the relative misfit that passes
 _MOST_ROUNDS = 2
 _ADJUSTED_GROUPS, _ADJUSTED_COUNTS = 8, 1000
 _ADJUSTABLE = {"K": ("Kb",), "L": ("L1", "L2", "Lb2", "Ll"), "L3": ("Lb2", "Ll"), "M": ("Mb",)}
-_FIRST_WITH_KB_APART = 18  # argon
 _SIGNIFICANT = 3.0  # standard errors
 _FIRST_TRY = {"shape.tail": 0.01, "shape.step": 1e-4}
 
@@ -72,12 +71,7 @@ def _columns(counts: dict[str, float], model: Model, beam: Beam | None) -> list[
     for name in counts:
         group, *piled = parts(name)
         adjustable = {}
-        if (
-            name in strong
-            and counts[name] > _ADJUSTED_COUNTS
-            and not piled
-            and group.z >= _FIRST_WITH_KB_APART
-        ):
+        if name in strong and counts[name] > _ADJUSTED_COUNTS and not piled:
             for family in _ADJUSTABLE.get(group.family, ()):
                 part = Group(group.symbol, family)
                 if (lines := of_entry(str(part), model, beam)).weights.any():

@@ -20,7 +20,6 @@ _GAIN_STEP = 0.002
 _OFFSET_STEP = 0.015
 _OFFSETS = np.arange(-1.11, 0.51, _OFFSET_STEP)
 _NEAR_ZERO = 0.1  # keV: the offset of most detectors
-_KEPT = {True: 8, False: 7}  # guesses whose offset is near zero, and others
 _PARTNERS = 2
 _MERGED_KEV = 0.13
 _ELASTIC_PRIOR = 12.0
@@ -46,7 +45,7 @@ def guesses(
     gains = np.exp(np.arange(*np.log(np.array(_SIGMAS_KEV) / peaks.sigma), _GAIN_STEP))
     mains, priors, distances, ratios = _patterns(candidates, scatter)
     level = ndimage.gaussian_filter1d(counts, peaks.sigma / 2)
-    scores = log_prior(_OFFSETS, gains[:, None], peaks)
+    scores = alone = prior = log_prior(_OFFSETS, gains[:, None], peaks)
     for index, channel in enumerate(peaks.channels):
         columns = np.round((mains[:, None] - gains * channel - _OFFSETS[0]) / _OFFSET_STEP)
         line, row = np.nonzero((columns >= 0) & (columns < len(_OFFSETS)))
@@ -62,15 +61,20 @@ def guesses(
             # Only pile-up, which is weak, lies above the beam.
             odds[_OFFSETS + gains[:, None] * channel > beam.highest + 0.3] = -5
         scores = scores + np.clip(1 + 0.3 * np.log10(height), 0.25, 1) * odds
+        if height == 1:
+            alone = prior + odds
+    # Two peaks can fall on two lines by chance, so the tallest peak's own vote is kept too.
+    ranked = _maxima(scores, gains)
+    near = [guess for guess in ranked if abs(guess.offset) < _NEAR_ZERO]
+    far = [guess for guess in ranked if abs(guess.offset) >= _NEAR_ZERO]
+    return list(dict.fromkeys(near[:7] + far[:6] + _maxima(alone, gains)[:5]))
+
+
+def _maxima(scores: np.ndarray, gains: np.ndarray) -> list[Calibration]:
     at_gain, at_offset = np.nonzero(scores == ndimage.maximum_filter(scores, size=(9, 7)))
-    found = [
-        Calibration(float(_OFFSETS[at_offset[i]]), float(gains[at_gain[i]]))
-        for i in np.argsort(-scores[at_gain, at_offset])
-    ]
     return [
-        guess
-        for near_zero, count in _KEPT.items()
-        for guess in [g for g in found if (abs(g.offset) < _NEAR_ZERO) == near_zero][:count]
+        Calibration(float(_OFFSETS[at_offset[i]]), float(gains[at_gain[i]]))
+        for i in np.argsort(-scores[at_gain, at_offset])[:300]
     ]
 
 

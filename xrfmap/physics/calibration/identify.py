@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from xrfmap.physics import absorption
 from xrfmap.physics.calibration import candidates
 from xrfmap.physics.calibration.candidates import Candidate
+from xrfmap.physics.calibration.nuisance import all_pileup, escape_peaks, nuisances
 from xrfmap.physics.calibration.refine import Values, calibration_of
-from xrfmap.physics.calibration.scale import all_pileup, nuisances
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.emission import scatter_of
@@ -38,7 +37,9 @@ def first_selection(
     target: Target, model: Model, beam: Beam | None, values: Values, doubting: bool = True
 ) -> Selection:
     """The groups that show even though the shapes of peaks and scatter are not yet known."""
-    doubt = _ESCAPE_DOUBT * _escape_peaks(target, model, values) * doubting
+    doubt = (
+        _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * doubting * bool(model.escape)
+    )
     rough = replace(target, tolerance=_UNREFINED * _TOLERANCE, play=_UNREFINED * _PLAY, doubt=doubt)
     fixed = nuisances(rough, values, scatter_of(model, beam))
     return Selection(rough, values, fixed, offer(target, model, beam, values), _STRICTNESS)
@@ -64,8 +65,8 @@ def identify(
     offered: list[Candidate],
     so_far: dict[str, float],
 ) -> dict[str, float]:
-    """The counts of the groups and sums that are called for. `scattered` are the scatter columns."""
-    doubt = _ESCAPE_DOUBT * _escape_peaks(target, model, values)
+    """The counts of the groups and sums that are called for, beside the `scattered` columns."""
+    doubt = _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * bool(model.escape)
     target = replace(target, tolerance=_TOLERANCE, play=_PLAY, doubt=doubt)
     # A column for all pile-up keeps weak sums from passing for elements. The model has no such
     # column, so the sums that get one of their own are then chosen without it.
@@ -73,15 +74,6 @@ def identify(
     counts = _selected(target, values, fixed, offered + _sums(so_far, model, beam))
     kept = [replace(c, cost=candidates.LISTED) for c in offered if c.name in counts]
     return _selected(target, values, scattered, kept + _sums(counts, model, beam))
-
-
-def _escape_peaks(target: Target, model: Model, values: Values) -> np.ndarray:
-    """Roughly: the counts in each channel that are escape peaks of the measured spectrum."""
-    energy = calibration_of(values).energy(target.channels)
-    peaks = np.zeros(len(energy))
-    for loss, fraction in absorption.escapes(model.sensor, energy) if model.escape else []:
-        peaks += np.interp(energy + loss, energy, target.counts * fraction, right=0)
-    return peaks
 
 
 def _sums(counts: dict[str, float], model: Model, beam: Beam | None) -> list[Candidate]:

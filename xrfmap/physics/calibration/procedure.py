@@ -24,7 +24,7 @@ from xrfmap.physics.model import Model, Resolution
 _MOVED = 0.02  # the change of a given gain that the user is told of
 _WORTH_NAMING = 0.003  # of all the lines' counts, for a group that the model lacks
 _POOR_FIT = 0.1  # of the counts, in the wrong channels beyond what noise explains
-_FEWEST_COUNTS = 200
+_FEWEST_COUNTS, _FEWEST_PEAKS = 200, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +102,17 @@ def calibrate(
         each = {i: _own_values(spectra[i], line, target, contents) for i, line in lines.items()}
         model = _with_detectors(model, each, detectors, spectra.sum(axis=1))
     result = Calibrated(model, combined, columns, areas, fitted.continuum @ smooth, ())
+    if len(peaks.channels) < _FEWEST_PEAKS and not (given or start.lines or scale.rival):
+        warnings.append(
+            f"with only {len(peaks.channels)} peaks, neighbouring elements at another gain could "
+            "fit as well; check the lines, or name them with --lines"
+        )
     warnings += [*columns.warnings, *_doubts(result, contents, given, scale.rival)]
     return replace(result, warnings=tuple(warnings))
 
 
 def _as_counts(spectra: np.ndarray) -> np.ndarray:
-    """Spectra that were divided by a time or a monitor, scaled back until their noise is Poisson's."""
+    """Spectra that were divided by a time or a monitor, scaled back to Poisson's noise."""
     counts = np.clip(np.nan_to_num(spectra.astype(float), posinf=0), 0, None)
     total = counts.sum(axis=0)
     if not total.any():
@@ -236,8 +241,8 @@ def _doubts(
     gain = result.design.calibration.gain
     if given and abs(gain / given[0].gain - 1) > _MOVED:
         doubts.append(
-            f"the peaks call for {gain * 1000:.4g} eV a channel, not the {given[0].gain * 1000:.4g} "
-            "that was given; the calibration was replaced"
+            f"the peaks call for {gain * 1000:.4g} eV a channel, not the "
+            f"{given[0].gain * 1000:.4g} that was given; the calibration was replaced"
         )
     if rival is not None:
         doubts.append(

@@ -38,7 +38,7 @@ _LIMITS = {
     "compton.tail": (0.0, 5.0, 0.5),
     "compton.tail_slope": (1.0, 30.0, 4.0),
     "compton.high_tail": (0.0, 2.0, 0.1),
-    "scatter_shift": (-0.2, 0.2, 0.02),
+    "scatter_shift": (-0.12, 0.12, 0.02),
 }
 _RATIO_LIMITS = (0.3, 2.0, 0.1)
 _GAIN_SPREAD = 0.03

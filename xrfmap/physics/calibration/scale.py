@@ -8,26 +8,29 @@ and the elements' likelihood decide.
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import ndimage
 
 from xrfmap.fields import Calibration
 from xrfmap.physics import shapes
 from xrfmap.physics.calibration import candidates as costs
 from xrfmap.physics.calibration.candidates import Candidate
 from xrfmap.physics.calibration.guesses import guesses, log_prior
+from xrfmap.physics.calibration.nuisance import escape_peaks, nuisances
 from xrfmap.physics.calibration.peaks import Peaks
-from xrfmap.physics.calibration.refine import SCALE, Column, Values, refine, render, values_of
+from xrfmap.physics.calibration.refine import SCALE, Column, Values, refine, values_of
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.emission import Emission, scatter_of
 from xrfmap.physics.excitation import Beam
-from xrfmap.physics.model import Model, PeakShape, Resolution
+from xrfmap.physics.model import Model, PeakShape, Resolution, Sensor
 
 _FINALISTS, _HOPELESS = 5, 2.5  # times the best score
 _TOLERANCE = 0.06
-SCATTER_ANGLES = (70, 90, 105, 120, 140, 165)
 # In chi-squared: the credit of a calibration that was given, and of a listed line that shows.
 _TRUST, _CONFIRMED = 25.0, 8.0
-_CLOSE_CALL = 6.0
+_TRUSTED_SHARE = 0.15
+_FEW_PEAKS, _WIDTHS = 7, (1.0, 0.65, 1.4)
+_CLOSE_CALL = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,21 +54,23 @@ def find_scale(
     target = _target(counts, peaks)
     simple = [replace(c, emission=c.emission.pruned(2e-3)) for c in candidates]
     scatter = scatter_of(model, beam)
-    starts = [
-        _start(model, guess, peaks)
-        for guess in given + guesses(counts, peaks, simple, scatter, beam)
-    ]
-    rough = [
-        Selection(target, v, nuisances(target, v, scatter), simple, rough=True) for v in starts
-    ]
+    # A few peaks may all be blends, whose widths mislead; they are also quick to fit.
+    widths = _WIDTHS if len(peaks.channels) <= _FEW_PEAKS else _WIDTHS[:1]
+    starts = [_start(model, guess, peaks) for guess in given]
+    for factor in widths:
+        supposed = replace(peaks, sigma=factor * peaks.sigma)
+        found = guesses(counts, supposed, simple, scatter, beam)
+        starts += [_start(model, guess, supposed) for guess in found + given * (factor != 1)]
+    rough = [Selection(target, v, _fixed(target, v, scatter), simple, rough=True) for v in starts]
     ranked = sorted(range(len(starts)), key=lambda index: rough[index].score)
     close = [i for i in ranked[:_FINALISTS] if rough[i].score < _HOPELESS * rough[ranked[0]].score]
     fitted = []
     for index in {*close, *range(len(given)), ranked[0]}:
         values, score = _fitted(target, starts[index], rough[index], simple, scatter)
-        trusted = any(_alike(values, _start(model, one, peaks), target, 2) for one in given)
+        if any(_alike(values, start, target, 2) for start in starts[: len(given)]):
+            score -= max(_TRUST, _TRUSTED_SHARE * score)
         prior = log_prior(values["calibration.offset"], values["calibration.gain"], peaks)
-        fitted.append(Scale(values, score - (_TRUST if trusted else 0) - 2 * float(prior)))
+        fitted.append(Scale(values, score - 2 * float(prior)))
     best, *others = sorted(fitted, key=lambda scale: scale.score)
     rival = next((one for one in others if not _alike(one.values, best.values, target, 1)), None)
     if rival is not None and rival.score < best.score + _CLOSE_CALL:
@@ -80,12 +85,16 @@ def _alike(first: Values, second: Values, target: Target, sigmas: float) -> bool
 
 
 def _target(counts: np.ndarray, peaks: Peaks) -> Target:
-    """The channels around the peaks, the same for every guess, and no finer than is needed."""
+    """The channels around the peaks, and their weights: the same for every guess."""
     real = peaks.channels[peaks.channels > 12 * peaks.sigma]
     real = real if len(real) else peaks.channels
     lo = max(int(real.min() - 3 * peaks.sigma), 0)
     hi = min(int(real.max() + 8 * peaks.sigma) + 2, len(counts) - 1)
-    return Target(counts, lo, hi, peaks.sigma, _TOLERANCE)
+    # The continuum has edges and shelves that tell nothing of the scale.
+    smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
+    background = ndimage.grey_opening(smooth, size=int(12 * peaks.sigma))[lo:hi]
+    doubt = 0.15 * background + 2e-4 * smooth[lo:hi].max()
+    return Target(counts, lo, hi, peaks.sigma, _TOLERANCE, doubt=doubt)
 
 
 def _start(model: Model, guess: Calibration, peaks: Peaks) -> Values:
@@ -106,30 +115,16 @@ def _fitted(
     scatter: list[Emission],
 ) -> tuple[Values, float]:
     if columns := [Column(emission) for emission in rough.emissions()]:
-        free, fixed = (*SCALE, "resolution.noise"), nuisances(target, values, scatter)
+        free, fixed = (*SCALE, "resolution.noise"), _fixed(target, values, scatter)
         values = refine(target, columns, values, free, extra=fixed, trials=5).values
-    second = Selection(target, values, nuisances(target, values, scatter), candidates)
+    second = Selection(target, values, _fixed(target, values, scatter), candidates)
     found = second.counts()
     noise = np.sqrt(target.sigma) * 10 * np.median(1 / target.weights)
     confirmed = sum(c.cost == costs.LISTED and found[c.name] > noise for c in second.chosen)
     return values, second.score - _CONFIRMED * min(confirmed, 4)
 
 
-def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
-    """Columns for all that is no element: scatter at any angle, the zero peak and pile-up."""
-    zero = Emission.plain("zero", np.zeros(1), np.ones(1))
-    columns = [render([zero, *(e for e in scatter if not e.compton)], values, target.channels)]
-    comptons = [emission for emission in scatter if emission.compton]
-    shapes_tried = [{"compton.angle": angle, "compton.tail": 0.0} for angle in SCATTER_ANGLES]
-    shapes_tried += [{"compton.tail": 9.0, "compton.tail_slope": slope} for slope in (4.0, 12.0)]
-    columns += [render(comptons, values | shape, target.channels) for shape in shapes_tried]
-    return np.hstack([*columns, all_pileup(target, values)])
-
-
-def all_pileup(target: Target, values: Values) -> np.ndarray:
-    """One column for the sums of any two photons, as they would be in a uniform sample."""
-    single = np.zeros(target.hi)
-    single[target.lo :] = target.counts
-    shift = values["calibration.offset"] / values["calibration.gain"]
-    doubled = np.convolve(single, single)
-    return np.interp(target.channels - shift, np.arange(len(doubled)), doubled)[:, None]
+def _fixed(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
+    """The candidates carry silicon's escape peaks, but the crystal may be germanium."""
+    germanium = escape_peaks(target, values, Sensor(material="Ge"))
+    return np.column_stack([nuisances(target, values, scatter), germanium])

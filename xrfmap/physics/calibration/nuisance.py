@@ -1,0 +1,42 @@
+"""Columns for what a spectrum holds besides the lines of its elements."""
+
+import numpy as np
+
+from xrfmap.physics import absorption
+from xrfmap.physics.calibration.refine import Values, calibration_of, render
+from xrfmap.physics.calibration.target import Target
+from xrfmap.physics.emission import Emission
+from xrfmap.physics.model import Sensor
+
+SCATTER_ANGLES = (70, 90, 105, 120, 140, 165)
+
+
+def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
+    """Scatter at any angle, the zero peak and pile-up."""
+    zero = Emission.plain("zero", np.zeros(1), np.ones(1))
+    columns = [render([zero, *(e for e in scatter if not e.compton)], values, target.channels)]
+    comptons = [emission for emission in scatter if emission.compton]
+    shapes_tried = [{"compton.angle": angle, "compton.tail": 0.0} for angle in SCATTER_ANGLES]
+    shapes_tried += [{"compton.tail": 9.0, "compton.tail_slope": slope} for slope in (4.0, 12.0)]
+    columns += [render(comptons, values | shape, target.channels) for shape in shapes_tried]
+    return np.hstack([*columns, all_pileup(target, values)])
+
+
+def all_pileup(target: Target, values: Values) -> np.ndarray:
+    """One column for the sums of any two photons, as they would be in a uniform sample."""
+    single = np.zeros(target.hi)
+    single[target.lo :] = target.counts
+    shift = values["calibration.offset"] / values["calibration.gain"]
+    doubled = np.convolve(single, single)
+    return np.interp(target.channels - shift, np.arange(len(doubled)), doubled)[:, None]
+
+
+def escape_peaks(target: Target, values: Values, sensor: Sensor) -> np.ndarray:
+    """Roughly: the counts in each channel that are escape peaks of the measured spectrum."""
+    energy = calibration_of(values).energy(target.channels)
+    knots = np.linspace(max(energy[0], 0.5), max(energy[-1], 1), 120)
+    peaks = np.zeros(len(energy))
+    for loss, fraction in absorption.escapes(sensor, knots):
+        lost = target.counts * np.interp(energy, knots, fraction)
+        peaks += np.interp(energy + loss, energy, lost, right=0)
+    return peaks
