@@ -15,6 +15,7 @@ import threadpoolctl
 from distributed.comm import unparse_host_port
 from distributed.security import Security
 
+from xrfmap.engine.cluster import WORKER_CONFIG
 from xrfmap.errors import InputError
 from xrfmap.service.dashboard.mounting import dashboard_with_jobs
 from xrfmap.service.listening import check_exposure, host_and_port, is_loopback, numeric, reachable
@@ -72,7 +73,7 @@ async def running_scheduler(settings: SchedulerSettings) -> AsyncIterator[distri
         state = StateDirectory(settings.state_dir.expanduser().absolute())
         stack.callback(state.close)
         state.tidy(at_start=True)
-        stack.enter_context(dask.config.set(_DASK_SETTINGS))
+        stack.enter_context(dask.config.set(WORKER_CONFIG | _DASK_SETTINGS))
         stack.enter_context(threadpoolctl.threadpool_limits(1))
         service = JobService(state, settings.roots)
         scheduler = await _started(settings, service)

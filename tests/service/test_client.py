@@ -1,0 +1,229 @@
+import os
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+import pytest
+import xarray
+
+import xrfmap
+from tests.service.harness import (
+    ROW_BLOCKS,
+    ROWS,
+    SUMS,
+    assert_sums,
+    calling,
+    make_cube,
+    until,
+    wait_for_blocks,
+)
+from xrfmap import InputError, RunError, ops
+
+
+def test_a_job_is_found_again_by_another_client(service, scan, cube, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with xrfmap.Client(service.address) as client:
+        job = client.submit("scan.npy", SUMS, "out.zarr", block=(5, 4))
+    again = xrfmap.Client(service.address.removeprefix("tcp://"))
+    status = again.job(job.id).wait()
+    assert_sums(xrfmap.open(tmp_path / "out.zarr"), cube)
+    assert (status["state"], status["progress"], status["device"]) == ("done", 1, "cpu")
+    assert (status["done_blocks"], status["total_blocks"], status["done_pixels"]) == (9, 9, 120)
+    assert (status["input"], status["output"]) == (str(scan), str(tmp_path / "out.zarr"))
+    assert set(status["seconds"]) == {"read", "upload", "compute", "write"}
+    assert again.jobs()[-1].id == job.id
+    assert service.recorded(job)["format"] == 1
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"source": "missing.h5"},
+        {"source": np.zeros(5)},
+        {"source": np.ma.zeros((3, 3, 3))},
+        {"source": [1, 2]},
+        {"steps": {"a": {"op": "roi", "channels": {"Fe": [10, 900]}}}},
+        {"steps": {"a": {"op": "fit", "model": "sums.yaml"}}},
+        {"steps": {"a": {"op": "fit", "model": "missing.yaml"}}},
+        {"output": "sums.yaml"},
+        {"output": "scan.npy/inside"},
+        {"region": {"y": [0, 99]}},
+        {"mask": np.ones((2, 2))},
+        {"device": "tpu"},
+        {"block": "0x4"},
+    ],
+)
+def test_a_bad_job_is_refused_as_run_refuses_it(
+    service, run_cpu, scan, workflow, wrong, monkeypatch
+):
+    monkeypatch.chdir(scan.parent)
+    job = {"source": scan, "steps": SUMS, "output": scan.with_name("out.zarr")} | wrong
+    job["output"] = scan.parent / job["output"]
+    before = len(service.client.statuses()), service.uploads()
+    with pytest.raises(InputError) as locally:
+        run_cpu(**job)
+    with pytest.raises(InputError) as remotely:
+        service.client.submit(**job)
+    assert str(remotely.value) == str(locally.value)
+    assert (len(service.client.statuses()), service.uploads()) == before
+    assert not scan.with_name("out.zarr").exists()
+
+
+def test_a_gpu_job_is_refused_by_cpu_workers(service, scan, tmp_path):
+    with pytest.raises(InputError, match="no usable GPU on the worker"):
+        service.client.submit(scan, SUMS, tmp_path / "out.zarr", device="gpu")
+
+
+@pytest.mark.parametrize("kind", ["numpy", "dask", "xarray"])
+def test_an_array_is_uploaded_and_then_removed(service, kind, tmp_path):
+    cube = make_cube((40, 250, 512) if kind == "numpy" else (20, 30, 256))
+    source = {
+        "numpy": np.asfortranarray(cube).astype(">u2"),
+        "dask": da.from_array(cube, chunks=(7, 11, 100)),
+        "xarray": xarray.DataArray(
+            cube, {"x": ("x", np.arange(cube.shape[1]) / 2, {"units": "um"})}, ("y", "x", "channel")
+        ).transpose("channel", "x", "y"),
+    }[kind]
+    mask = cube[..., 1] > 8
+    job = service.client.submit(source, SUMS, tmp_path / "out.zarr", mask=mask)
+    result = job.result()
+    np.testing.assert_array_equal(result["counts"], np.where(mask, cube.sum(axis=2), np.nan))
+    np.testing.assert_array_equal(result["spectrum"], cube[mask].sum(axis=0))
+    if kind == "xarray":
+        assert (result["counts"].x[3], result["counts"].x.units) == (1.5, "um")
+    until(lambda: job.id not in service.uploads())
+
+
+def test_a_failed_upload_leaves_nothing(service, tmp_path):
+    def second_half_fails(chunk, block_id=None):
+        return chunk // (1 // (1 - block_id[0]))
+
+    source = da.ones((64, 64, 64), chunks=(32, 64, 64)).map_blocks(second_half_fails, dtype=float)
+    before = service.uploads()
+    with dask.config.set(scheduler="sync"), pytest.raises(ZeroDivisionError):
+        service.client.submit(source, SUMS, tmp_path / "out.zarr")
+    assert service.uploads() == before
+
+
+def test_a_lambda_runs_but_is_not_written_to_disk(service, scan, cube, tmp_path):
+    factor = np.float32(3)
+    steps = {"top": ops.Apply(lambda values: values.max(axis=-1) * factor)}
+    job = service.client.submit(scan, steps, tmp_path / "out.zarr")
+    np.testing.assert_array_equal(job.result()["top"], cube.max(axis=2) * 3)
+    assert not job.status()["survives_restart"]
+
+
+def test_a_finished_output_is_kept_unless_it_is_to_be_replaced(service, scan, cube, tmp_path):
+    output, other = tmp_path / "out.zarr", {"top": ops.Reduce("max", over="channel")}
+    service.client.submit(scan, SUMS, output).wait()
+    assert service.client.submit(scan, SUMS, output).status()["state"] == "done"
+    with pytest.raises(InputError, match="made from another workflow"):
+        service.client.submit(scan, other, output)
+    result = service.client.submit(scan, other, output, overwrite=True).result()
+    np.testing.assert_array_equal(result["top"], cube.max(axis=2))
+
+
+def test_cancel_keeps_the_blocks_and_resume_does_the_rest(service, scan, cube, gate, tmp_path):
+    output, steps = tmp_path / "out.zarr", calling("gated", gate=gate, from_row=2)
+    job = service.client.submit(scan, steps, output, block=ROW_BLOCKS, overwrite=True)
+    wait_for_blocks(job, 2)
+    with pytest.raises(TimeoutError):
+        job.wait(timeout=0)
+    (tmp_path / "link").symlink_to(tmp_path)
+    with pytest.raises(InputError, match=f"being written by another job, {job.id}"):
+        service.client.submit(scan, SUMS, tmp_path / "link" / "out.zarr", overwrite=True)
+    with ThreadPoolExecutor() as pool:
+        cancelled = pool.submit(job.cancel)
+        until(lambda: not (output / "_progress" / "run").exists())
+        assert job.status()["note"] == "cancelling"
+        gate.touch()
+        assert cancelled.result()["state"] == "cancelled"
+    with pytest.raises(RunError, match="was cancelled"):
+        job.wait()
+    with pytest.raises(InputError, match="unfinished"):
+        xrfmap.open(output)
+    gate.with_suffix(".rows").unlink()
+    job.resume()
+    assert_sums(job.result(), cube)
+    assert sorted(map(int, gate.with_suffix(".rows").read_text().split())) == [*range(2, ROWS)]
+    assert job.cancel()["state"] == job.resume()["state"] == "done"
+
+
+def test_a_failing_block_fails_only_its_job(service, scan, cube, tmp_path):
+    bad = service.client.submit(scan, calling("failing", row=7), tmp_path / "a", block=ROW_BLOCKS)
+    good = service.client.submit(scan, SUMS, tmp_path / "b", block=ROW_BLOCKS)
+    with pytest.raises(RunError, match=r"(?s)step 'counts' failed in the block at y 7:8.*bad"):
+        bad.wait()
+    assert_sums(good.result(), cube)
+    np.save(scan, cube[:-1])
+    with pytest.raises(InputError, match="the input has changed"):
+        bad.resume()
+    assert bad.status()["state"] == "failed"
+
+
+def test_a_small_job_passes_large_ones(service, scan, cube, gate, tmp_path):
+    np.save(large := tmp_path / "large.npy", make_cube((500, 4, 600)))
+    steps = calling("slow", seconds=0.1, gate=gate)
+    queue = [service.client.submit(large, steps, tmp_path / n, block=ROW_BLOCKS) for n in "abcde"]
+    # A file that a step names may change while its job waits.
+    spectra = np.eye(2, 600, 1)
+    np.savez(basis := tmp_path / "basis.npz", names=["one", "two"], spectra=spectra)
+    fit = {"fit": ops.Fit(basis=basis, background=False)}
+    waiting = service.client.submit(large, fit, tmp_path / "fit")
+    basis.unlink()
+    assert_sums(service.client.submit(scan, SUMS, tmp_path / "small").result(), cube)
+    states = [(job.status()["state"], job.status()["note"]) for job in (*queue, waiting)]
+    assert states == [("running", None)] * 4 + [("queued", "waiting for its turn")] * 2
+    assert all(0 < job.status()["progress"] < 0.5 for job in queue[:4])
+    assert {job.cancel()["state"] for job in reversed(queue)} == {"cancelled"}
+    expected = np.moveaxis(np.load(large)[..., 1:3], -1, 0)
+    with pytest.warns(xrfmap.XrfmapWarning, match="step 'fit'"):  # two channels explain little
+        np.testing.assert_allclose(waiting.result()["fit"], expected, atol=1e-3)
+
+
+def test_paths_must_lie_under_the_allowed_roots(service, scan, tmp_path, tmp_path_factory):
+    outside = tmp_path_factory.getbasetemp().parent
+    (tmp_path / "link").symlink_to(outside)
+    for output in (outside / "out.zarr", tmp_path / "link/out.zarr", tmp_path / "../../out.zarr"):
+        with pytest.raises(InputError, match="outside the folders that this service may write"):
+            service.client.submit(scan, SUMS, output)
+    for source, mask in ((tmp_path / "link/scan.h5::/data", None), (scan, outside / "mask.npy")):
+        with pytest.raises(InputError, match="outside the folders that this service may read"):
+            service.client.submit(source, SUMS, tmp_path / "out.zarr", mask=mask)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_need_not_be_utf8(service, cube, tmp_path):
+    np.save(scan := tmp_path / os.fsdecode(b"caf\xe9.npy"), cube)
+    job = service.client.submit(scan, SUMS, scan.with_suffix(".zarr"))
+    assert_sums(job.result(), cube)
+    assert service.recorded(job)["input"] == str(scan)
+
+
+def test_an_unreachable_scheduler_is_reported_quickly():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        start = time.monotonic()
+        with pytest.raises(InputError, match=r"cannot reach .* nothing listens there"):
+            xrfmap.Client(f"tcp://127.0.0.1:{unused.getsockname()[1]}")
+    assert time.monotonic() - start < 10
+
+
+def test_a_plain_dask_scheduler_is_told_apart():
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=0, **options) as cluster,
+        pytest.raises(InputError, match="a Dask scheduler without the xrfmap service"),
+    ):
+        xrfmap.Client(cluster.scheduler_address)
+
+
+def test_another_release_is_refused(service, monkeypatch):
+    monkeypatch.setattr("xrfmap.service.protocol.__version__", "0.0.0")
+    with pytest.raises(InputError, match=f"runs xrfmap {xrfmap.__version__} .* client is 0.0.0"):
+        xrfmap.Client(service.address)

@@ -1,0 +1,106 @@
+import base64
+import io
+import shutil
+import urllib.error
+
+import dask.utils
+import distributed
+import matplotlib
+import matplotlib.image
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.service.browser import opened
+from tests.service.harness import ROW_BLOCKS, ROWS, calling, until, wait_for_blocks
+from xrfmap import RunError, ops
+from xrfmap.service.dashboard.preview import preview
+from xrfmap.service.records import Record
+
+
+def decoded(data_url):
+    return matplotlib.image.imread(io.BytesIO(base64.b64decode(data_url.partition(",")[2])))
+
+
+def rows_drawn(data_url):
+    return int(decoded(data_url)[:, 0, 3].sum()) if data_url else 0
+
+
+def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
+    name = "<img src=x onerror=document.title=1>.zarr"
+    failed = service.client.submit(scan, calling("failing", row=0), tmp_path / name)
+    with pytest.raises(RunError):
+        failed.wait()
+    steps = calling("gated", gate=gate, from_row=3)
+    job = service.client.submit(scan, steps, tmp_path / "held.zarr", block=ROW_BLOCKS)
+    row = f'tr:has(a[href="#{job.id}"])'
+
+    with opened(chromium, tmp_path / "profile") as tab:
+
+        def picture():
+            return tab.evaluate("preview.naturalWidth && preview.src")
+
+        tab.call("Page.navigate", url=f"{service.page}#{job.id}")
+        until(lambda: "25%" in tab.text(row) and rows_drawn(picture()) == 3)
+        for word in ("held.zarr", "running", "px/s", "left", "CPU"):
+            assert word in tab.text(row)
+        assert tab.text(".legend").split()[::3] == ["read", "upload", "compute", "write"]
+        gate.touch()
+        until(lambda: "done" in tab.text(row) and rows_drawn(picture()) == ROWS)
+
+        tab.evaluate(f"""document.querySelector('a[href="#{failed.id}"]').click()""")
+        until(lambda: tab.text("h2") == name)
+        assert "ValueError: <b>bad</b> pixels" in tab.text(".error")
+        assert (
+            tab.evaluate("document.querySelectorAll('main b, main img:not(#preview)').length") == 0
+        )
+
+    requests = [e["params"] for e in tab.events if e["method"] == "Network.requestWillBeSent"]
+    prefix = service.page.removesuffix("jobs")
+    assert all(sent["request"]["url"].startswith((prefix, "data:")) for sent in requests)
+    trouble = ("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded")
+    assert [event for event in tab.events if event["method"] in trouble] == []
+
+
+def test_metrics_and_task_names_tell_of_a_running_job(service, scan, gate, tmp_path):
+    steps = calling("gated", gate=gate, from_row=3)
+    job = service.client.submit(scan, steps, tmp_path / "out.zarr", block=ROW_BLOCKS)
+    wait_for_blocks(job, 3)
+    samples = {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(service.fetch("metrics"))
+        for sample in family.samples
+    }
+    assert samples["xrfmap_jobs", "running"] == 1
+    assert samples["xrfmap_job_progress_ratio", job.id] == 0.25
+    assert any(key[0] == "dask_scheduler_workers" for key in samples)
+    with distributed.Client(service.address, set_as_default=False) as client:
+        (keys,) = client.processing().values()
+    assert {dask.utils.key_split(key) for key in keys} == {"counts+spectrum"}
+    gate.touch()
+    job.wait()
+
+
+def test_dask_links_to_the_page(service):
+    assert '<a href="jobs">Jobs</a>' in service.fetch("workers")
+    assert service.fetch("health") == "ok"
+    assert service.fetch("jobs/") == service.fetch("jobs")
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        service.fetch("jobs/nonesuch/preview.json")
+
+
+def test_a_large_stack_is_previewed_by_its_strongest_component(run_cpu):
+    stack = np.random.default_rng(0).random((3, 40, 700), np.float32)
+    stack[1] *= 5
+    steps = {"top": ops.Reduce("max", over="all"), "same": ops.Median(size=1)}
+    result = run_cpu(stack, steps, axes=("component", "y", "x"), block=(16, 333))
+    keys = {"id": "a", "submitted": 0, "state": "running", "total_blocks": 9}
+    record = Record(output=str(result.path), steps=list(steps), **keys)
+    drawn = until(lambda: (answer := preview(record, None))["complete"] and answer)
+    assert (drawn["steps"], drawn["component"], drawn["aspect"]) == (["same"], "1", 17.5)
+    colours = matplotlib.colormaps["viridis"](
+        matplotlib.colors.Normalize(*drawn["range"])(stack[1, :, ::2])
+    )
+    np.testing.assert_allclose(decoded(drawn["image"]), colours, atol=0.02)
