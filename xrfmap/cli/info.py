@@ -132,4 +132,6 @@ def _scalers(scalers: dict[str, str]) -> list[str]:
 
 def _printable(text: str) -> str:
     """Names come from the file, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    safe = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return safe.encode(encoding, "backslashreplace").decode(encoding)

@@ -76,7 +76,7 @@ def join_rows(
     joined = dataclasses.replace(
         first,
         layout=f"{first.layout}, one file a row ({len(present)} files)",
-        arrays=_joined([scan and scan.arrays for scan in scans], at, width),
+        arrays=_joined([scan.arrays if scan else None for scan in scans], at, width),
         axes=("y", *("x" if axis == "point" else axis for axis in axes)),
         shape=None,
         row_lengths=tuple(lengths),
@@ -90,7 +90,7 @@ def join_rows(
             _scaler(scans, lambda scan: scan.positions[1], width),
         ),
         per_detector=None,
-        lookup=functools.partial(_lookup, [scan and scan.lookup for scan in scans], width)
+        lookup=functools.partial(_lookup, [scan.lookup if scan else None for scan in scans], width)
         if first.lookup
         else None,
         warnings=tuple(warnings),
