@@ -81,6 +81,24 @@ def test_a_batch_of_which_nothing_is_accepted_is_refused(cli):
     assert not Path("out").exists()
 
 
+def test_a_long_list_of_other_files_still_tells_their_kinds(cli):
+    scans("scan")
+    for name in (*(f"{number}.log" for number in range(12)), "unread.bcf"):
+        Path("raw", name).touch()
+    status, _, err = cli(*RUN, "raw", "-o", "out", "--shard", "2/2")
+    assert status == 0
+    assert "and 3 more (.log: 2, .bcf: 1)" in err
+
+
+def test_row_files_are_one_map_and_a_glob_of_them_says_so(cli):
+    rows = scans("a/row_0", "a/row_1", shape=(5, 300))
+    status, _, err = cli(*RUN, "raw/a/row_*.h5", "-o", "out", "--axes", "point,channel")
+    assert status == 2
+    assert "{row}" in err
+    assert cli(*RUN, "raw/*/row_{row}.h5", "-o", "out")[0] == 0
+    assert_stored({"a/row_rows": list(rows.values())})
+
+
 def test_a_warning_names_its_map(cli):
     scans("stopped", shape=(5, 300))
     status, _, err = cli(*RUN, "raw", "-o", "out", "--shape", "2x3")

@@ -1,5 +1,6 @@
 """A real API server judges the manifests. It has no nodes, so no pod starts."""
 
+import base64
 import json
 import secrets
 
@@ -12,6 +13,12 @@ from tests.deployment.programs import CHART, LOOPBACK, ROOT, call, helm, program
 pytestmark = pytest.mark.deployment
 
 EVERYTHING = yaml.safe_load((ROOT / "tests/deployment/everything.yaml").read_text())
+RUNTIME_CLASS = """
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata: {name: nvidia}
+handler: nvidia
+"""
 BARE = {
     "worker": {"device": "cpu"},
     "tls": {"enabled": False},
@@ -85,8 +92,7 @@ def cluster(tmp_path_factory):
         programs.wait_until(
             lambda: cluster.kubectl("get", "--raw=/readyz", check=False).stdout == "ok", process
         )
-        runtime = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: nvidia}"  # noqa: E501
-        cluster.kubectl("create", "--filename=-", input=yaml.dump(yaml.safe_load(runtime)))
+        cluster.kubectl("create", "--filename=-", input=RUNTIME_CLASS)
         yield cluster
 
 
@@ -121,10 +127,13 @@ def test_the_chart_installs_and_its_pods_are_admitted(cluster, namespace, releas
         assert "violates PodSecurity" in cluster.admit(spec, namespace).stderr
 
 
-def test_certificates_outlive_an_upgrade_and_the_state_outlives_the_release(cluster, namespace):
-    cluster.helm("install", "xrfmap", CHART, namespace)
+def test_certificates_outlive_an_upgrade_and_the_state_the_release(cluster, namespace, tmp_path):
+    notes = cluster.helm("install", "xrfmap", CHART, namespace).stdout
     certificates = cluster.get("secret", "xrfmap-tls", namespace)["data"]
-    assert set(certificates) == {"ca.crt", "tls.crt", "tls.key"}
+    fetching = notes[notes.index("mkdir") : notes.index("export")]
+    call("sh", "-ec", f'cd "$1"; {fetching}', "sh", tmp_path, KUBECONFIG=cluster.config)
+    for name in ("ca.crt", "tls.crt", "tls.key"):
+        assert (tmp_path / "xrfmap-tls" / name).read_bytes() == base64.b64decode(certificates[name])
     cluster.helm("upgrade", "xrfmap", CHART, namespace, values={"worker": {"replicas": 3}})
     assert cluster.get("deployment", "xrfmap-worker", namespace)["spec"]["replicas"] == 3
     assert cluster.get("secret", "xrfmap-tls", namespace)["data"] == certificates

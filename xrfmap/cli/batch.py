@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -21,8 +22,12 @@ def describe(batch: "Batch") -> None:
     if share or not batch.single:
         say(f"Batch: {share}{_counted(batch.total, 'map')}")
     for reason, names in batch.passed_over.items():
-        more = len(names) - _MOST_NAMES_LISTED
-        listed = ", ".join(names[:_MOST_NAMES_LISTED]) + (f" and {more:,} more" * (more > 0))
+        listed = ", ".join(names[:_MOST_NAMES_LISTED])
+        if rest := names[_MOST_NAMES_LISTED:]:
+            # Scans in a format that is not read must show, among however many logs.
+            kinds = Counter(Path(name).suffix or "no extension" for name in rest)
+            commonest = ", ".join(f"{k}: {n:,}" for k, n in kinds.most_common(_MOST_NAMES_LISTED))
+            listed += f" and {len(rest):,} more ({commonest})"
         say(f"Passed over ({reason}): {listed}")
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from xrfmap.errors import InputError
 from xrfmap.io.opening import looks_like_input, split_location
 from xrfmap.io.progress import FOLDER as PROGRESS_FOLDER
+from xrfmap.io.rows import PLACEHOLDER as ROW
 from xrfmap.io.store import find_record
 
-ROW = "{row}"
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 # A file named like this is meant as a map: if it is none, it is damaged, and its job must fail.
-_MAP_SUFFIX = re.compile(r"\.(h5[0-9]*|hdf5?|nxs|nx5?|npy)", re.IGNORECASE)
+_MAP_SUFFIX = re.compile(r"\.(h5[0-9]*|hdf5?|nxs|nx5?|npy|rpl|tiff?)", re.IGNORECASE)
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 

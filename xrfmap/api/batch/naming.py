@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from xrfmap.api.batch.finding import ROW, Found
+from xrfmap.api.batch.finding import Found
+from xrfmap.io.rows import PLACEHOLDER
 
 _LONGEST_NAME_BYTES = 255
 
@@ -35,7 +36,7 @@ def store_names(maps: Sequence[Found], root: Path) -> list[Path]:
 
 
 def _name(found: Found, with_dataset: bool) -> str:
-    name = found.path.name.replace(ROW, "rows").removesuffix(".h5")
+    name = found.path.name.replace(PLACEHOLDER, "rows").removesuffix(".h5")
     if with_dataset and found.dataset:
         name += "_" + re.sub(r"[^\w.-]+", "_", found.dataset).strip("_")
     return f"{name}.zarr"

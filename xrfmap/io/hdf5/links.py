@@ -1,15 +1,16 @@
 """The other files that an HDF5 file points to, found without reading any of them."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import h5py
 
-from xrfmap.io.hdf5.files import open_file
+from xrfmap.io.hdf5.files import locate, open_file
 
 
 def outside_links(path: Path) -> dict[str, list[Path]]:
-    """The files behind each external link and virtual dataset. Empty for an unreadable file."""
+    """The files found behind each external link and virtual dataset; empty on a read error."""
     targets: dict[bytes, list[bytes]] = {}
     try:
         with open_file(path) as file:
@@ -22,10 +23,15 @@ def outside_links(path: Path) -> dict[str, list[Path]]:
                     targets[name] = sources
     except (OSError, RuntimeError, KeyError, ValueError):
         return {}
-    return {
-        os.fsdecode(name): [path.parent / os.fsdecode(target) for target in found]
-        for name, found in targets.items()
-    }
+    return {os.fsdecode(name): _located(found, path) for name, found in targets.items()}
+
+
+def _located(names: list[bytes], referrer: Path) -> list[Path]:
+    files = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            files.append(locate(os.fsdecode(name), referrer, "HDF5_EXT_PREFIX"))
+    return files
 
 
 def _virtual_sources(file: h5py.File, name: bytes) -> list[bytes]:
