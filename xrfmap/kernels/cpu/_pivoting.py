@@ -1,9 +1,10 @@
 """Lawson and Hanson's active-set method, on a tableau that is updated by the sweep operator.
 
 A tableau is float64 with rows of whole vectors: `size` rows of a Gram matrix G with a unit
-diagonal, then the right-hand side b. Once a set of columns has been swept, the row of b holds the
-least-squares solution for those and the negative gradient for the others, and their block of G
-holds its negative inverse. A column enters or leaves for one rank-1 update. Two more rows are scratch.
+diagonal, the right-hand side b, a row of scratch and a copy of the diagonal. Once a set of columns
+has been swept, the row of b holds the least-squares solution for those and the negative gradient
+for the others, and their block of G holds its negative inverse. A column enters or leaves for one
+rank-1 update.
 """
 
 import numpy as np

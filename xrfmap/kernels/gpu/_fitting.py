@@ -12,9 +12,12 @@ import numpy as np
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.gpu import cuda
+from xrfmap.kernels.problems import Columns
 
 # Shared memory that a kernel may use without asking, and what ours declare statically.
 _PLAIN_SHARED_BYTES, _STATIC_SHARED_BYTES = 48 * 1024, 256
+# A quad of channels for each lane of a warp.
+WARP_CHANNELS = 128
 _SPILL_BYTES = 64 * 2**20
 _TOTAL_THREADS, _TOTAL_PIXELS_PER_THREAD, _MOST_BLOCKS_IN_Y = 128, 64, 65535
 
@@ -31,6 +34,23 @@ def uploaded(problem: Any, arrays: Callable[[], Iterable[np.ndarray]]) -> tuple[
             cupy.cuda.get_current_stream().synchronize()
             _uploads[problem] = sent
         return _uploads[problem]
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    """Kernels are compiled for rounded sizes, so that similar fits share them."""
+    return ceil_div(count, multiple) * multiple
+
+
+def tableau_bytes(stride: int) -> int:
+    """As in pivoting.cuh."""
+    return 8 * ((stride + 3) * stride + 2)
+
+
+def in_fours(columns: Columns, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The values and spans of a `Banded<width>`."""
+    values = np.pad(columns.values, ((0, 0), (0, width - columns.values.shape[1])))
+    # Eight lanes read a cache line of 32 channels together.
+    return values, (columns.spans + np.array([0, 31], np.int32)) // 32 * 8
 
 
 class Launch:
@@ -56,7 +76,7 @@ class Launch:
         self, name: str, workspace: int, arguments: tuple[Any, ...], **macros: Any
     ) -> None:
         """Run a kernel whose blocks each need `workspace` bytes of scratch memory."""
-        workspace = ceil_div(workspace, 16) * 16
+        workspace = rounded_up(workspace, 16)
         most = _most_shared_bytes() - _STATIC_SHARED_BYTES
         shared = workspace <= most
         kernel = cuda.kernel(name, f"fit_{name}", T=self.dtype, SHARED=shared, **macros)

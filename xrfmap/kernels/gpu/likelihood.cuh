@@ -3,8 +3,8 @@
 struct Scratch {
     float *counts, *model, *work;                       // by channel
     double *x, *gradient, *scale, *solution, *target;   // by column
-    int* live;
-    Tableau tableau;
+    double* cells;                                      // of the tableau
+    int *live, *place;                                  // a row's column; a column's row, or -1
 };
 
 // Lists the columns that take part in a Newton step, and returns their number.
@@ -15,48 +15,48 @@ __device__ __forceinline__ int list_live(const Scratch& s, int columns) {
         const int j = first + lane;
         const bool is_live = j < columns && (s.x[j] > 0 || s.gradient[j] < RESTING);
         const unsigned votes = __ballot_sync(WHOLE_WARP, is_live);
-        if (is_live && threadIdx.x < 32) s.live[size + __popc(votes & ((1u << lane) - 1))] = j;
+        const int row = size + __popc(votes & ((1u << lane) - 1));
+        if (threadIdx.x < 32 && j < columns) s.place[j] = is_live ? row : -1;
+        if (threadIdx.x < 32 && is_live) s.live[row] = j;
         size += __popc(votes);
     }
     return size;
 }
 
-// Whether a column that is not among the first `size` live ones wants to rise.
-__device__ __forceinline__ bool any_left_out(const Scratch& s, int columns, int size) {
-    int rising = 0;
-    for (int j = threadIdx.x % 32; j < columns; j += 32)
-        rising += (s.gradient[j] < 0) - (j < size && s.gradient[s.live[j]] < 0);
-    return warp_sum(rising) > 0;
+// Whether a column that the last Hessian left out now wants to rise.
+__device__ __forceinline__ bool any_left_out(const Scratch& s, int columns) {
+    bool rises = false;
+    for (int j = threadIdx.x; j < columns; j += THREADS) rises |= s.place[j] < 0 && s.gradient[j] < 0;
+    return __syncthreads_or(rises);
 }
 
 // Gives the tableau the right-hand side of a Newton step from x. If it is not `fresh`, x is the
 // solution of its last problem, and it is swept accordingly.
 __device__ __forceinline__ void pose(const Scratch& s, const Tableau& tableau, bool fresh) {
-    double* const factors = tableau.lead;
     for (int row = threadIdx.x; row < tableau.size; row += THREADS) {
         const double amount = s.x[s.live[row]] / s.scale[row];
         const double slope = s.gradient[s.live[row]] * s.scale[row];
         const bool free = !fresh && tableau.at(row, row) < 0;
         tableau.at(tableau.size, row) = free ? amount : -slope;
-        factors[row] = fresh ? amount : free ? slope : 0.0;
+        tableau.factor(row) = fresh ? amount : free ? slope : 0.0;
     }
     __syncthreads();
     for (int row = threadIdx.x; row < tableau.size; row += THREADS) {
         double side = tableau.at(tableau.size, row);
 #pragma unroll 4
-        for (int other = 0; other < tableau.size; ++other) side += tableau.at(other, row) * factors[other];
+        for (int other = 0; other < tableau.size; ++other) side += tableau.at(other, row) * tableau.factor(other);
         tableau.at(tableau.size, row) = side;
     }
 }
 
 // How far to go from `model` towards the model in `work`, judged by the slope along the way.
-__device__ __forceinline__ float step_length(const Scratch& s, int width, double promise, double growth) {
+__device__ __forceinline__ float step_length(const Scratch& s, double promise, double growth) {
     float step = 1;
     for (int attempt = 1; attempt < BACKTRACKS; ++attempt) {
         float pull = 0;
-        for (int i = threadIdx.x; i < width; i += THREADS) {
+        for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
             const float before = s.model[i], after = s.work[i];
-            pull += s.counts[i] * (after - before) / (before * (1 - step) + after * step);
+            pull += __fdividef(s.counts[i] * (after - before), before * (1 - step) + after * step);
         }
         if (growth - block_sum(pull) < 0.5 * promise + SLOPE_NOISE) break;
         step *= step == 1 ? 0.8f : 0.6f;
@@ -65,8 +65,9 @@ __device__ __forceinline__ float step_length(const Scratch& s, int width, double
 }
 
 // Sets x to the optimum for the counts, and says whether it converged.
-__device__ __forceinline__ bool maximise(const Banded& matrix, const Scratch& s, float total) {
-    const int columns = matrix.columns, width = 4 * matrix.quads, lane = threadIdx.x % 32;
+__device__ __forceinline__ bool maximise(
+    const Banded<WIDTH>& matrix, const Overlaps& overlaps, const Scratch& s, float total) {
+    const int columns = matrix.columns, lane = threadIdx.x % 32;
     const double one_count = 1.0 / fmaxf(total, FEWEST_COUNTS);
     for (int j = threadIdx.x; j < columns; j += THREADS) s.x[j] = 1.0 / columns;
     int size = 0;
@@ -84,22 +85,19 @@ __device__ __forceinline__ bool maximise(const Banded& matrix, const Scratch& s,
             });
             __syncthreads();
         }
-        matrix.project(s.work, [&](int j, float pull) {
+        matrix.project<float>(s.work, [&](int j, float pull) {
             s.gradient[j] = 1.0 - pull;
             if (iteration < EM_STEPS) s.x[j] = s.x[j] * pull + FLOOR;
         });
         if (iteration < EM_STEPS) continue;
 
         __syncthreads();
-        fresh = fresh || any_left_out(s, columns, size);
+        fresh = fresh || any_left_out(s, columns);
+        if (fresh) size = list_live(s, columns);
+        const Tableau tableau{s.cells, size};
         if (fresh) {
-            __syncthreads();
-            size = list_live(s, columns);
-        }
-        const Tableau tableau{s.tableau.cells, s.tableau.lead, size, size};
-        if (fresh) {
-            for (int i = threadIdx.x; i < width; i += THREADS) s.work[i] = __fdividef(s.work[i], s.model[i]);
-            matrix.information(s.work, s.live, tableau, s.scale);
+            for (int i = threadIdx.x; i < WIDTH; i += THREADS) s.work[i] = __fdividef(s.work[i], s.model[i]);
+            matrix.information(overlaps, s.work, s.place, tableau, s.scale, RIDGE);
         }
         for (int j = threadIdx.x; j < columns; j += THREADS) s.target[j] = 0;
         pose(s, tableau, fresh);
@@ -119,12 +117,12 @@ __device__ __forceinline__ bool maximise(const Banded& matrix, const Scratch& s,
             matrix.predict(s.target, FLOOR, [&](int quad, float4 model) { in_fours(s.work)[quad] = model; });
         }
         __syncthreads();
-        const float step = converged ? 1.f : step_length(s, width, promise, growth);
+        const float step = converged ? 1.f : step_length(s, promise, growth);
         for (int j = threadIdx.x; j < columns; j += THREADS) s.x[j] = s.x[j] * (1.0 - step) + s.target[j] * step;
         if (converged) return true;
         fresh = step < 1 || promise > (fresh ? NEAR * one_count : PROGRESS * last_promise);
         last_promise = promise;
-        for (int i = threadIdx.x; i < width; i += THREADS) {
+        for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
             s.model[i] = s.model[i] * (1 - step) + s.work[i] * step;
             s.work[i] = __fdividef(s.counts[i], s.model[i]);
         }
