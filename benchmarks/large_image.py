@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import tifffile
 import zarr
 from measuring import peak_memory, print_table, processor
 
@@ -57,6 +58,10 @@ def measure(folder: Path, side: int, device: str) -> list[tuple[str, int, float]
     for name in ("tiff", "nexus"):
         export = [*xrfmap, "export", store, "--format", name, "-o", folder / "export" / name]
         rows.append((f"xrfmap export --format {name}", *peak_memory(export)))
+        if name == "tiff":
+            last_exported_row = np.array(
+                tifffile.memmap(folder / "export/tiff/clean/clean.tif")[-1]
+            )
         shutil.rmtree(folder / "export")
 
     part = np.load(image, mmap_mode="r")[: side // 8]
@@ -71,6 +76,8 @@ def measure(folder: Path, side: int, device: str) -> list[tuple[str, int, float]
         sys.exit("the median differs from scipy's")
     if result["histogram/data"][...].sum() != side**2:
         sys.exit("the histogram does not count every pixel")
+    if not np.array_equal(last_exported_row, result["clean/data"][-1]):
+        sys.exit("the TIFF differs from the store")
     return rows
 
 

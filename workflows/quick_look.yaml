@@ -5,4 +5,3 @@ steps:
   sum_spectrum: {op: reduce, stat: sum, over: pixels}
   max_spectrum: {op: reduce, stat: max, over: pixels}
   histogram:    {op: histogram, input: counts, bins: 100}
-  brightest:    {op: top, input: counts, k: 10}

@@ -34,7 +34,6 @@ def test_quick_look(run_cpu, scan):
     assert_array_equal(result["counts"], cube.sum(axis=2))
     assert_array_equal(result["max_spectrum"], cube.max(axis=(0, 1)))
     assert_array_equal(result["histogram"], np.histogram(cube.sum(axis=2), 100)[0])
-    assert result["brightest"][0] == cube.sum(axis=2).max()
 
 
 def test_element_maps(run_cpu, scan):

@@ -138,6 +138,11 @@ def test_a_line_scan_is_a_profile_with_gaps(page_of, shape):
     assert_allclose(np.array([x, y], float), [[0, 25, 75, 100], [95.5, 4.5, 50, 4.5]])
 
 
+def test_an_earlier_result_as_the_input(page_of, everything):
+    page = page_of(f"{everything.path}::/counts", {"clean": ops.Median(3)})
+    assert {"result.zarr", str(everything.path)} <= set(page.texts)
+
+
 def test_a_hundred_components(page_of):
     cube = np.random.default_rng(0).poisson(9, (4, 5, 100)).astype(np.uint8)
     page = page_of(cube, {"windows": ops.Roi(channels={f"w{n}": (n, n + 1) for n in range(100)})})

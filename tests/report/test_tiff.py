@@ -76,3 +76,11 @@ def test_integers_that_float32_rounds_are_warned_of(make_result, tmp_path):
 def test_summaries_alone_are_refused(everything, tmp_path):
     with pytest.raises(InputError, match="TIFF holds only maps"):
         everything.export(tmp_path, "tiff", steps="spectrum")
+
+
+def test_an_exported_image_that_became_the_input_is_not_replaced(everything, make_result, tmp_path):
+    (file,) = everything.export(tmp_path, "tiff", steps="counts")
+    again = make_result(file, {"counts": ops.Median(1)})
+    assert_array_equal(again["counts"], everything["counts"])
+    with pytest.raises(InputError, match="would overwrite"):
+        again.export(tmp_path, "tiff", overwrite=True)

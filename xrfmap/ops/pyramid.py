@@ -29,23 +29,29 @@ class HalfSize(Stage):
             if coord.dim not in IMAGE or coord.values.dtype.kind in "iuf"
         }
         self.outputs = {"data": replace(field, shape=field.shape_of(pixels), coords=coords)}
-        self.bytes_per_pixel = 12 * field.depth
+        self.bytes_per_pixel = (8 + 3 * field.dtype.itemsize) * field.depth
 
     def compute(self, block: Block) -> dict[str, Array]:
         xp, dtype = block.device.xp, self.outputs["data"].dtype
-        shape = self.outputs["data"].shape_of(block.core.shrunk(self.shrink).shape)
-        total = xp.zeros(shape, np.result_type(dtype, np.float32))
-        count = xp.zeros(shape, np.uint8)
-        for dy, dx in np.ndindex(2, 2):
-            corner = block.data[..., dy::2, dx::2]
-            covered = (..., slice(corner.shape[-2]), slice(corner.shape[-1]))
-            known = corner == corner
-            # Quarters cannot overflow.
-            total[covered] += xp.where(known, corner, 0) * total.dtype.type(0.25)
-            count[covered] += known
+        data, (ny, nx) = block.data, block.core.shape
+        if ny % 2 or nx % 2:
+            # A repeated last row or column leaves the mean as it is.
+            data = xp.pad(data, [(0, 0), (0, ny % 2), (0, nx % 2)][-data.ndim :], mode="edge")
+        # Quarters cannot overflow.
+        quarters = data.astype(np.result_type(dtype, np.float32))
+        quarters *= 0.25
+        if dtype.kind != "f":
+            return {"data": xp.rint(_sums_of_four(quarters)).astype(dtype)}
+        known = quarters == quarters
+        share = _sums_of_four(known.view(np.uint8)).astype(quarters.dtype) / 4
         with np.errstate(invalid="ignore"):
-            mean = total / (count * total.dtype.type(0.25))
-        return {"data": (mean if dtype.kind == "f" else xp.rint(mean)).astype(dtype)}
+            mean = _sums_of_four(xp.where(known, quarters, 0)) / share
+        return {"data": mean.astype(dtype, copy=False)}
+
+
+def _sums_of_four(values: Array) -> Array:
+    rows = values[..., ::2, :] + values[..., 1::2, :]
+    return rows[..., ::2] + rows[..., 1::2]
 
 
 def _halved(coord: Coordinate) -> Coordinate:

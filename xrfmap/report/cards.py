@@ -20,6 +20,7 @@ from xrfmap.report.wording import lengths, number, numbers, power_of_ten, shorte
 # The palette's last entry is kept for pixels without a value.
 _SHADES = 255
 _BARS = 128
+_CHARACTERS_UNDER_A_BAR = 19
 # Where to put a label, in per cent of the axis, and its text.
 Tick = tuple[float, str]
 
@@ -73,6 +74,8 @@ def plane_card(
     palette = matplotlib.colormaps[colours](np.linspace(0, 1, _SHADES))[:, :3]
     image.putpalette(_as_bytes(np.vstack([palette, to_rgb(style.MISSING)])).tobytes())
     limits = numbers(np.linspace(*view.limits(index), 3)) if view.known[index] else []
+    if len("".join(limits)) > _CHARACTERS_UNDER_A_BAR:
+        del limits[1]
     return MapCard(shortened(title), note, _picture(view, image), colours, limits)
 
 

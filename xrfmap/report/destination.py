@@ -4,13 +4,13 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from xrfmap.errors import InputError, RunError
 
 
-def target_path(path: str | os.PathLike, inputs: Sequence[Path] = ()) -> Path:
+def target_path(path: str | os.PathLike, inputs: Iterable[Path] = ()) -> Path:
     """Where the user wants the output. `inputs` are never written, even when that is asked for."""
     if not os.fspath(path):
         raise InputError("the output's name is empty")

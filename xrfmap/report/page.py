@@ -21,7 +21,7 @@ from xrfmap.report.wording import counted, lengths, number, numbers, shortened
 
 # A pixel of a noisy map takes about a byte, and the file should fit in an email.
 _PIXELS_IN_ALL = 8_000_000
-_MOST_PIXELS_A_PLANE, _FEWEST_PIXELS_A_PLANE = 1024**2, 64**2
+_MOST_PIXELS_A_PLANE, _FEWEST_PIXELS_A_PLANE = 1024**2, 16**2
 _FILES_LISTED = 5
 
 
@@ -79,7 +79,7 @@ def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | No
 
 
 def _title(result: StoredResult) -> str:
-    sources = result.sources
+    sources = list(result.sources)
     if not sources:
         return result.path.name
     return sources[0].name + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
@@ -101,7 +101,7 @@ def _facts(result: StoredResult, steps: list[StoredStep]) -> dict[str, str]:
         elif tube := model.get("tube"):
             facts["Tube"] = f"{tube['anode']}, {number(tube['voltage'])} kV"
         if pixels := fit.attrs["pixels"]:
-            facts["Counts a pixel, in range"] = number(
+            facts["Counts a pixel (fit range)"] = number(
                 fit.arrays["sum_spectrum"].read().sum() / pixels
             )
     return facts
@@ -109,7 +109,7 @@ def _facts(result: StoredResult, steps: list[StoredStep]) -> dict[str, str]:
 
 def _provenance(result: StoredResult) -> dict[str, list[str]]:
     record, source = result.record, result.record["source"]
-    files = source.get("files", [])
+    files = list(result.sources.values())
     inputs = [_described(file) for file in files[:_FILES_LISTED]] or ["an array in memory"]
     if len(files) > _FILES_LISTED:
         inputs.append(f"and {counted(len(files) - _FILES_LISTED, 'more file')}")
@@ -126,6 +126,9 @@ def _provenance(result: StoredResult) -> dict[str, list[str]]:
 
 
 def _described(file: dict[str, Any]) -> str:
+    # A zarr store is a folder, which has no size or time to tell.
+    if "modified_ns" not in file:
+        return file["path"]
     modified = datetime.datetime.fromtimestamp(file["modified_ns"] / 1e9, datetime.UTC)
     return f"{file['path']} ({file['size']:,} bytes, modified {modified:%Y-%m-%d %H:%M} UTC)"
 

@@ -20,6 +20,7 @@ _UNEXPLAINED_BY_A_GOOD_FIT = 0.05
 _FIT_SIZES = ((1100, 470), (640, 430), (340, 400))
 _SPECTRUM_SIZES = ((520, 330), (340, 250))
 _QUALITY_TITLES = {"chi2": "Reduced χ²", "r_factor": "R factor", "background": "Background counts"}
+_PLACE_TITLES = {"y_index": "Row", "x_index": "Column", "y_position": "y", "x_position": "x"}
 _FIT_FACTS = {
     "method": "Method",
     "pixels": "Pixels fitted",
@@ -173,7 +174,7 @@ def _per_plane(view: Overview, columns: dict[str, np.ndarray], sigma: Overview |
 def _title(array: StoredArray, step: StoredStep | None = None) -> str:
     if array.name == "data":
         return str(step.settings.get("stat", "value") if step else "value").capitalize()
-    title = array.name.replace("_index", "").replace("_position", "")
+    title = _PLACE_TITLES.get(array.name, array.name.removesuffix("_index").capitalize())
     return f"{title} ({array.units})" if array.units else title
 
 

@@ -73,8 +73,8 @@ def draw_fit(figure: Figure, curves: Curves) -> tuple[Axes, Axes]:
     width = figure.get_figwidth() * style.PIXELS_AN_INCH
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3.6, 1))
     x, measured, fitted = curves.x, curves.measured, curves.fitted
-    top.plot(x, measured, color="#8793a3", linewidth=1.8 if width > _NARROW_PIXELS else 1.3)
-    top.plot(x, fitted, color=style.ORANGE, linewidth=0.9)
+    top.plot(x, measured, color="#a4aebb", linewidth=2.2 if width > _NARROW_PIXELS else 1.5)
+    top.plot(x, fitted, color=style.ORANGE, linewidth=1)
     names = ["Measured", "Fit"]
     if curves.background.any():
         top.plot(x, curves.background, color=style.BLUE, linewidth=0.9, linestyle=(0, (4, 2)))

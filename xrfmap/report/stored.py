@@ -114,9 +114,10 @@ class StoredResult:
         return cls(path, record, {name: _step(name, listed[name], root[name]) for name in listed})
 
     @property
-    def sources(self) -> list[Path]:
-        """The files that the job read; none if it read an array."""
-        return [Path(file["path"]) for file in self.record["source"].get("files", ())]
+    def sources(self) -> dict[Path, dict[str, Any]]:
+        """The files and stores that the job read, with what was recorded of each."""
+        files = {Path(file["path"]): file for file in self.record["source"].get("files", ())}
+        return {path: file for path, file in files.items() if files.keys().isdisjoint(path.parents)}
 
     def chosen(self, names: Iterable[str] | str | None) -> list[StoredStep]:
         if names is None:

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 INK, MUTED, RULE = "#1c2430", "#5b6675", "#dde2e8"
-BLUE, ORANGE = "#1f62b3", "#e0561b"
+BLUE, ORANGE = "#1f62b3", "#e8460f"
 MISSING = "#b9c0c9"
 MAP_COLOURS, QUALITY_COLOURS = "inferno", "viridis"
 # As in CSS, so that a point of a figure is a point of the page.

@@ -13,7 +13,7 @@ from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
 from xrfmap.io.ome import pixel_metres
-from xrfmap.report.destination import new_files
+from xrfmap.report.destination import new_files, target_path
 from xrfmap.report.exports.names import distinct, file_name, plane_names
 from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
 from xrfmap.version import __version__
@@ -39,6 +39,8 @@ def export(
         paths += [target / folder / f"{stem}.tif" for stem in stems]
     if len(paths) == 1 and target.suffix.lower() in (".tif", ".tiff") and not target.is_dir():
         paths = [target]
+    for existing in filter(Path.exists, paths):
+        target_path(existing, result.sources)
     with new_files(paths, overwrite) as temporaries:
         files = iter(temporaries)
         for array in (array for step in mapped for array in step.maps):
