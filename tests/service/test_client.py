@@ -118,6 +118,12 @@ def test_a_lambda_runs_but_is_not_written_to_disk(service, scan, cube, tmp_path)
     assert not job.status()["survives_restart"]
 
 
+def test_a_function_that_crashes_when_it_is_tried_spares_the_scheduler(service, scan, tmp_path):
+    with pytest.raises(InputError, match=r"killed its process \(exit status 3\)"):
+        service.client.submit(scan, {"a": ops.Apply(lambda _: os._exit(3))}, tmp_path / "out")
+    assert service.command.process.poll() is None
+
+
 def test_a_finished_output_is_kept_unless_it_is_to_be_replaced(service, scan, cube, tmp_path):
     output, other = tmp_path / "out.zarr", {"top": ops.Reduce("max", over="channel")}
     service.client.submit(scan, SUMS, output).wait()

@@ -141,7 +141,7 @@ def test_a_block_that_kills_its_worker_fails_only_its_job(service, scan, cube, g
 
 def test_a_killed_service_resumes_by_itself(service, held, big_cube, scan, gate, tmp_path):
     job = held(big_cube)
-    in_memory = {"top": ops.Apply(lambda values: values.max(axis=-1))}
+    in_memory = {"top": ops.Apply(lambda values: values.max(axis=-1), dtype="f4", components=0)}
     unrecordable = service.client.submit(scan, in_memory, tmp_path / "lambda")
     cancelled = service.client.submit(scan, SUMS, tmp_path / "cancelled")
     family = service.command.family()

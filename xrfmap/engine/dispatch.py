@@ -51,6 +51,18 @@ def run_blocks(
         dispatcher.close()
 
 
+def _run_or_give_up(assignment: Assignment, block: int, parts: Any) -> BlockReport | RunError:
+    """The tasks of a run that is over return their error, or each would log it as a failure."""
+    try:
+        return run_block(assignment, block, parts)
+    except RunError as error:
+        try:
+            assignment.ledger.check_current()
+        except RunError:
+            return error
+        raise
+
+
 @dataclass(frozen=True)
 class _Flight:
     block: int
@@ -108,7 +120,7 @@ class _Dispatcher:
         try:
             parts = self._work.parts_in_memory(block)
             future = self._client.submit(
-                run_block,
+                _run_or_give_up,
                 self._assignment(),
                 block,
                 {role: self._sent(part, worker) for role, part in parts.items()},

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import os
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from xrfmap.service.cluster_view import ClusterView
 from xrfmap.service.execution import Execution
 from xrfmap.service.protocol import ACTIVE
 from xrfmap.service.records import Record, State
+from xrfmap.service.rehearsal import rehearse
 from xrfmap.service.roots import Roots
 from xrfmap.service.state import StateDirectory
 from xrfmap.service.submission import PlannedJob, plan_request
@@ -65,6 +67,7 @@ class JobQueue:
     ) -> dict[str, Any]:
         folder = self.state.folder(job)
         try:
+            rehearse(request, held, folder, self._roots)
             planned = plan_request(request, held, folder, self._roots)
             plan, field = planned.plan, planned.plan.scan.source.field
             self._check_sole_writer(planned.output)
@@ -97,10 +100,10 @@ class JobQueue:
         return self.status(job)
 
     def _check_sole_writer(self, output: Path) -> None:
-        ours = output.resolve()
+        ours = f"{output.resolve()}{os.sep}"
         for other in [r for r in list(self.state.jobs.values()) if r.state in ACTIVE]:
             theirs = _resolved(other.id, other.output)
-            if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+            if ours.startswith(theirs) or theirs.startswith(ours):
                 raise InputError(
                     f"{other.output} is being written by another job, {other.id}; wait for it, "
                     "cancel it or choose another output"
@@ -204,7 +207,7 @@ class JobQueue:
         self.state.save_overdue()
 
 
-@functools.lru_cache(maxsize=4096)
-def _resolved(job: str, output: str) -> Path:
+@functools.lru_cache(maxsize=2**14)
+def _resolved(job: str, output: str) -> str:
     """Remembered for each job, or every submission would ask the file system about all of them."""
-    return Path(output).resolve()
+    return f"{Path(output).resolve()}{os.sep}"

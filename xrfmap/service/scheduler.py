@@ -83,7 +83,7 @@ async def running_scheduler(settings: SchedulerSettings) -> AsyncIterator[distri
 
 
 async def _started(settings: SchedulerSettings, service: JobService) -> distributed.Scheduler:
-    dashboard = _with_port(settings.dashboard_host, settings.dashboard_port)
+    host, port = numeric(settings.dashboard_host), settings.dashboard_port
     try:
         with dashboard_with_jobs(service):
             scheduler = distributed.Scheduler(
@@ -91,23 +91,20 @@ async def _started(settings: SchedulerSettings, service: JobService) -> distribu
                 port=settings.port,
                 protocol="tls" if settings.security else "tcp",
                 security=settings.security,
-                dashboard_address=dashboard,
+                dashboard_address=[(host, port)],
                 http_prefix=settings.prefix,
                 plugins=[service],
             )
     except OSError as error:
-        raise InputError(f"the dashboard cannot listen at {dashboard}: {error.strerror}") from None
+        place = unparse_host_port(host, port)
+        raise InputError(f"the dashboard cannot listen at {place}: {error.strerror}") from None
     try:
         return await scheduler
     except RuntimeError as error:
         if not isinstance(error.__cause__, OSError):
             raise
-        place = _with_port(settings.host, settings.port)
+        place = unparse_host_port(settings.host, settings.port)
         raise InputError(f"cannot listen at {place}: {error.__cause__.strerror}") from None
-
-
-def _with_port(host: str, port: int) -> str:
-    return f"{unparse_host_port(numeric(host))}:{port}"
 
 
 def announce(scheduler: distributed.Scheduler, settings: SchedulerSettings) -> None:

@@ -16,6 +16,7 @@ from xrfmap.errors import InputError
 from xrfmap.grid import Shape
 from xrfmap.io.arrays import is_array, open_array
 from xrfmap.io.opening import split_location
+from xrfmap.ops import Apply
 from xrfmap.service.packing import Packer, Unpacker, is_uploadable
 from xrfmap.service.roots import Roots
 from xrfmap.service.uploads import JobFolder
@@ -53,6 +54,10 @@ def pack_submission(
         "output": str(output),
         "device": device,
         "block": block,
+        "tries_a_function": any(
+            isinstance(op, Apply) and None in (op.dtype, op.components)
+            for op in workflow.steps.values()
+        ),
         "held": sorted({getattr(item, "__name__", type(item).__name__) for item in packer.held}),
     }
     try:

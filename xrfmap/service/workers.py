@@ -26,6 +26,8 @@ from xrfmap.service.listening import check_exposure, is_loopback, numeric
 _CORES_A_CPU_WORKER = 16
 # A nanny has glibc hand back memory at once, so that every piece would fault its pages in anew.
 _KEEP_FREED_MEMORY = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+# A terminal signals every process, but the workers are to end only once their jobs have stopped.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 _SECONDS_TO_START = 120
 _SECONDS_BETWEEN_TRIES = 1
 
@@ -131,6 +133,7 @@ def _nannies(settings: WorkerSettings) -> list[distributed.Nanny]:
         "dashboard_address": f"{LOOPBACK}:0",
         # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
         "memory_limit": 0,
+        "preload": [_IGNORE_CTRL_C],
         "death_timeout": _SECONDS_TO_START,
         "silence_logs": logging.WARNING,
     }

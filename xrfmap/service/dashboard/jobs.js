@@ -127,7 +127,7 @@ async function showPreview(job) {
   if (asked !== shown) return;
   if (preview.complete) asked.settled = stage;
   const figure = find("figure", details);
-  figure.hidden = !preview.steps.length;
+  figure.hidden = !preview.steps.length || (!preview.image && asked.step === null);
   fill(find(".steps"), preview.steps, () => "button", (button, step) => {
     setText(button, step);
     button.setAttribute("aria-pressed", step === preview.step);
