@@ -1,6 +1,6 @@
 """Accuracy on measured samples, beside PyXRF's method (nnls) on the same data.
 
-    python -m benchmarks.real_samples DATA
+    python benchmarks/real_samples.py DATA
 
 DATA is the folder of public measurements that XRFMAP_TEST_DATA names for the tests.
 """
@@ -16,7 +16,6 @@ import h5py
 import numpy as np
 
 import xrfmap
-from benchmarks.measuring import print_table
 from xrfmap import ops
 from xrfmap.engine.cluster import connected
 from xrfmap.io.spectrum_file import read_spectrum
@@ -108,6 +107,8 @@ def axo(data: Path, run: Run) -> Figures:
 
 
 def main(data: Path) -> None:
+    from measuring import print_table
+
     warnings.simplefilter("once", xrfmap.XrfmapWarning)
     with tempfile.TemporaryDirectory() as folder, connected(device="cpu") as (client, _):
 

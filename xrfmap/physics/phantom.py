@@ -100,11 +100,12 @@ class Phantom:
             raise InputError("a simulated map needs at least one pixel, and counts above 0")
         self.shape, self.counts, self.seed = shape, counts, seed
         self.model = standard_model(n_channels)
-        columns = design(self.model, n_channels)
+        fitted = slice(*design(self.model, n_channels).channels)
+        columns = design(self.model.changed(range=None, channels=(0, n_channels)), n_channels)
         self.names = columns.names
         self._contents = np.array([self._counts_of(recipe) for recipe in _MINERALS.values()])
         self.spectra = np.zeros((len(_MINERALS) + 1, n_channels))
-        self.spectra[:-1, slice(*columns.channels)] = self._contents @ columns.matrix.T
+        self.spectra[:-1] = self._contents @ (columns.matrix / columns.matrix[fitted].sum(axis=0)).T
         self.spectra[-1] = _continuum(columns.calibration.energy(np.arange(n_channels)))
 
     def abundance(self, window: Window) -> np.ndarray:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
+import numpy as np
+
 from xrfmap.physics import atoms
 from xrfmap.physics.emission import Emission, of_entry
 from xrfmap.physics.excitation import Beam
@@ -36,8 +38,8 @@ class Candidate:
 
     def variants(self) -> list[Emission]:
         """The group as absorption might leave it: with its higher lines weaker, or stronger."""
-        relative = (self.emission.energies / self.emission.main_energy).clip(0.8, 1.25)
-        return [self.emission.scaled(relative**power) for power in (-2.5, 4)]
+        above = np.log(self.emission.energies / self.emission.main_energy).clip(-0.15, 0.25)
+        return [self.emission.scaled(1 + tilt * above) for tilt in (-2.5, 5)]
 
 
 def elements(model: Model, beam: Beam | None, highest: float) -> list[Candidate]:

@@ -37,23 +37,46 @@ class Contents:
 
 def find_contents(target: Target, model: Model, beam: Beam | None, values: Values) -> Contents:
     """Alternate between choosing lines and refining shapes, as each depends on the other."""
-    if "escape" not in model.model_fields_set:
+    # A ratio from an earlier calibration may have stood in for a line that is now listed.
+    measured = {family for families in _ADJUSTABLE.values() for family in families}
+    adjust = {
+        name: one.model_copy(update={"ratio": 1.0}) if parts(name)[0].family in measured else one
+        for name, one in model.adjust.items()
+    }
+    model = model.changed(
+        adjust={name: one for name, one in adjust.items() if one.model_dump(exclude_defaults=True)}
+    )
+    if undecided := "escape" not in model.model_fields_set:
         model = with_likeliest_escape(target, model, beam, values)
-    possible, scatter = offer(target, model, beam, values), scatter_of(model, beam)
     counts = first_selection(target, model, beam, values).counts()
 
     values = values | {key: first for key, first in _FIRST_TRY.items() if not values[key]}
     values = _with_likeliest_angle(target, _columns(counts, model, beam), values)
     for _ in range(_MOST_ROUNDS):
         columns = _columns(counts, model, beam)
-        values = _refined(target, columns, values, model, trials=12).values
+        fit = _refined(target, columns, values, model, trials=12)
+        if undecided and model.escape and _lacks_escape(target, model, beam, fit, counts):
+            model = model.changed(escape=False)
+            columns = _columns(counts, model, beam)
+            fit = _refined(target, columns, fit.values, model, trials=12)
+        possible, scatter = offer(target, model, beam, values), scatter_of(model, beam)
+        values, before = fit.values, counts
         adjusted = {column.whole.name: column.at(values) for column in columns}
         offered = [replace(c, emission=adjusted.get(c.name, c.emission)) for c in possible]
         scattered = refine.render([adjusted[e.name] for e in scatter], values, target.channels)
-        before, counts = counts, identify(target, model, beam, values, scattered, offered, counts)
+        counts = identify(target, model, beam, values, scattered, offered, counts)
         if counts.keys() == before.keys():
             break
     return _finished(target, model, beam, values, counts)
+
+
+def _lacks_escape(
+    target: Target, model: Model, beam: Beam | None, fit: refine.Refined, counts: dict[str, float]
+) -> bool:
+    """Weak escape peaks can be ruled out only once everything else fits."""
+    columns = _columns(counts, model.changed(escape=False), beam)
+    without = refine.misfit(target, columns, fit.values, all_pileup(target, fit.values))
+    return without < 0.97 * fit.misfit - _SIGNIFICANT**2
 
 
 def _with_likeliest_angle(target: Target, columns: list[Column], values: Values) -> Values:

@@ -84,6 +84,8 @@ def calibrate(
     peaks = find_peaks(combined)
     escaping = start if "escape" in start.model_fields_set else start.changed(escape=True)
     possible = candidates.elements(escaping, beam, beam.highest if beam else np.inf)
+    if beam is not None and not possible:
+        raise InputError(f"a beam of {beam.highest:g} keV excites no lines that can be fitted")
     scale = find_scale(combined, peaks, start, beam, possible, given)
     values = scale.values | {f"shape.{key}": value for key, value in start.shape}
 
@@ -152,7 +154,8 @@ def _usable_range(
 ) -> tuple[float, float]:
     """From above the electronics' threshold and noise, to the end of the scatter or the counts."""
     energy = refine.calibration_of(values).energy(np.arange(len(counts)))
-    smooth = ndimage.gaussian_filter1d(counts, sigma)
+    # Many processors put all that overflows in the last channel.
+    smooth = ndimage.gaussian_filter1d(counts[:-2], sigma)
     first = min(int(np.searchsorted(energy, LOWEST_DEFAULT_KEV)), len(counts) // 2)
     above = smooth[first : first + int(40 * sigma)]
     floor = np.percentile(above, 25)
@@ -161,9 +164,7 @@ def _usable_range(
     elif above[0] > 2 * floor:
         falling = (np.diff(above) < 0) & (above[1:] > 2 * floor)
         first += int(np.argmin(falling))
-    # Many processors put all that overflows in the last channel.
-    last = min(np.flatnonzero(smooth > min(1, smooth.max() / 100))[-1], len(counts) - 3)
-    high = energy[last]
+    high = energy[np.flatnonzero(smooth >= min(1, smooth.max() / 100))[-1]]
     if beam is not None:
         resolution = Resolution.model_construct(None, **refine.section(values, "resolution"))
         high = min(high, beam.highest + 4 * shapes.sigma(resolution, beam.highest))
@@ -186,7 +187,7 @@ def _model(contents: Contents) -> Model:
             "no element's lines were found in the sum spectrum; check the beam's energy"
         )
     sums = [name for name in contents.counts if name not in single]
-    symbols = {group.symbol for name in lines for group in parts(name)}
+    shells = {f"{group.symbol}_{group.shell}" for name in lines for group in parts(name)}
     return model.changed(
         **{
             name: _rounded(values, name)
@@ -195,7 +196,7 @@ def _model(contents: Contents) -> Model:
         lines=lines,
         pileup=[*model.pileup, *(name for name in sums if name not in lines)],
         scatter_shift=round(model.scatter_shift + values["scatter_shift"], 4),
-        adjust={name: one for name, one in model.adjust.items() if name.split("_")[0] in symbols},
+        adjust={name: one for name, one in model.adjust.items() if name.startswith(tuple(shells))},
         detectors={},
     )
 

@@ -101,7 +101,7 @@ class Selection:
         gains = np.maximum(left, 0) ** 2 / np.maximum(novel, 1e-6)
         gains = gains[: 2 * len(self._costs)].reshape(-1, 2).max(axis=1) - self._costs
         names = {self._candidates[index].name for index in chosen} | {None}
-        allowed = self._eligible & [candidate.needs in names for candidate in self._candidates]
+        allowed = self._eligible & np.array([c.needs in names for c in self._candidates], bool)
         order = np.argsort(-gains)
         return [int(i) for i in order if allowed[i] and gains[i] > 0 and i not in chosen]
 

@@ -39,14 +39,23 @@ class Target:
         return self.spectrum[self.lo : self.hi]
 
     @cached_property
-    def weights(self) -> np.ndarray:
-        """1 / standard deviation. A channel's own counts would bias the fit low, so smooth them."""
-        level = ndimage.gaussian_filter1d(self.spectrum, self.sigma / 2)[self.lo : self.hi]
-        passed = np.hypot(self.tolerance * level, self.play * self.sigma * np.gradient(level))
+    def level(self) -> np.ndarray:
+        """The expected counts, roughly. Weights from a channel's own would bias the fit low."""
+        return ndimage.gaussian_filter1d(self.spectrum, self.sigma / 2)[self.lo : self.hi]
+
+    @cached_property
+    def passed(self) -> np.ndarray:
+        """The counts by which each channel may be off, besides its noise."""
+        flanks = self.play * self.sigma * np.gradient(self.level)
         # Lines have Lorentzian wings, which the model lacks.
-        wings = ndimage.gaussian_filter1d(self.spectrum, 3 * self.sigma)[self.lo : self.hi]
-        passed = np.hypot(passed, np.hypot(self.play / 8 * wings, self.doubt))
-        return (np.maximum(level, 1) + self.sigma * passed**2) ** -0.5
+        wide = ndimage.gaussian_filter1d(self.spectrum, 3 * self.sigma)[self.lo : self.hi]
+        parts = (self.tolerance * self.level, flanks, self.play / 8 * wide, self.doubt)
+        return np.sqrt(sum(np.square(part) for part in parts))
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """1 / standard deviation. What is `passed` does not average out across a peak."""
+        return (np.maximum(self.level, 1) + self.sigma * self.passed**2) ** -0.5
 
     @cached_property
     def continuum(self) -> np.ndarray:

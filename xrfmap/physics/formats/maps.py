@@ -77,8 +77,8 @@ def translate(text: str) -> tuple[dict[str, Any], list[str]]:
 
     crystal = "Si" if number("DETECTOR_MATERIAL", 1) else "Ge"
     sheets = (("Be", "BE_WINDOW_THICKNESS"), ("Ge", "GE_DEAD_LAYER"))
-    # In Si_K_Au_L, K is potassium and L a shell.
-    piled = [re.split(r"_(?![LM](?:_|$))", n) for n in _listed(entries, "ELEMENTS_WITH_PILEUP")]
+    # In Au_L_K, K is potassium and L a shell.
+    piled = [re.split(r"_(?![LMlm](?:_|$))", n) for n in _listed(entries, "ELEMENTS_WITH_PILEUP")]
     keys = {
         "calibration": {
             "offset": number("CAL_OFFSET_[E_OFFSET]"),

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from xrfmap.errors import InputError
-from xrfmap.physics.groups import parse_group
+from xrfmap.physics.groups import SYMBOLS, parse_group
 
 PROGRAM = "PyMca"
 
@@ -194,12 +194,18 @@ def _matrix(
     return layer | dict(zip(("incidence", "takeoff"), glancing, strict=False))
 
 
+def _without_count(formula: str) -> str:
+    """PyMca writes a pure element as Si1."""
+    symbol = formula.removesuffix("1").capitalize()
+    return symbol if formula.endswith("1") and symbol in SYMBOLS else formula
+
+
 def _mixture(config: _Config, name: str, depth: int = 0) -> dict[str, float]:
     """A material as mass fractions of formulas; its parts may be materials themselves."""
     section = f"materials.{name.casefold()}"
     compounds = config.words(section, "compoundlist")
     if not compounds or (depth and name in compounds):
-        return {re.sub(r"^([A-Z][a-z]?)1$", r"\1", name): 1.0}
+        return {_without_count(name): 1.0}
     fractions = config.numbers(section, "compoundfraction")
     if len(fractions) != len(compounds) or sum(fractions) <= 0:
         raise InputError(f"the material {name} needs one CompoundFraction for each compound")

@@ -1,0 +1,106 @@
+"""xrfmap calibrate, and xrfmap fit, which calls it."""
+
+import numpy as np
+import pytest
+import yaml
+
+import xrfmap
+from tests.physics.spectra import sum_spectrum
+from xrfmap.api import sum_spectra
+
+COUNTS = {"Ca_K": 2e4, "Fe_K": 5e4, "Sn_L": 3e4}
+
+
+@pytest.fixture
+def scan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pixels = [sum_spectrum(COUNTS, 10, 0.03, channels=400, seed=seed) for seed in range(6)]
+    np.save("scan.npy", np.reshape(pixels, (2, 3, 400)).astype(np.uint16))
+    return "scan.npy"
+
+
+def test_calibrate_then_fit_a_batch(cli, scan, tmp_path):
+    command = (
+        "calibrate",
+        scan,
+        "-o",
+        "new/model.yaml",
+        "--energy",
+        "10000",
+        "--lines",
+        "ca,Fe,Sn",
+    )
+    status, out, err = cli(*command)
+    assert (status, "Warning" in err) == (0, False)
+    assert "eV a channel" in out
+    written = (tmp_path / "new/model.yaml").read_text()
+    assert yaml.safe_load(written)["lines"] == list(COUNTS)
+    assert yaml.safe_load(written)["calibration"]["gain"] == pytest.approx(0.03, rel=1e-3)
+    assert (tmp_path / "new/model.png").read_bytes().startswith(b"\x89PNG")
+
+    status, _, err = cli(*command)
+    assert (status, "--overwrite" in err) == (2, True)
+    assert (tmp_path / "new/model.yaml").read_text() == written
+
+    np.save("twice.npy", 2 * np.load(scan))
+    fit = ("fit", scan, "twice.npy", "-o", "out", "--model", "new/model.yaml", "--device", "cpu")
+    assert cli(*fit, "--method", "poisson")[0] == 0
+    _, twice = sorted((tmp_path / "out").glob("[!.]*"))
+    iron = xrfmap.open(twice)["elements"].sel(component="Fe_K")
+    np.testing.assert_allclose(iron, 1e5, rtol=0.02)
+
+
+def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path):
+    command = ("fit", scan, "-o", "out.zarr", "--energy", "10", "--device", "cpu")
+    assert cli(*command)[0] == 0
+    result = xrfmap.open("out.zarr")
+    assert list(result) == ["counts", "spectrum", "elements"]
+    np.testing.assert_array_equal(result["counts"], np.load(scan).sum(axis=2))
+    found = result["elements"].sel(component=list(COUNTS)).mean(("y", "x"))
+    np.testing.assert_allclose(found, list(COUNTS.values()), rtol=0.02)
+    kept = yaml.safe_load((tmp_path / "out.model.yaml").read_text())
+    assert kept == result.attrs["resolved"]["elements"]["model"]
+
+    (tmp_path / "out.model.yaml").write_text("# edited")
+    assert "already holds" in cli(*command)[2]
+    assert (tmp_path / "out.model.yaml").read_text() == "# edited"
+
+
+@pytest.mark.parametrize("command", ["calibrate", "fit"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "give --energy"),
+        (("--energy", "high"), "incident_energy"),
+        (("--energy", "10", "--lines", "Fe,Xx"), "unknown element 'Xx'"),
+        (("--tube", "Rh"), "voltage"),
+        (("--model", "missing.cfg"), "missing.cfg"),
+        (("--model", "scan.npy"), "not a valid model"),
+    ],
+)
+def test_refusals_write_nothing(cli, scan, tmp_path, command, arguments, message):
+    status, _, err = cli(command, scan, "-o", "out", *arguments)
+    assert (status, message in err) == (2, True), err
+    assert [path.name for path in tmp_path.iterdir()] == [scan]
+
+
+def test_the_input_is_never_the_output(cli, scan):
+    status, _, err = cli("calibrate", scan, "-o", scan, "--energy", "10", "--overwrite")
+    assert (status, "would overwrite" in err) == (2, True)
+
+
+def test_the_sum_leaves_out_masked_and_broken_pixels_and_samples_a_large_map(monkeypatch):
+    cube = np.random.default_rng(0).random((20, 30, 16))
+    cube[3, 4, 5] = np.nan
+    mask = np.indices((20, 30)).sum(axis=0) % 3 > 0
+    monkeypatch.setattr(sum_spectra, "_WINDOW_BYTES", 7 * 16 * 8)
+    found = sum_spectra.sum_spectra(cube, {"mask": mask})
+    np.testing.assert_allclose(
+        found.spectra[0], cube[mask & np.isfinite(cube).all(axis=2)].sum(axis=0)
+    )
+
+    monkeypatch.setattr(sum_spectra, "_MOST_VALUES", cube.size // 4)
+    rows = np.eye(20)[:, None].repeat(30, axis=1)
+    by_row = sum_spectra.sum_spectra(rows, {}).spectra[0]
+    assert 0 < by_row.sum() <= 150
+    assert by_row.reshape(4, 5).any(axis=1).all()

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import xraylib
+
+from tests.physics.spectra import lines_of
+from xrfmap import ops
+from xrfmap.errors import InputError, XrfmapWarning
+
+AXIS = 0.02 * np.arange(600)
+MODEL = {
+    "calibration": {"gain": 0.02},
+    "resolution": {"noise": 0.15, "fano": 0},
+    "incident_energy": 11,
+    "lines": ["Ca", "Fe", "Cu", "Zn"],
+    "absorbers": [{"material": "air", "thickness": "10 cm"}],
+}
+FILM = {"Ca": 2.0, "Cu": 0.3}
+SAMPLE = {"Ca": 5.0, "Fe": 1.5, "Cu": 0.1, "Zn": 0.7}
+
+
+def film(masses, shape=(3, 4)):
+    """Noiseless spectra of a thin film behind 10 cm of air."""
+    spectrum = np.full(600, 3.0)
+    for symbol, mass in masses.items():
+        emitted = xraylib.CS_FluorShell_Kissel(xraylib.SymbolToAtomicNumber(symbol), 0, 11)
+        for at, share in zip(*lines_of(f"{symbol}_K", 11), strict=True):
+            passed = np.exp(-xraylib.CS_Total_CP("Air, Dry (near sea level)", at) * 0.01205)
+            peak = np.exp(-0.5 * ((AXIS - at) / (0.15 / 2.35482)) ** 2)
+            spectrum += 100 * mass * emitted * share * passed * peak
+    return np.tile(spectrum, (*shape, 1))
+
+
+@pytest.fixture(scope="module")
+def standard(tmp_path_factory, cpu_client):
+    import xrfmap
+
+    steps = {
+        "elements": ops.Fit(model=MODEL),
+        "no_air": ops.Fit(model=MODEL | {"absorbers": []}),
+        "scaled": ops.Normalize("max", input="total"),
+        "total": ops.Reduce("sum", over="channel"),
+    }
+    path = tmp_path_factory.mktemp("standard") / "film.zarr"
+    return xrfmap.run(film(FILM), steps, path, client=cpu_client, device="cpu", progress=False).path
+
+
+def steps(standard, model=MODEL, **keys):
+    keys = {"input": "elements", "standard": standard, "contents": FILM} | keys
+    return {"elements": ops.Fit(model=model), "mass": ops.Quantify(**keys)}
+
+
+def test_elements_in_the_standard_and_others(run, standard):
+    mask = np.arange(12).reshape(3, 4) > 0
+    result = run(film(SAMPLE), steps(standard), mask=mask, block=(2, 3))
+    mass, fitted = result["mass"], result["elements"][:4].values
+
+    assert list(mass["component"].values) == ["Ca_K", "Fe_K", "Cu_K", "Zn_K"]
+    assert mass.attrs["units"] == "µg/cm²"
+    expected = np.where(mask, np.array(list(SAMPLE.values()))[:, None, None], np.nan)
+    np.testing.assert_allclose(mass, expected, rtol=2e-3)
+    np.testing.assert_allclose(
+        result["mass/sigma"] / mass.values, result["elements/sigma"][:4] / fitted, rtol=1e-5
+    )
+    bases = [one["basis"] for one in mass.attrs["factors"].values()]
+    assert bases == ["standard", "interpolated", "standard", "extrapolated"]
+
+
+def test_absorption_that_the_model_lacks_is_named_and_bridged(run_cpu, standard, tmp_path):
+    info = tmp_path / "maps_standardinfo.txt"
+    info.write_bytes(b"\ta note\r\nELEMENTS_IN_STANDARD: ca, Cu\r\nWEIGHT:   2.0, 0.3")
+    workflow = steps(standard, MODEL | {"absorbers": []}, contents=info, step="no_air")
+    with pytest.warns(XrfmapWarning, match="disagree with their cross-sections"):
+        mass = run_cpu(film(SAMPLE), workflow)["mass"]
+    assert float(mass.sel(component="Fe_K").mean()) == pytest.approx(1.5, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"contents": {"Ni": 1}}, "contains Ni, but its maps are Ca_K"),
+        ({"contents": {"Fe": 1}}, "shows no Fe_K"),
+        ({"contents": {"Ca": -1}}, "above 0"),
+        ({"contents": "missing.txt"}, "missing.txt"),
+        ({"step": "element"}, "did you mean 'elements'"),
+        ({"step": "scaled"}, "holds no element maps"),
+        ({"input": None}, "needs element maps"),
+        ({"standard": "nowhere.zarr"}, "nowhere.zarr"),
+    ],
+)
+def test_refusals(run_cpu, standard, keys, message):
+    with pytest.raises(InputError, match=message):
+        run_cpu(film(SAMPLE), steps(**{"standard": standard} | keys))
+
+
+def test_both_must_be_normalised_alike(run_cpu, real_data, tmp_path):
+    scan = real_data / "aps/axo_standard.h5"
+    model = {"calibration": {"gain": 0.0096}, "incident_energy": 10}
+    fit = {
+        "elements": ops.Fit(model=model | {"lines": "Si, Ar, Ca, Fe, Cu, La"}),
+        "per_i0": ops.Normalize(["i0", "live_time"], input="elements"),
+    }
+    keys = {
+        "standard": run_cpu(scan, fit).path,
+        "contents": real_data / "aps/maps_standardinfo.txt",
+    }
+    with pytest.warns(XrfmapWarning, match="Si_K, Ar_K lie below"):  # the model has no air
+        mass = run_cpu(scan, fit | {"mass": ops.Quantify(input="per_i0", **keys)})["mass"]
+    found = mass.sel(component=["Ca_K", "Fe_K", "Cu_K"]).mean(("y", "x"))
+    np.testing.assert_allclose(found, [1.931, 0.504, 0.284], rtol=1e-5)
+    with pytest.raises(InputError, match="by nothing, but the standard by i0 and live_time"):
+        run_cpu(scan, fit | {"mass": ops.Quantify(input="elements", step="per_i0", **keys)})

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from tests.physics.spectra import sum_spectrum
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration, Detector
+from xrfmap.physics.calibration.procedure import calibrate
+from xrfmap.physics.model import Model
+
+STEEL = {"Cr_K": 2e5, "Fe_K": 8e5, "Ni_K": 1e5}
+
+
+@pytest.mark.parametrize(
+    ("counts", "beam", "gain", "keys"),
+    [
+        # Iron's escape peak lies on La, its sum peak on Pb, and its strong Kb beside Co.
+        ({"Ca_K": 3e5, "Fe_K": 2e7}, 15, 0.0173, {"pileup": 0.02, "kb": 1.2, "channels": 1024}),
+        ({"S_K": 4e4, "Zn_K": 1e5, "Pb_L": 2e5}, 17.4, 0.02, {"offset": -0.48, "channels": 1024}),
+        ({"Mn_K": 5e4, "Br_K": 3e5, "Sr_K": 1e5}, 20, 0.04, {"crystal": "Ge", "channels": 600}),
+        ({"K_K": 3e3, "Ti_K": 5e3, "Cu_K": 8e3}, 10, 0.0112, {"scatter": 0, "channels": 1024}),
+    ],
+    ids=["escape and pile-up", "offset", "germanium", "no scatter and few counts"],
+)
+def test_the_beams_energy_is_enough(counts, beam, gain, keys):
+    spectrum = sum_spectrum(counts, beam, gain, **keys)
+    found = calibrate(spectrum, Model(lines=(), incident_energy=beam))
+    model, areas = found.model, dict(zip(found.design.names, found.areas, strict=True))
+
+    assert (model.lines, found.warnings) == (tuple(counts), ())
+    assert model.calibration.gain == pytest.approx(gain, rel=1e-3)
+    assert model.calibration.offset == pytest.approx(keys.get("offset", 0), abs=0.005)
+    assert model.resolution.noise == pytest.approx(0.11, abs=0.01)
+    assert {name: areas[name] for name in counts} == pytest.approx(counts, rel=0.04)
+    assert model.sensor.material == keys.get("crystal", "Si")
+    assert ("Fe_K+Fe_K" in model.pileup) == ("pileup" in keys)
+    if "kb" in keys:
+        assert model.adjust["Fe_Kb"].ratio == pytest.approx(1.2, abs=0.02)
+
+
+def test_a_wrong_gain_is_replaced_and_a_missing_element_named():
+    start = Model(
+        lines="Fe, Ni, Co", incident_energy=12, calibration={"gain": 0.01}, range=(2, 12.5)
+    )
+    found = calibrate(sum_spectrum(STEEL, 12, 0.02, channels=700) / 3e4, start)
+    assert found.model.calibration.gain == pytest.approx(0.02, rel=1e-3)
+    assert (found.model.lines, found.model.range) == (start.lines, start.range)
+    assert "call for 20 eV a channel, not the 10 " in found.warnings[0]
+    assert "also shows Cr_K, which the model lacks" in found.warnings[1]
+
+
+def test_each_detector_gets_its_own_calibration():
+    truth = {"a": (0.0, 0.02, 0.11), "b": (-0.1, 0.0215, 0.16), "c": (0.05, 0.0194, 0.11)}
+    spectra = [
+        sum_spectrum(STEEL, 12, gain, offset=offset, noise=noise, channels=700, seed=seed)
+        for seed, (offset, gain, noise) in enumerate(truth.values())
+    ]
+    model = calibrate(
+        np.array([*spectra, np.zeros(700)]),
+        Model(lines=(), incident_energy=12),
+        detectors=[Detector(name) for name in "abcd"],
+        calibration=Calibration(0, 0.02),
+    ).model
+    assert (model.lines, list(model.detectors)) == (tuple(STEEL), list(truth))
+    for own, (offset, gain, noise) in zip(model.detectors.values(), truth.values(), strict=True):
+        assert own.calibration.gain == pytest.approx(gain, rel=1e-3)
+        assert own.calibration.offset == pytest.approx(offset, abs=0.005)
+        assert own.resolution.noise == pytest.approx(noise, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("spectrum", "energy", "message"),
+    [
+        (np.zeros(512), 12, "is empty"),
+        (np.random.default_rng(0).poisson(100, 512), 12, "no peaks"),
+        (np.eye(512)[200] * 1e5, 12, "no peaks"),
+        (np.ones(3), 12, "no peaks"),
+        (sum_spectrum(STEEL, 12, 0.02, channels=700), None, "give --energy"),
+        (sum_spectrum(STEEL, 12, 0.02, channels=700), 0.5, "excites no lines"),
+    ],
+)
+def test_what_cannot_be_calibrated_is_refused(spectrum, energy, message):
+    with pytest.raises(InputError, match=message):
+        calibrate(spectrum, Model(lines=(), incident_energy=energy))

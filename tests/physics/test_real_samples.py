@@ -1,0 +1,38 @@
+"""Measured samples against other programs' results and certified contents."""
+
+import pytest
+
+from benchmarks import real_samples
+from xrfmap.errors import XrfmapWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ignored these:xrfmap.errors.XrfmapWarning")
+
+
+def test_steel_has_pymcas_areas(real_data, run_cpu):
+    for errors in real_samples.steel(real_data, run_cpu).values():
+        assert max(abs(errors[symbol]) for symbol in ("Cr", "Fe", "Ni")) < 0.03
+        assert max(abs(errors[symbol]) for symbol in ("Mn", "Cu")) < 0.15
+
+
+def test_citrus_follows_the_stored_fit(real_data, run):
+    for correlations in real_samples.citrus(real_data, run).values():
+        assert min(correlations.values()) >= 0.98
+
+
+def test_nsls2_from_its_energy_alone(real_data):
+    lines, gain_error = real_samples.nsls2(real_data)
+    assert {"Cr_K", "Cu_K", "Au_L"} <= set(lines)
+    assert not {"Fe_K", "Ca_K"} & set(lines), "these are the escape peaks of Cu and Cr"
+    assert abs(gain_error) < 0.005
+
+
+def test_beaujeu_follows_piquant(real_data, run_cpu):
+    for correlations in real_samples.beaujeu(real_data, run_cpu).values():
+        assert min(correlations.values()) >= 0.98
+
+
+def test_axo_iron_follows_from_calcium_and_copper(real_data, run_cpu):
+    # MAPS's own file does not list the film's lanthanum.
+    with pytest.warns(XrfmapWarning, match="shows .*La_L|model misses"):
+        errors = real_samples.axo(real_data, run_cpu)
+    assert max(abs(one["Fe"]) for one in errors.values()) < 0.2
