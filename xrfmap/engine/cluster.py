@@ -21,8 +21,14 @@ from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 
 LOOPBACK = "127.0.0.1"
-# Dask's profiler walks every thread's stack a hundred times a second, holding the GIL.
-WORKER_CONFIG = {"distributed.worker.profile.enabled": False}
+WORKER_CONFIG = {
+    # Dask's profiler walks every thread's stack a hundred times a second, holding the GIL.
+    "distributed.worker.profile.enabled": False,
+    # A nanny has glibc hand back memory at once, so that every piece would fault its pages in anew.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+# Every thread calls BLAS. Dask would leave a setting of the user's or a batch system's in force.
+ONE_BLAS_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
 _USUAL_DASHBOARD_PORT = 8787
 _CONNECT_SECONDS = 5
 _WAIT_FOR_WORKERS_SECONDS = 600
@@ -125,7 +131,8 @@ def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
     command = [sys.executable, "-m", "xrfmap.engine.gpu_cluster"]
     command += [str(capacity.workers), str(capacity.threads_a_worker)]
     # Workers must be able to import whatever the caller can, such as a function for `apply`.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(p or "." for p in sys.path)}
+    search_path = os.pathsep.join(folder or "." for folder in sys.path)
+    environment = os.environ | ONE_BLAS_THREAD | {"PYTHONPATH": search_path}
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
