@@ -87,7 +87,11 @@ def figures(sample: Sample, bound: np.ndarray, fit) -> dict:
     pulls = zip(error / bound[:elements], major, strict=True)
     found["bound"] = np.array([pull[where].std() for pull, where in pulls if where.sum() >= 1000])
     if "sigma" in fit:
-        found["sigma"] = np.sqrt((fit["sigma"].values[:elements] ** 2).mean(axis=(1, 2))) / scatter
+        # In units of the bound every pixel counts alike. Otherwise a few specks of a rare phase
+        # would make up an element's whole scatter, and measure it poorly.
+        quoted = (fit["sigma"].values / bound)[:elements]
+        real = (error / bound[:elements]).std(axis=(1, 2))
+        found["sigma"] = np.sqrt((quoted**2).mean(axis=(1, 2))) / real
         found["chi2"] = float(fit["chi2"].mean())
     return found
 

@@ -252,6 +252,11 @@ class TestBasis:
         with pytest.warns(XrfmapWarning, match="flat cannot be told apart from the continuum"):
             run_cpu(measured(), {"fit": ops.Fit(basis=basis | {"flat": np.ones(CHANNELS)})})
 
+    def test_a_range_with_no_channel_to_spare_for_the_continuum_is_called_out(self):
+        step = ops.Fit(basis={"a": [1, 0], "b": [0, 1]})
+        with pytest.warns(XrfmapWarning, match="a, b cannot be told apart from the continuum"):
+            xrfmap.lazy(np.ones((2, 3, 2)), {"fit": step})
+
     @pytest.mark.parametrize(
         ("basis", "cause"),
         [

@@ -117,8 +117,8 @@ def maximise(
         for column in range(columns):
             target[column] = 0
         for row in range(size):
-            column = np.int64(live[row])
-            target[column] = solution[row] * scale[row]
+            target[live[row]] = solution[row] * scale[row]
+        for column in range(columns):
             promise += gradient[column] * (x[column] - target[column])
             growth += target[column] - x[column]
         converged = promise <= POISSON.tolerance * one_count + POISSON.resolution

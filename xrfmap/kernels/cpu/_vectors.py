@@ -25,7 +25,8 @@ _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 
 compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-# For functions that only other compiled functions call, whose cached code then holds them.
+# For functions that only other compiled functions call, whose cached code then holds them. numba
+# watches only the caller's file, so after editing one of these, touch that file too.
 internal = njit(
     error_model="numpy",
     no_cfunc_wrapper=True,

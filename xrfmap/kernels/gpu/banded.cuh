@@ -101,7 +101,8 @@ struct Banded {
         __syncthreads();
 #pragma unroll 1
         for (int first = 4 * warp_index(); first < overlaps.count; first += 4 * WARPS) {
-            const int4 pair = __ldg(overlaps.pairs + min(first + int(threadIdx.x % 32 / 8), overlaps.count - 1));
+            const int4 pair =
+                __ldg(overlaps.pairs + min(first + int(threadIdx.x % 32 / 8), overlaps.count - 1));
             const int row = place[pair.x], column = place[pair.y];
             const bool wanted = row >= 0 && column >= 0;
             const float4* a = values + pair.x * QUADS + pair.z + lane;
@@ -109,7 +110,8 @@ struct Banded {
             const float4* w = in_fours(weights) + pair.z + lane;
             float sum = 0;
 #pragma unroll 1
-            for (int left = wanted ? pair.w - pair.z : 0; left > 0; left -= 16, a += 16, b += 16, w += 16) {
+            for (int left = wanted ? pair.w - pair.z : 0; left > 0;
+                 left -= 16, a += 16, b += 16, w += 16) {
                 sum = add_dot(sum, times(__ldg(a), w[0]), __ldg(b));
                 if (left > 8) sum = add_dot(sum, times(__ldg(a + 8), w[8]), __ldg(b + 8));
             }
@@ -117,11 +119,13 @@ struct Banded {
             if (wanted && lane == 0) tableau.at(row, column) = tableau.at(column, row) = sum;
         }
         __syncthreads();
-        for (int row = threadIdx.x; row < size; row += THREADS) scale[row] = rsqrtf(tableau.at(row, row) + 1e-6);
+        for (int row = threadIdx.x; row < size; row += THREADS)
+            scale[row] = rsqrtf(tableau.at(row, row) + 1e-6);
         __syncthreads();
         for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS) {
             const int row = cell / STRIDE, column = min(cell % STRIDE, size - 1);
-            tableau.cells[cell] = column == row ? 1 + ridge : tableau.cells[cell] * (scale[row] * scale[column]);
+            tableau.cells[cell] =
+                column == row ? 1 + ridge : tableau.cells[cell] * (scale[row] * scale[column]);
         }
         __syncthreads();
     }

@@ -1,10 +1,10 @@
 // The Poisson solver of cpu/_likelihood.py, by one block. Include banded.cuh first.
 
 struct Scratch {
-    float *counts, *model, *work;                       // by channel
-    double *x, *gradient, *scale, *solution, *target;   // by column
-    double* cells;                                      // of the tableau
-    int *live, *place;                                  // a row's column; a column's row, or -1
+    float *counts, *model, *work;                      // by channel
+    double *x, *gradient, *scale, *solution, *target;  // by column
+    double* cells;                                     // of the tableau
+    int *live, *place;                                 // a row's column; a column's row, or -1
 };
 
 // Lists the columns that take part in a Newton step, and returns their number.
@@ -26,7 +26,8 @@ __device__ __forceinline__ int list_live(const Scratch& s, int columns) {
 // Whether a column that the last Hessian left out now wants to rise.
 __device__ __forceinline__ bool any_left_out(const Scratch& s, int columns) {
     bool rises = false;
-    for (int j = threadIdx.x; j < columns; j += THREADS) rises |= s.place[j] < 0 && s.gradient[j] < 0;
+    for (int j = threadIdx.x; j < columns; j += THREADS)
+        rises |= s.place[j] < 0 && s.gradient[j] < 0;
     return __syncthreads_or(rises);
 }
 
@@ -44,7 +45,8 @@ __device__ __forceinline__ void pose(const Scratch& s, const Tableau& tableau, b
     for (int row = threadIdx.x; row < tableau.size; row += THREADS) {
         double side = tableau.at(tableau.size, row);
 #pragma unroll 4
-        for (int other = 0; other < tableau.size; ++other) side += tableau.at(other, row) * tableau.factor(other);
+        for (int other = 0; other < tableau.size; ++other)
+            side += tableau.at(other, row) * tableau.factor(other);
         tableau.at(tableau.size, row) = side;
     }
 }
@@ -80,8 +82,8 @@ __device__ __forceinline__ bool maximise(
                 const float4 y = in_fours(s.counts)[quad];
                 in_fours(s.model)[quad] = model;
                 in_fours(s.work)[quad] = make_float4(
-                    __fdividef(y.x, model.x), __fdividef(y.y, model.y),
-                    __fdividef(y.z, model.z), __fdividef(y.w, model.w));
+                    __fdividef(y.x, model.x), __fdividef(y.y, model.y), __fdividef(y.z, model.z),
+                    __fdividef(y.w, model.w));
             });
             __syncthreads();
         }
@@ -96,13 +98,15 @@ __device__ __forceinline__ bool maximise(
         if (fresh) size = list_live(s, columns);
         const Tableau tableau{s.cells, size};
         if (fresh) {
-            for (int i = threadIdx.x; i < WIDTH; i += THREADS) s.work[i] = __fdividef(s.work[i], s.model[i]);
+            for (int i = threadIdx.x; i < WIDTH; i += THREADS)
+                s.work[i] = __fdividef(s.work[i], s.model[i]);
             matrix.information(overlaps, s.work, s.place, tableau, s.scale, RIDGE);
         }
         for (int j = threadIdx.x; j < columns; j += THREADS) s.target[j] = 0;
         pose(s, tableau, fresh);
         tableau.solve(s.solution, fresh);
-        for (int row = threadIdx.x; row < size; row += THREADS) s.target[s.live[row]] = s.solution[row] * s.scale[row];
+        for (int row = threadIdx.x; row < size; row += THREADS)
+            s.target[s.live[row]] = s.solution[row] * s.scale[row];
         __syncthreads();
 
         double promise = 0, growth = 0;
@@ -114,11 +118,13 @@ __device__ __forceinline__ bool maximise(
         const bool converged = promise <= TOLERANCE * one_count + RESOLUTION;
         if (!converged) {
             growth = warp_sum(growth);
-            matrix.predict(s.target, FLOOR, [&](int quad, float4 model) { in_fours(s.work)[quad] = model; });
+            matrix.predict(
+                s.target, FLOOR, [&](int quad, float4 model) { in_fours(s.work)[quad] = model; });
         }
         __syncthreads();
         const float step = converged ? 1.f : step_length(s, promise, growth);
-        for (int j = threadIdx.x; j < columns; j += THREADS) s.x[j] = s.x[j] * (1.0 - step) + s.target[j] * step;
+        for (int j = threadIdx.x; j < columns; j += THREADS)
+            s.x[j] = s.x[j] * (1.0 - step) + s.target[j] * step;
         if (converged) return true;
         fresh = step < 1 || promise > (fresh ? NEAR * one_count : PROGRESS * last_promise);
         last_promise = promise;

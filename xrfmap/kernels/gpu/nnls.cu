@@ -29,11 +29,14 @@ __device__ __forceinline__ void clip(
 // Leaves the spectrum less its background in `net`, and returns this thread's share of the
 // background's sum.
 __device__ __forceinline__ float subtract_background(
-    const T* __restrict__ spectrum, int channels, const uint32* __restrict__ neighbours,
-    int passes, float* net, float* spare) {
-    const auto counts = [&](int channel) { return channel < channels ? float(spectrum[channel]) : 0.f; };
+    const T* __restrict__ spectrum, int channels, const uint32* __restrict__ neighbours, int passes,
+    float* net, float* spare) {
+    const auto counts = [&](int channel) {
+        return channel < channels ? float(spectrum[channel]) : 0.f;
+    };
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) net[threadIdx.x + i * THREADS] = counts(threadIdx.x + i * THREADS);
+    for (int i = 0; i < OWN; ++i)
+        net[threadIdx.x + i * THREADS] = counts(threadIdx.x + i * THREADS);
     if (!passes) return 0;
     __syncthreads();
     float level[OWN];
@@ -79,15 +82,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) fit_nnls(
     for (int64 pixel = blockIdx.x; pixel < pixels; pixel += gridDim.x) {
         float* const out = maps + pixel;
         if (valid && !valid[pixel]) {
-            for (int row = threadIdx.x; row < size + 3; row += THREADS) out[row * pixels] = nanf("");
+            for (int row = threadIdx.x; row < size + 3; row += THREADS)
+                out[row * pixels] = nanf("");
             continue;
         }
         const T* const spectrum = spectra + pixel * depth + lo;
         const float background =
             block_sum(subtract_background(spectrum, channels, neighbours, passes, net, spare));
-        for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS) tableau.cells[cell] = gram[cell];
+        for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS)
+            tableau.cells[cell] = gram[cell];
         // In float64, as collinear columns would amplify the rounding of these sums.
-        matrix.project<double>(net, [&](int column, double side) { tableau.at(size, column) = side; });
+        matrix.project<double>(
+            net, [&](int column, double side) { tableau.at(size, column) = side; });
         tableau.solve(x, true);
 
         for (int column = threadIdx.x; column < size; column += THREADS)

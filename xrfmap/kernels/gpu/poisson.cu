@@ -12,17 +12,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit_poisson(
     int64 lo, float* __restrict__ maps, char* spill, int64 workspace_bytes,
     const float4* __restrict__ values, const int2* __restrict__ spans, const int4* pairs,
     const float4* __restrict__ binned_values, const int2* __restrict__ binned_spans,
-    const int4* binned_pairs, int pair_count, int binned_pair_count,
-    int channels, int bins, int columns, int lines) {
+    const int4* binned_pairs, int pair_count, int binned_pair_count, int channels, int bins,
+    int columns, int lines) {
     const Banded<WIDTH> matrix{values, spans, columns};
     const Banded<BINS> binned{binned_values, binned_spans, columns};
     float* const floats = reinterpret_cast<float*>(workspace(spill, workspace_bytes));
     double* const doubles = reinterpret_cast<double*>(floats + 3 * WIDTH);
     int* const integers = reinterpret_cast<int*>(doubles + 5 * STRIDE + Tableau::DOUBLES);
     const Scratch s{
-        floats, floats + WIDTH, floats + 2 * WIDTH,
-        doubles, doubles + STRIDE, doubles + 2 * STRIDE, doubles + 3 * STRIDE, doubles + 4 * STRIDE,
-        doubles + 5 * STRIDE, integers, integers + STRIDE};
+        floats,
+        floats + WIDTH,
+        floats + 2 * WIDTH,
+        doubles,
+        doubles + STRIDE,
+        doubles + 2 * STRIDE,
+        doubles + 3 * STRIDE,
+        doubles + 4 * STRIDE,
+        doubles + 5 * STRIDE,
+        integers,
+        integers + STRIDE};
     const Tableau fisher{s.cells, columns};
 
     for (int64 pixel = blockIdx.x; pixel < pixels; pixel += gridDim.x) {
@@ -43,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit_poisson(
                 out[row * pixels] = !kept ? nanf("") : row == 2 * lines + 3 && negative;
             continue;
         }
-        for (int i = threadIdx.x; i < WIDTH; i += THREADS) s.counts[i] = __fdividef(s.counts[i], total);
+        for (int i = threadIdx.x; i < WIDTH; i += THREADS)
+            s.counts[i] = __fdividef(s.counts[i], total);
         const bool converged = maximise(matrix, {pairs, pair_count}, s, total);
 
         // The variances are those of the Fisher matrix, with one count spread over the range.
@@ -58,9 +67,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit_poisson(
         }
         free = block_sum(free);
         binned.predict(s.x, 1 / (unit * bins), [&](int quad, float4 model) {
-            in_fours(s.work)[quad] = make_float4(1 / model.x, 1 / model.y, 1 / model.z, 1 / model.w);
+            in_fours(s.work)[quad] =
+                make_float4(1 / model.x, 1 / model.y, 1 / model.z, 1 / model.w);
         });
-        binned.information({binned_pairs, binned_pair_count}, s.work, s.place, fisher, s.scale, RIDGE);
+        binned.information(
+            {binned_pairs, binned_pair_count}, s.work, s.place, fisher, s.scale, RIDGE);
         for (int j = columns - 1; j >= 0; --j) {
             // The continuum's variances are not wanted, so its columns drop out once swept.
             const Tableau left{s.cells, max(j + 1, lines)};

@@ -8,8 +8,8 @@ constexpr int PIXELS = 64, STAGE = 32, GROUP = 16 * WIDE, THREADS = 256;
 extern "C" __global__ void __launch_bounds__(THREADS) fit_weighted(
     const T* __restrict__ spectra, const bool* __restrict__ valid, int64 pixels, int64 depth,
     int64 lo, float* __restrict__ maps, float* projected, const float* __restrict__ weights,
-    const float* __restrict__ projection, const double* __restrict__ mixing, int channels,
-    int rank, int lines) {
+    const float* __restrict__ projection, const double* __restrict__ mixing, int channels, int rank,
+    int lines) {
     // One more than is needed in each row keeps the writes below in different banks.
     __shared__ float4 counts[STAGE][PIXELS / 4 + 1];
     __shared__ float factors[STAGE][GROUP];
@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fit_weighted(
                 const int cell = threadIdx.x + i * THREADS;
                 const int row = start + cell / GROUP, column = group + cell % GROUP;
                 const bool inside = row < channels && column < width;
-                factors[cell / GROUP][cell % GROUP] = inside ? projection[row * width + column] : 0.f;
+                factors[cell / GROUP][cell % GROUP] =
+                    inside ? projection[row * width + column] : 0.f;
             }
 #pragma unroll
             for (int i = 0; i < 8; ++i) squares[i] += read[i] * weight * read[i];
@@ -61,13 +62,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) fit_weighted(
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 4 * WIDE; ++i) sums[i / WIDE][i % WIDE] += stage[i / WIDE][i % WIDE];
+            for (int i = 0; i < 4 * WIDE; ++i)
+                sums[i / WIDE][i % WIDE] += stage[i / WIDE][i % WIDE];
             __syncthreads();
         }
 #pragma unroll
         for (int i = 0; i < 4 * WIDE; ++i) {
             const int column = group + across + 16 * (i % WIDE);
-            if (column < width) projected[(down * 4 + i / WIDE) * width + column] = sums[i / WIDE][i % WIDE];
+            if (column < width)
+                projected[(down * 4 + i / WIDE) * width + column] = sums[i / WIDE][i % WIDE];
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {

@@ -14,9 +14,10 @@ from xrfmap.physics import continuum
 class Method(ABC):
     """A method set up for one detector. `sample` is the sum of a sample over the fit range."""
 
-    # The maps beside `data`: those with a plane for each component, and the images.
+    # The maps beside `data`: those with a plane for each component, images, and the misfit.
     stacks: ClassVar[tuple[str, ...]] = ()
-    images: ClassVar[tuple[str, ...]]
+    images: ClassVar[tuple[str, ...]] = ()
+    quality: ClassVar[str]
     sampled: ClassVar[bool] = True
     problem: Any
 
@@ -35,7 +36,8 @@ class Method(ABC):
 
 
 class Nnls(Method):
-    images = ("background", "r_factor")
+    images = ("background",)
+    quality = "r_factor"
     sampled = False
 
     def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
@@ -58,7 +60,7 @@ class Nnls(Method):
 
 class _WithContinuum(Method):
     stacks = ("sigma",)
-    images = ("chi2",)
+    quality = "chi2"
 
     def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
         peaks = template.peaks

@@ -41,7 +41,7 @@ class FitStage(Stage):
         self.outputs = {
             "data": field.stack(names, np.float32, units="counts", **setup.attrs),
             **{name: field.stack(names, np.float32, units="counts") for name in kind.stacks},
-            **{name: field.image(np.float32) for name in kind.images},
+            **{name: field.image(np.float32) for name in (*kind.images, kind.quality)},
             **dict.fromkeys(_SPECTRA, spectrum),
         }
 
@@ -59,7 +59,7 @@ class FitStage(Stage):
 
     def compute(self, block: Block) -> dict[str, Array]:
         device, pixels = block.device, block.core.pixels
-        kernel = device.kernels(self.method)
+        kind, kernel = METHODS[self.method], device.kernels(self.method)
         valid = None if block.valid is None else block.valid.reshape(pixels)
         cubes: Array = block.detectors if self.per_detector else [block.data]
         fitted = [
@@ -68,16 +68,14 @@ class FitStage(Stage):
         ]
         # What is left to do is so little that the host does it faster than it could launch it.
         rows = device.to_host(sum((maps for maps, _ in fitted[1:]), fitted[0][0]))
-        results = METHODS[self.method].maps(
-            rows.reshape(-1, *block.core.shape), len(self.setup.names)
-        )
-        quality = results[METHODS[self.method].images[-1]]
+        results = kind.maps(rows.reshape(-1, *block.core.shape), len(self.setup.names))
+        quality = results[kind.quality]
         known = np.isfinite(quality)
         results |= {"pixels": known.sum(), "quality": quality.sum(where=known, dtype=np.float64)}
         return results | {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
 
     def finish(self, merged: Arrays) -> Summary:
-        first, pixels = self.setup.templates[0], int(merged["pixels"])
+        kind, first, pixels = METHODS[self.method], self.setup.templates[0], int(merged["pixels"])
         spectra = np.zeros((len(_SPECTRA), len(first.peaks)))
         verdicts: list[tuple[Template, agreement.Agreement]] = []
         for index, (template, fit) in enumerate(zip(self.setup.templates, self.fits, strict=True)):
@@ -97,9 +95,7 @@ class FitStage(Stage):
                 for label, energy, component in self.setup.lines
             ],
             "pixels": pixels,
-            f"mean_{self.fits[0].images[-1]}": float(merged["quality"]) / pixels
-            if pixels
-            else None,
+            f"mean_{kind.quality}": float(merged["quality"]) / pixels if pixels else None,
             "unexplained": max((verdict.unexplained for _, verdict in verdicts), default=0.0),
             "agrees": all(verdict.agrees for _, verdict in verdicts),
         }
@@ -125,6 +121,8 @@ class FitStage(Stage):
 def _lost_in_continuum(names: tuple[str, ...], peaks: np.ndarray) -> tuple[str, ...]:
     smooth, _ = np.linalg.qr(continuum.smooth_columns(peaks))
     distinct = 1 - ((smooth.T @ peaks) ** 2).sum(axis=0) / (peaks**2).sum(axis=0)
+    if len(peaks) < len(names) + smooth.shape[1]:
+        distinct[:] = 0
     if lost := [name for name, share in zip(names, distinct, strict=True) if share < _SMOOTH]:
         return (
             f"{', '.join(lost)} cannot be told apart from the continuum that the fit adds; if the "
