@@ -53,9 +53,9 @@ def fit(
 
     def steps_with(chosen: Model | Path) -> dict[str, ops.Op]:
         return {
-            "counts": ops.Reduce("sum", over="channel"),
-            "spectrum": ops.Reduce("sum", over="pixels"),
-            "elements": ops.Fit(model=chosen, method=method),
+            "counts": ops.Reduce(stat="sum", over="channel"),
+            "spectrum": ops.Reduce(stat="sum", over="pixels"),
+            "elements": ops.Fit.from_mapping({"model": chosen, "method": method}),
         }
 
     if model is not None:

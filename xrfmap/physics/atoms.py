@@ -12,9 +12,9 @@ from xrfmap.physics.groups import FAMILIES, SIEGBAHN, Group, parse_group
 
 _OUTERMOST = {"K": "K", "L": "L3", "M": "M5"}
 _LOWEST_USEFUL_KEV = 1.9
-# Transitions within one shell are too soft to detect. KO and KP stand for whole shells, for
-# whose single lines xraylib has no rates.
-_IUPAC = re.compile(r"((K|L[123](?!L)|M[1-5](?!M))([L-Q]\d+|[OP]))_LINE")
+# xraylib has no cross-sections for transitions within the M shell. KO and KP stand for whole
+# shells, for whose single lines it has no rates.
+_IUPAC = re.compile(r"((K|L[123]|M[1-5](?!M))([L-Q]\d+|[OP]))_LINE")
 _SHELL_OF = {m[1]: m[2] for name in dir(xraylib) if (m := _IUPAC.fullmatch(name))}
 
 

@@ -10,7 +10,7 @@ from xrfmap.physics import texture
 from xrfmap.physics.columns import design
 from xrfmap.physics.emission import emissions
 from xrfmap.physics.excitation import beam_of
-from xrfmap.physics.model import Model
+from xrfmap.physics.model import EnergyScale, Model, Resolution
 
 CONTINUUM_SHARE = 0.3
 FEWEST_CHANNELS = 64
@@ -66,11 +66,11 @@ def standard_model(n_channels: int) -> Model:
         raise InputError(f"a simulated spectrum needs {FEWEST_CHANNELS} channels or more")
     gain = max(0.01, round(20.48 / n_channels, 6))
     model = Model(
-        calibration={"offset": 0.0, "gain": gain},
-        resolution={"noise": max(0.1, round(2 * gain, 6)), "fano": 0.114},
+        calibration=EnergyScale(gain=gain),
+        resolution=Resolution(noise=max(0.1, round(2 * gain, 6))),
         incident_energy=_BEAM_KEV,
         range=(1.005, 16.355),
-        lines=_LINES.split(),
+        lines=tuple(_LINES.split()),
     )
     kept: dict[str, float] = {}
     for group in emissions(model, beam_of(model, None))[: len(model.lines)]:

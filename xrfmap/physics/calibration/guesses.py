@@ -42,7 +42,8 @@ def guesses(
     scatter: list[Emission],
     beam: Beam | None,
 ) -> list[Calibration]:
-    gains = np.exp(np.arange(*np.log(np.array(_SIGMAS_KEV) / peaks.sigma), _GAIN_STEP))
+    least, most = np.log(np.array(_SIGMAS_KEV) / peaks.sigma)
+    gains = np.exp(np.arange(least, most, _GAIN_STEP))
     mains, priors, distances, ratios = _patterns(candidates, scatter)
     level = ndimage.gaussian_filter1d(counts, peaks.sigma / 2)
     scores = alone = prior = log_prior(_OFFSETS, gains[:, None], peaks)
@@ -117,7 +118,7 @@ def _patterns(
 
 def _visible_peaks(emission: Emission) -> list[tuple[float, float]]:
     """The keV and area of a group's peaks as a detector merges them, the largest first."""
-    found = []
+    found: list[tuple[float, float]] = []
     left = emission.weights.copy()
     while left.any() and len(found) <= _PARTNERS:
         near = np.abs(emission.energies - emission.energies[left.argmax()]) < _MERGED_KEV

@@ -28,9 +28,7 @@ _DEFAULT_EPSILON = 3.51
 
 
 def recognises(text: str) -> bool:
-    return text.lstrip().startswith("{") and bool(
-        re.search(r'"\s*(non_fitting_values|e_linear)\s*"', text, re.IGNORECASE)
-    )
+    return bool(re.search(r'"\s*(non_fitting_values|e_linear)\s*"\s*:', text, re.IGNORECASE))
 
 
 def translate(text: str) -> tuple[dict[str, Any], list[str]]:
