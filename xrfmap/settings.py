@@ -1,5 +1,7 @@
 """Settings that people type: safe YAML, forgiving spelling, and errors that name the key."""
 
+import json
+import os
 import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -68,8 +70,13 @@ class Settings(pydantic.BaseModel):
         return self.model_copy(update=paths)
 
 
+def absolute_path(path: str | os.PathLike, folder: Path = Path()) -> Path:
+    """A path as a user typed it. `Path.expanduser` would raise on a name such as `~old.h5`."""
+    return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def _located(path: Path, folder: Path) -> Path:
-    located = folder / path.expanduser()
+    located = absolute_path(path, folder)
     # A file written on Windows separates folders with backslashes.
     if "\\" in str(path) and not located.exists():
         located = folder / str(path).replace("\\", "/")
@@ -114,6 +121,16 @@ def read_small_file(path: Path, kind: str) -> bytes:
     return content
 
 
+def _as_text(content: bytes) -> str:
+    """With plain spaces for the tabs and no-break spaces that YAML does not take as spacing."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        # What Windows editors call ANSI.
+        text = content.decode("cp1252", "replace")
+    return text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
+
+
 class _Loader(yaml.SafeLoader):
     """Keeps keys as typed (an element `No`, a step `01`) and refuses one given twice."""
 
@@ -156,7 +173,7 @@ def load_yaml(path: Path, kind: str) -> Any:
     """Parse a YAML file into plain values. Nothing in it is ever executed."""
     content = read_small_file(path, kind)
     try:
-        loader = _Loader(content)
+        loader = _Loader(_as_text(content))
         if (root := loader.get_single_node()) is None:
             raise InputError(f"the {kind} {path} is empty")
         _refuse_runaway_aliases(root)
@@ -164,5 +181,8 @@ def load_yaml(path: Path, kind: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except InputError:
+        raise
+    # PyYAML lets out the errors of values that it cannot convert, such as the date 2024-13-01.
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{path}: not a valid {kind}: {str(error).splitlines()[0]}") from None

@@ -80,7 +80,9 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
         (f"input: {{regoin: 1}}\nsteps:\n  {COUNTS}", "input: .*did you mean 'region'"),
         (f"input: {{region: {{y: [-1, 4]}}}}\nsteps:\n  {COUNTS}", "region.*greater than or"),
         ("steps: !!python/object/apply:os.getcwd []", "not a valid workflow"),
-        ("steps:\n\ta: 1", "line 2"),
+        ("steps:\n  @a: 1", "line 2"),
+        ("steps: 2024-13-01", "not a valid workflow: month"),
+        ("steps: !!bool maybe", "not a valid workflow"),
         (ALIAS_BOMB, "expands to more than"),
         ("a: &a [*a]", "expands to more than"),
         ("[" * 5000, "not a valid workflow"),
@@ -114,3 +116,9 @@ def test_steps_that_cannot_be_chained():
         passes_of({"a": ops.Median(3, input="b"), "b": ops.Median(3, input="a")})
     with pytest.raises(InputError, match="'a' gives no map"):
         passes_of({"a": ops.Reduce("sum", over="all"), "b": ops.Median(3, input="a")})
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~old.yaml").write_text(f"input: {{mask: ~old.npy}}\nsteps:\n  {COUNTS}")
+    assert as_workflow("~old.yaml").input.mask == tmp_path / "~old.npy"

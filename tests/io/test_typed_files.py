@@ -39,6 +39,9 @@ SAVED = {
         text.replace("\n", "\r\n").replace("parts/", "parts\\").encode("utf-8-sig")
     ),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "ANSI": lambda text: f"# 2 µm\n{text}".encode("cp1252"),
+    "tabs": lambda text: text.replace("  ", "\t").replace(": ", ":\t").encode(),
+    "pasted from a page": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "case": other_case,
     "spacing": lambda text: (
         text.replace(": ", " :   ").replace(", ", " , ").replace("\n", "  \n\n").encode()

@@ -17,7 +17,7 @@ from xrfmap.io.arrays import is_array
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.store_writer import as_json
 from xrfmap.ops.base import Op
-from xrfmap.settings import Settings, fold, load_yaml
+from xrfmap.settings import Settings, absolute_path, fold, load_yaml
 
 MAX_STEPS = 500
 
@@ -115,7 +115,7 @@ def as_workflow(workflow: Workflow | Mapping[str, Any] | str | os.PathLike) -> W
     if isinstance(workflow, Workflow):
         return workflow
     if isinstance(workflow, str | os.PathLike):
-        path = Path(workflow).expanduser().absolute()
+        path = absolute_path(workflow)
         document = load_yaml(path, "workflow")
         try:
             return _from_document(document, path.parent)

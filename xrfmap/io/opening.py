@@ -11,6 +11,7 @@ from xrfmap.io.options import ReadOptions
 from xrfmap.io.scan import Scan
 from xrfmap.io.source import Source
 from xrfmap.io.stored import ScanSource
+from xrfmap.settings import absolute_path
 
 FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
 
@@ -51,7 +52,7 @@ def _split(location: str | os.PathLike) -> tuple[Path, str | None]:
         raise InputError(f"{os.fspath(location)!r} names no file")
     if "://" in name and not os.path.lexists(name):
         raise InputError(f"{name} is a URL; xrfmap reads files, so download or mount it first")
-    return Path(os.path.expanduser(name)).absolute(), dataset or None  # noqa: PTH111 - never raises
+    return absolute_path(name), dataset or None
 
 
 def looks_like_input(path: str | os.PathLike) -> bool:
