@@ -11,6 +11,7 @@ from xrfmap.engine.workflow import InputSettings, Region
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Window
+from xrfmap.io.arranging import sum_dtype
 from xrfmap.io.arrays import is_array, open_array
 from xrfmap.io.opening import open_source, split_location
 from xrfmap.io.options import ReadOptions
@@ -40,13 +41,7 @@ class Scan:
 
 
 def working_dtype(field: Field) -> np.dtype:
-    """A dtype that the kernels take, and that holds the sum over detectors."""
-    dtype = field.dtype
-    if dtype.kind == "f":
-        return np.result_type(dtype, np.float32)
-    if len(field.detectors) > 1 and dtype.itemsize < 8:
-        return np.dtype(np.int32 if dtype.itemsize < 4 else np.int64)
-    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+    return sum_dtype(field.dtype, len(field.detectors))
 
 
 def open_scan(location: Any, settings: InputSettings) -> Scan:

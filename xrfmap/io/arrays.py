@@ -1,7 +1,6 @@
 """Arrays that the caller holds: numpy, dask or xarray."""
 
 import hashlib
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,9 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import Shape, Window
+from xrfmap.io.arranging import arranged
+from xrfmap.io.axes import guess_axes, labelled_axes
+from xrfmap.io.energies import calibration_from_axis
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.source import Source
 
@@ -63,57 +65,67 @@ def is_array(value: object) -> bool:
 def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     """Describe a numpy or dask array, or an xarray.DataArray with its names and coordinates."""
     options = options or ReadOptions()
-    for key, value in options:
-        if key != "axes" and value != ReadOptions.model_fields[key].default:
-            raise InputError(f"{key} applies to files; index or reshape an array before the call")
-    axes, coords = options.axes, {}
-    if hasattr(array, "dims") and hasattr(array, "coords"):
-        if axes is None and set(array.dims) <= {*CUBE, *STACK}:
-            axes = tuple(array.dims)
-            coords = {
-                str(name): Coordinate(c.dims[0], np.asarray(c), str(c.attrs.get("units", "")))
-                for name, c in array.coords.items()
-                if c.ndim == 1
-            }
-        array = array.data
-    if isinstance(array, np.ma.MaskedArray):
-        raise InputError("a masked array is not read as one; pass its data, and `mask` beside it")
-    if not isinstance(array, np.ndarray) and not hasattr(array, "dask"):
-        kind = f"{type(array).__module__}.{type(array).__name__}"
-        raise InputError(f"cannot read a {kind}; pass a numpy or dask array, or the file's path")
-    array, dims = _in_standard_order(array, axes)
-    field = Field(dims, tuple(array.shape), _delivered_dtype(array), coords)
+    if options.dataset:
+        raise InputError("dataset applies to files, and the input is an array")
+    named = array if hasattr(array, "dims") and hasattr(array, "coords") else None
+    array = array if named is None else named.data
+    _refuse_unusable(array)
+    axes = options.axes
+    if axes is None and named is not None:
+        axes = labelled_axes([str(dim) for dim in named.dims])
+    if axes is None and options.shape not in (None, array.shape[:2]):
+        axes, _ = guess_axes(array.shape, options.shape)
+    if axes is None and array.ndim not in (2, 3):
+        raise InputError(
+            f"the array has shape {array.shape}; a map has 2 dimensions (y, x) or 3 (y, x, channel)"
+        )
+    axes = axes or CUBE[: array.ndim]
+    array, dims = arranged(array, axes, options)
+    coords = {} if named is None else _coords(named, axes)
     if dims == STACK and "component" not in coords:
-        names = np.arange(array.shape[0]).astype(str)
-        field = replace(field, coords={**coords, "component": Coordinate("component", names)})
+        coords["component"] = Coordinate("component", np.arange(array.shape[0]).astype(str))
+    energy = coords.get("energy") if dims == CUBE else None
+    calibration = calibration_from_axis(energy.values, energy.units) if energy else None
+    if calibration:
+        del coords["energy"]
+    field = Field(
+        dims, tuple(array.shape), _delivered_dtype(array), coords, calibration=calibration
+    )
     source = ArraySource(array, field)
     source.identity = {"array": _digest(array), "shape": field.shape, "dtype": field.dtype.name}
     return source
 
 
-def _in_standard_order(array: Any, axes: tuple[str, ...] | None) -> tuple[Any, tuple[str, ...]]:
-    if array.ndim not in (2, 3):
-        raise InputError(
-            f"the array has shape {array.shape}; a map has 2 dimensions (y, x) or 3 (y, x, channel)"
-        )
+def _refuse_unusable(array: Any) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError("a masked array is not read as one; pass its data, and `mask` beside it")
+    if not isinstance(array, np.ndarray) and not hasattr(array, "dask"):
+        kind = f"{type(array).__module__}.{type(array).__name__}"
+        raise InputError(f"cannot read a {kind}; pass a numpy or dask array, or the file's path")
     if any(size != size for size in array.shape):
         raise InputError("the dask array's shape is unknown; call its compute_chunk_sizes() first")
     if 0 in array.shape:
         raise InputError(f"the map is empty: the array has shape {array.shape}")
-    axes = axes or CUBE[: array.ndim]
-    for dims in (IMAGE, CUBE, STACK):
-        if sorted(dims) == sorted(axes) and len(dims) == array.ndim:
-            return array.transpose([axes.index(dim) for dim in dims]), dims
-    raise InputError(
-        f"axes {list(axes)} do not describe an array of shape {array.shape}: "
-        "name y, x and, for a third dimension, channel or component"
-    )
+    if np.dtype(array.dtype).kind not in "biuf":
+        raise InputError(f"the array holds {array.dtype}; a map holds integers or floats")
+
+
+def _coords(named: Any, axes: tuple[str, ...]) -> dict[str, Coordinate]:
+    """A DataArray's coordinates, under the names of the map's axes."""
+    axis_of = dict(zip(named.dims, axes, strict=True))
+    coords = {}
+    for name, coord in named.coords.items():
+        axis = axis_of[coord.dims[0]] if coord.ndim == 1 else ""
+        is_energy = axis == "channel" and "energ" in str(name).casefold()
+        key = "energy" if is_energy else axis_of.get(name, str(name))
+        usable = axis == "component" or (axis in CUBE and coord.dtype.kind in "iuf")
+        if usable and (key == axis or key not in axes):
+            coords[key] = Coordinate(axis, np.asarray(coord), str(coord.attrs.get("units", "")))
+    return coords
 
 
 def _delivered_dtype(array: Any) -> np.dtype:
     dtype = np.dtype(array.dtype)
-    if dtype.kind not in "biuf":
-        raise InputError(f"the array holds {dtype}; a map holds integers or floats")
     return np.dtype(np.float64) if dtype.itemsize > 8 else dtype.newbyteorder("=")
 
 

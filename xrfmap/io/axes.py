@@ -1,11 +1,11 @@
 """Which axis is which in an array that does not say."""
 
 import math
+import re
 from collections.abc import Sequence
 
-from xrfmap.fields import CUBE, IMAGE
+from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.grid import Shape
-from xrfmap.io.scan import plain
 
 POINTS = ("point", "channel")
 DETECTOR_POINTS = ("point", "detector", "channel")
@@ -17,28 +17,59 @@ _LABELS = {
     "x": "x column columns col",
     "point": "point points frame frames",
     "detector": "detector detectors det",
-    "channel": "channel channels energy e mca bin bins",
-    "component": "component components c",
+    "channel": "channel channels energy energies e mca bin bins",
+    "component": "component components element elements",
 }
+_AXIS_OF = {word: axis for axis, words in _LABELS.items() for word in words.split()}
+_FORMS = (IMAGE, POINTS, CUBE, STACK, ("detector", *IMAGE), DETECTOR_POINTS, DETECTOR_CUBE)
 
 
 def setting(axes: Sequence[str]) -> str:
     return f"`axes: [{', '.join(axes)}]` (--axes {','.join(axes)})"
 
 
+def _meaning(label: str | None) -> str:
+    """The axis that a name such as `sample_x` or `Energy (keV)` stands for; empty if unclear."""
+    words = re.findall("[a-z]+", (label or "").casefold())
+    meanings = {_AXIS_OF[word] for word in words if word in _AXIS_OF}
+    return meanings.pop() if len(meanings) == 1 else ""
+
+
 def labelled_axes(labels: Sequence[str | None]) -> tuple[str, ...] | None:
-    """The axes of an array whose dimensions all have telling names."""
-    known = {word: axis for axis, words in _LABELS.items() for word in words.split()}
-    axes = tuple(known.get(plain(label or ""), "") for label in labels)
-    spatial = {"y", "x", "point"}.intersection(axes)
-    distinct = len({"channel" if axis == "component" else axis for axis in axes}) == len(axes)
-    return axes if all(axes) and distinct and spatial in ({"y", "x"}, {"point"}) else None
+    """The axes of an array, if the names of some of its dimensions settle them all."""
+    named = list(map(_meaning, labels))
+    if len(named) == 3 and {*IMAGE} < {*named}:
+        # Beside y and x, `c` is OME's name for components, and frames can only be channels.
+        named = [
+            "component" if label == "c" else "" if axis == "point" else axis
+            for label, axis in zip(labels, named, strict=True)
+        ]
+    for form in _FORMS if any(named) else ():
+        rest = [axis for axis in form if axis not in named]
+        # An axis is summed as detectors only on the file's word.
+        if len(form) == len(named) and len(rest) == named.count("") and "detector" not in rest:
+            return tuple(axis or rest.pop(0) for axis in named)
+    return None
 
 
 def guess_axes(
-    stored: tuple[int, ...], shape: Shape | None, is_row: bool = False
+    stored: tuple[int, ...],
+    shape: Shape | None,
+    is_row: bool = False,
+    labels: Sequence[str | None] = (),
 ) -> tuple[tuple[str, ...] | None, str]:
-    """The axes; or None, and what to tell the user. `shape` is the option of that name."""
+    """The axes, or None, and any doubt to tell the user. `shape` is the option of that name."""
+    axes, doubt = _by_sizes(stored, shape, is_row)
+    if len(labels) != len(stored) or not (labelled := labelled_axes(labels)):
+        return axes, doubt
+    # With few names, more than one reading may fit them; the sizes and `shape` then choose.
+    fits = axes and all(_meaning(name) in ("", a) for name, a in zip(labels, axes, strict=True))
+    return (axes if fits and "point" in (axes or ()) else labelled), ""
+
+
+def _by_sizes(
+    stored: tuple[int, ...], shape: Shape | None, is_row: bool
+) -> tuple[tuple[str, ...] | None, str]:
     rank = len(stored)
     if rank == 1 and shape:
         return ("point",), ""
@@ -48,11 +79,20 @@ def guess_axes(
         if shape and stored[0] == math.prod(shape) and stored[1:] != shape:
             return DETECTOR_POINTS, ""
         likely = CHANNELS_FIRST if stored[1:] == shape else DETECTOR_POINTS
+        if shape and stored[1] == math.prod(shape) and stored[1:] != shape:
+            likely = ("detector", *POINTS)
+            if stored[0] == 1:
+                return likely, ""
         return None, f"its axes are not known; set, for example, {setting(likely)}"
     if rank == 3 and _channels_seem_first(stored):
         return None, (
             f"its channels may be the first axis or the last; set {setting(CHANNELS_FIRST)} "
             f"or {setting(CUBE)}"
+        )
+    if rank == 3 and _channels_could_be_first(stored):
+        return CUBE, (
+            f"its last axis is taken for the channels; set {setting(CHANNELS_FIRST)} if they are "
+            f"the first, or {setting(CUBE)} to confirm"
         )
     if rank == 3:
         return CUBE, ""
@@ -74,6 +114,12 @@ def _channels_seem_first(stored: tuple[int, ...]) -> bool:
     if first < 256 or first <= max(middle, last) or _is_usual_channel_count(last):
         return False
     return _is_usual_channel_count(first) or first >= 8 * max(middle, last)
+
+
+def _channels_could_be_first(stored: tuple[int, ...]) -> bool:
+    """As in (2048, 64, 64): either end would do, but real spectra have 1,000 channels or more."""
+    first, _, last = stored
+    return first >= 1000 > last and _is_usual_channel_count(first)
 
 
 def _is_usual_channel_count(count: int) -> bool:

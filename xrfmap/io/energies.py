@@ -47,5 +47,7 @@ def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibratio
         terms = np.polynomial.polynomial.polyfit(channels, energies.astype(np.float64), degree)
         misfit = np.abs(np.polynomial.polynomial.polyval(channels, terms) - energies).max()
         if misfit < 0.01 * steps.mean():
-            return calibration(*(float(f"{term:.12g}") for term in terms.round(14)), units=units)
+            return calibration(
+                *(float(f"{term:.12g}") for term in terms.round(14) + 0), units=units
+            )
     return None

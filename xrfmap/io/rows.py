@@ -78,6 +78,7 @@ def join_rows(
         layout=f"{first.layout}, one file a row ({len(present)} files)",
         arrays=_joined([scan.arrays if scan else None for scan in scans], at, width),
         axes=("y", *("x" if axis == "point" else axis for axis in axes)),
+        doubt="",
         shape=None,
         row_lengths=tuple(lengths),
         scalers={

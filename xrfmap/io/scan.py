@@ -57,8 +57,9 @@ class Scan:
     arrays
         One, or one for each detector.
     axes
-        Of each array, in stored order; None if the file leaves them in doubt, and then `doubt`
-        says what to set.
+        Of each array, in stored order; None if the file does not tell.
+    doubt
+        What to set if `axes` is None, or is a guess that could well be wrong.
     shape
         (ny, nx) of a list of points; or of the valid part of a grid that was allocated ahead.
     snake

@@ -55,6 +55,10 @@ class ScanSource(PlacedSource):
             _refuse_unusable(array, axes, sizes)
             array.check()
         warnings = list(scan.warnings)
+        if scan.doubt and not options.axes:
+            warnings.append(
+                f"{scan.arrays[0].label} has the shape {scan.arrays[0].shape}: {scan.doubt}"
+            )
         raster = settle_raster(scan, axes, options, warnings)
         if "y" not in sizes or sizes["y"] <= raster.shape[0]:
             warnings += [warning for array in scan.arrays for warning in array.warnings][:1]

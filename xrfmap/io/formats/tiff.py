@@ -107,7 +107,8 @@ def _scan(
     if names := _labels(tiff, pages_of(tiff, chosen), page):
         coords["component"] = Coordinate("component", np.array(names, dtype=str))
     doubt = f"it has both pages and colours; set {setting(('component', 'y', 'x', 'detector'))}"
-    return Scan("BigTIFF" if tiff.is_bigtiff else "TIFF", (array,), axes, doubt, coords=coords)
+    layout = "BigTIFF" if tiff.is_bigtiff else "TIFF"
+    return Scan(layout, (array,), axes, "" if axes else doubt, coords=coords)
 
 
 def _labels(tiff: Any, pages: list[Any], first: Any) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import IMAGE, Coordinate
 from xrfmap.io import limits, store
-from xrfmap.io.axes import guess_axes, labelled_axes
+from xrfmap.io.axes import guess_axes
 from xrfmap.io.energies import calibration_from_axis
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.readers.base import Array, DamagedChunks, whole
@@ -122,9 +122,8 @@ def _scan(root: Path, name: str, options: ReadOptions, is_row: bool) -> Scan:
     beside = {key: path for key, path in beside.items() if hasattr(_node(root, path), "shape")}
     if multiscale and name in levels and not {*dims} & {*beside} and not _is_result(root):
         return _ome_scan(array, _node(root, group), multiscale, levels[name], options)
-    axes, doubt = guess_axes(array.shape, options.shape, is_row)
-    labelled = labelled_axes(dims) if dims else None
-    scan = Scan(f"zarr v{node.metadata.zarr_format}", (array,), labelled or axes, doubt)
+    layout = f"zarr v{node.metadata.zarr_format}"
+    scan = Scan(layout, (array,), *guess_axes(array.shape, options.shape, is_row, dims))
     axes = options.axes or scan.axes
     if axes is None or len(axes) != len(array.shape):
         return scan
@@ -201,7 +200,7 @@ def _ome_scan(
         if roles[index] == "component" and array.shape[index] == 1 and spare:
             array = Picked(array, index, 0)
             del roles[index]
-    doubt = "a map has at most one axis besides y and x, and this image has several"
-    return Scan(
-        "OME-Zarr", (array,), tuple(roles) if len(roles) <= 3 else None, doubt, coords=coords
-    )
+    if len(roles) > 3:
+        doubt = "a map has at most one axis besides y and x, and this image has several"
+        return Scan("OME-Zarr", (array,), None, doubt, coords=coords)
+    return Scan("OME-Zarr", (array,), tuple(roles), coords=coords)

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from xrfmap.fields import CUBE, Detector
-from xrfmap.io.axes import DETECTOR_CUBE, guess_axes, labelled_axes
+from xrfmap.io.axes import DETECTOR_CUBE, guess_axes
 from xrfmap.io.hdf5.tree import Tree, is_under, leaf, natural, parent
 from xrfmap.io.layouts.detectors import one_detector
 from xrfmap.io.layouts.neighbours import furnished, is_result
@@ -21,6 +21,7 @@ _DETECTOR = re.compile(r"(?<=/)(det|detector|mca|sdd)[_ -]?([0-9]+|[A-Z]|(?<=_)[
 # Beside a dataset with many channels, one with few is a table of positions, times or windows.
 _MANY_CHANNELS = 256
 _FEW_CHANNELS = 32
+_COLOURS = (3, 4)
 _PIXELS_COMPARED = 5
 
 
@@ -71,6 +72,12 @@ def _candidates(tree: Tree, names: list[str], group: str) -> list[str]:
         if len(shape) > 2
         or (len(shape) == 2 and (tree.is_row or tree.options.shape not in (None, shape)))
     }
+    if depths and all(len(shapes[name]) == 3 and shapes[name][2] in _COLOURS for name in depths):
+        # A photograph of the sample must not pass for the map while a list of spectra is there.
+        sides = {shapes[name][:2] for name in depths}
+        lists = [n for n, shape in shapes.items() if len(shape) == 2 and shape not in sides]
+        if lists := [name for name in lists if shapes[name][1] >= _MANY_CHANNELS]:
+            return [*lists, *depths]
     if depths:
         return _deepest(depths)
     # An image that is left when the spectra are lost or set aside is not what the user is after.
@@ -99,7 +106,7 @@ def _scans(tree: Tree, names: list[str]) -> list[Scan]:
             if parts := _as_parts_of(tree, summed, apart):
                 times = (*summed.arrays[0].shape[:2], len(parts.detectors))
                 rest = [s for s in scans if s not in (summed, apart) and s.arrays[0].shape != times]
-                return [dataclasses.replace(summed, axes=CUBE, per_detector=parts), *rest]
+                return [dataclasses.replace(summed, axes=CUBE, doubt="", per_detector=parts), *rest]
     return scans
 
 
@@ -111,9 +118,7 @@ def _bare(tree: Tree, names: list[str]) -> Scan:
     words = (
         [text(w) for w in labels] if np.ndim(labels) == 1 else re.split(r"[:,\s]+", text(labels))
     )
-    axes, doubt = guess_axes(arrays[0].shape, tree.options.shape, tree.is_row)
-    if len(words) == len(arrays[0].shape):
-        axes = labelled_axes(words) or axes
+    axes, doubt = guess_axes(arrays[0].shape, tree.options.shape, tree.is_row, words)
     matches = [_DETECTOR.search(array.name) for array in arrays if len(arrays) > 1]
     detectors = tuple(Detector(match[0]) for match in matches if match)
     return Scan(LAYOUT, arrays, axes, doubt, detectors=detectors)
@@ -125,12 +130,12 @@ def _as_parts_of(tree: Tree, summed: Scan, apart: Scan) -> Scan | None:
     if len(summed.arrays) > 1 or len(total.shape) != 3 or summed is apart or 0 in first.shape:
         return None
     if len(apart.arrays) > 1 and first.shape == total.shape:
-        parts = dataclasses.replace(apart, axes=CUBE)
+        parts = dataclasses.replace(apart, axes=CUBE, doubt="")
     elif len(first.shape) == 4 and (*first.shape[:2], first.shape[3]) == total.shape:
         detectors = tuple(
             Detector(str(index)) for index in range(min(first.shape[2], MAX_DETECTORS))
         )
-        parts = dataclasses.replace(apart, axes=DETECTOR_CUBE, detectors=detectors)
+        parts = dataclasses.replace(apart, axes=DETECTOR_CUBE, doubt="", detectors=detectors)
     else:
         return None
     pixel_bytes = math.prod(first.shape[2:]) * first.dtype.itemsize

@@ -75,8 +75,8 @@ def _scan(tree: Tree, group: str, signal: str) -> Scan | None:
     if axes is None and len(shape) == 2:
         return None
     if axes is None:
-        axes, doubt = guess_axes(shape, tree.options.shape, tree.is_row)
-    if axes and shape[axes.index("channel")] < _FEWEST_CHANNELS:
+        axes, doubt = guess_axes(shape, tree.options.shape, tree.is_row, names)
+    if axes and ("channel" not in axes or shape[axes.index("channel")] < _FEWEST_CHANNELS):
         return None
     scan = Scan(
         "NeXus", (tree.array(signal),), axes, doubt, snake=False if axes and "y" in axes else None
