@@ -131,6 +131,11 @@ class Tree:
         """Equal for all the paths to one object."""
         return hash(self.get(name))
 
+    def distinct(self, names: list[str]) -> list[str]:
+        """The first of the paths to each object: a detector under two names counts once."""
+        first: dict[int, str] = {}
+        return [name for name in names if first.setdefault(self.identity(name), name) == name]
+
     def attr(self, name: str, key: str) -> Any:
         try:
             return None if (node := self.get(name)) is None else node.attrs.get(key)

@@ -1,5 +1,7 @@
 """Bliss (ESRF): one entry a scan, with flat lists of points."""
 
+import itertools
+
 from xrfmap.fields import Detector
 from xrfmap.grid import Shape
 from xrfmap.io.axes import POINTS
@@ -9,6 +11,8 @@ from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.neighbours import find_beam_energy
 from xrfmap.io.layouts.quantities import scaler
 from xrfmap.io.metadata import number, text
+from xrfmap.io.positions import POINTS_INSPECTED, row_length
+from xrfmap.io.readers.base import DamagedChunks
 from xrfmap.io.scan import Scaler, Scan
 
 _SPECTRA = ("spectrum", "data")
@@ -22,7 +26,7 @@ def find(tree: Tree) -> list[Scan]:
         groups = tree.children(f"{entry}/instrument")
         # Other devices have tables named `data` too, so that name is the second choice.
         named = [[n for g in groups if tree.rank(n := join(g, key)) == 2] for key in _SPECTRA]
-        for name in named[0] or named[1]:
+        for name in tree.distinct(named[0] or named[1]):
             by_channels.setdefault((tree.shape(name) or ())[1], []).append(name)
         for spectra in by_channels.values():
             # Counting a stored sum along with its parts would double the map.
@@ -42,8 +46,9 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
             scalers.setdefault(leaf(group), scaler(tree, f"{group}/data"))
     shape, origin, names = _declared(tree, entry)
     positions: list[Scaler | None] = [(scalers | motors).get(name) for name in names]
-    if not any(positions) and len(motors) == 2:
-        positions = [*motors.values()]
+    if not any(positions):
+        positions = _scanned(list(motors.values()))
+    mode = text(tree.values(f"{entry}/instrument/fscan_parameters/fast_motor_mode"))
     energy, energy_origin = find_beam_energy(tree, entry)
     detectors = []
     for group in groups:
@@ -57,6 +62,7 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
         arrays,
         POINTS,
         shape=shape,
+        snake=True if mode.upper() == "ZIGZAG" and not any(positions) else None,
         detectors=tuple(detectors),
         incident_energy=energy,
         scalers=scalers | motors,
@@ -65,6 +71,21 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
         by_name_only=shape is None and arrays[0].shape[0] < 2,
         origins={"shape": origin, "incident_energy": energy_origin},
     )
+
+
+def _scanned(motors: list[Scaler]) -> list[Scaler | None]:
+    """The slow and the fast motor, among all that were recorded at each point."""
+    if len(motors) <= 2:
+        return [None, None, *motors][-2:]
+    count = min(POINTS_INSPECTED // len(motors), *(motor.arrays[0].shape[0] for motor in motors))
+    try:
+        tracks = [motor.arrays[0].take((slice(0, count),)).astype(float) for motor in motors]
+    except (OSError, DamagedChunks):
+        return [None, None]
+    for first, second in itertools.combinations(range(len(motors)), 2):
+        if row_length(tracks[first], tracks[second]):
+            return [motors[first], motors[second]]
+    return [None, None]
 
 
 def _declared(tree: Tree, entry: str) -> tuple[Shape | None, str, tuple[str, str]]:

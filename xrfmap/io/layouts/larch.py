@@ -5,7 +5,7 @@ from typing import Any
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.io.energies import calibration, calibration_from_axis
-from xrfmap.io.hdf5.tree import Tree, leaf
+from xrfmap.io.hdf5.tree import Tree, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members, with_sum
 from xrfmap.io.layouts.quantities import scaler, units_of
 from xrfmap.io.metadata import number
@@ -14,15 +14,20 @@ from xrfmap.io.scan import Scaler, Scan
 
 
 def find(tree: Tree) -> list[Scan]:
-    # Old files share their root's name with PyXRF's.
-    is_old = tree.children("/xrfmap", r"mca(\d+|sum)|roimap|config|scalars")
-    root = "/xrfmap" if is_old and not tree.is_group("/xrmmap") else "/xrmmap"
-    groups = [
-        g for g in tree.children(root, r"(mca|det)(\d+|sum)") if tree.rank(f"{g}/counts") == 3
-    ]
-    sums = [group for group in groups if group.endswith("sum")]
-    singles = [group for group in groups if group not in sums]
+    root = "/xrfmap" if not tree.is_group("/xrmmap") and _is_old_file(tree) else "/xrmmap"
+    spectra = [f"{group}/counts" for group in tree.children(root, r"(mca|det)(\d+|sum)")]
+    spectra = [name for name in spectra if tree.rank(name) == 3]
+    sums = [parent(name) for name in spectra if name.endswith("sum/counts")]
+    singles = [parent(n) for n in tree.distinct([n for n in spectra if parent(n) not in sums])]
     return with_sum(_scan(tree, root, sums[:1]), _scan(tree, root, singles))
+
+
+def _is_old_file(tree: Tree) -> bool:
+    """Old files share their root's name with PyXRF's, and may name their detectors alike."""
+    if tree.children("/xrfmap", r"mca(\d+|sum)") or tree.attr("/xrfmap", "Last_Row") is not None:
+        return True
+    is_pyxrf = tree.rank("/xrfmap/scalers/val") == 3
+    return not is_pyxrf and bool(tree.children("/xrfmap", "roimap|config|scalars"))
 
 
 def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
@@ -40,9 +45,15 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
         found["calibration"] = _calibration(tree, groups[0])
     else:
         found["detectors"] = tuple(Detector(leaf(g), _calibration(tree, g)) for g in groups)
-    last_row = number(tree.attr(root, "Last_Row"))
-    if last_row is None:
-        last_row = number(tree.attr("/", "Last_Row"))
+    stated = tree.attr(root, "Last_Row")
+    if stated is None:
+        stated = tree.attr("/", "Last_Row")
+    last_row = number(stated)
+    if last_row is None and stated is not None:
+        found["warnings"] = (
+            f"the Last_Row of {tree.path} is not a number, so rows that were never measured read "
+            "as 0; leave them out with `region`",
+        )
     if last_row is not None:
         if last_row < 0:
             raise InputError(f"{tree.path} is empty: its Last_Row says that no row was measured")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from xrfmap.fields import Detector
-from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS
-from xrfmap.io.hdf5.tree import Tree
+from xrfmap.fields import CUBE, Detector
+from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS, setting
+from xrfmap.io.hdf5.tree import Tree, parent
 from xrfmap.io.layouts.quantities import scaler
 from xrfmap.io.limits import MAX_DETECTORS
 from xrfmap.io.readers.views import Computed
@@ -12,6 +12,12 @@ from xrfmap.io.scan import Scaler, Scan
 
 _DATA = ("/entry/instrument/detector/data", "/entry/data/data")
 _ATTRIBUTES = ("/entry/instrument/NDAttributes", "/entry/instrument/detector/NDAttributes")
+_LAYOUT = "areaDetector Xspress3"
+_MOST_USUAL_DETECTORS = 16
+_DOUBT = (
+    "if these are the frames and detectors of an Xspress3, set `shape: [ny, nx]` (--shape NYxNX); "
+    f"if it is a map, set {setting(CUBE)}"
+)
 
 
 def find(tree: Tree) -> list[Scan]:
@@ -21,9 +27,14 @@ def find(tree: Tree) -> list[Scan]:
     array = tree.array(name)
     groups = [group for group in _ATTRIBUTES if tree.is_group(group)]
     # Ordinary NeXus maps use the same paths, so without areaDetector's group it takes a hint.
-    is_list = tree.is_row or tree.options.shape not in (None, array.shape[:2], array.shape[1:])
-    if not groups and not (is_list and len(array.shape) == 3):
-        return []
+    if not groups:
+        if len(array.shape) != 3 or any(_names_its_axes(tree, path) for path in _DATA):
+            return []
+        if not tree.is_row and tree.options.shape in (None, array.shape[:2], array.shape[1:]):
+            unsettled = not (tree.options.shape or tree.options.axes)
+            if unsettled and name == _DATA[0] and array.shape[1] <= _MOST_USUAL_DETECTORS:
+                return [Scan(_LAYOUT, (array,), None, _DOUBT)]
+            return []
     channels = [f"CHAN{number}" for number in range(1, min(array.shape[-2], MAX_DETECTORS) + 1)]
     scalers = {}
     for group in groups:
@@ -35,4 +46,9 @@ def find(tree: Tree) -> list[Scan]:
         scalers["dead_time_factor"] = Scaler((ones,), "1: float64 spectra are already corrected")
     axes = DETECTOR_POINTS if len(array.shape) == 3 else DETECTOR_CUBE
     detectors = tuple(map(Detector, channels))
-    return [Scan("areaDetector Xspress3", (array,), axes, detectors=detectors, scalers=scalers)]
+    return [Scan(_LAYOUT, (array,), axes, detectors=detectors, scalers=scalers)]
+
+
+def _names_its_axes(tree: Tree, name: str) -> bool:
+    holders = ((name, "axes"), (name, "DIMENSION_LABELS"), (parent(name), "axes"))
+    return any(tree.attr(*holder) is not None for holder in holders)
