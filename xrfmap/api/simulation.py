@@ -1,6 +1,8 @@
 """Writing a simulated map as a NeXus file."""
 
 import contextlib
+import math
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -11,9 +13,11 @@ import deflate
 import h5py
 import numpy as np
 import threadpoolctl
+from dask.utils import format_bytes
 
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window
+from xrfmap.io import limits
 from xrfmap.physics.phantom import Phantom
 from xrfmap.physics.reading import save_model
 
@@ -21,6 +25,9 @@ _CHUNK_PIXELS = 64
 _BATCH_PIXELS = 1024
 _PIXEL_MICROMETRES = 2.0
 _GZIP_LEVEL = 4
+_BEST_GZIP_RATIO = 1032
+_I0 = 1e5
+_LIVE_SECONDS = 0.01
 _MOST_CHANNELS = 65_536
 _MOST_COUNTS = 1e9
 
@@ -43,6 +50,9 @@ def simulate(
     """Write Poisson counts of a simulated rock section to `path`, and its model beside it."""
     if channels > _MOST_CHANNELS or counts > _MOST_COUNTS:
         raise InputError(f"the limits are {_MOST_CHANNELS:,} channels and {_MOST_COUNTS:g} counts")
+    if not path.name or path.is_dir():
+        raise InputError(f"{path} is a folder; name the file to write")
+    limits.refuse_beyond(limits.MAX_SIDE, max(shape), "pixels along one side", "the shape")
     phantom = Phantom(shape, channels, counts, seed)
     for existing in (path, model_path(path)):
         if existing.exists() and not overwrite:
@@ -50,15 +60,26 @@ def simulate(
     partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with h5py.File(partial, "w") as file:
+        _refuse_if_too_large(path, math.prod(shape) * channels * 4, gzip)
+        # HDF5's own driver crashes the process at exit once a write has failed.
+        with partial.open("w+b") as stream, h5py.File(stream, "w") as file:
             _write_entry(file, phantom, gzip)
         partial.replace(path)
         save_model(phantom.model, model_path(path))
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error}") from None
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _refuse_if_too_large(path: Path, size: int, gzip: bool) -> None:
+    least = size // _BEST_GZIP_RATIO if gzip else size
+    if least > (free := shutil.disk_usage(path.parent).free):
+        raise InputError(
+            f"{path} would take at least {format_bytes(least)}, "
+            f"and its disk has {format_bytes(free)} free"
+        )
 
 
 def _write_entry(file: h5py.File, phantom: Phantom, gzip: bool) -> None:
@@ -84,6 +105,9 @@ def _write_entry(file: h5py.File, phantom: Phantom, gzip: bool) -> None:
     chunk = (1, min(_CHUNK_PIXELS, phantom.shape[1]), channels)
     storage = {"chunks": chunk, "compression": "gzip"} if gzip else {}
     spectra = group.create_dataset("data", (*phantom.shape, channels), np.uint32, **storage)
+    for name, value, units in (("i0", _I0, "counts"), ("live_time", _LIVE_SECONDS, "s")):
+        scaler = group.create_dataset(name, phantom.shape, np.float64)
+        scaler[...], scaler.attrs["units"] = value, units
     for window, values in _batches(phantom, chunk[1] if gzip else None):
         if isinstance(values, np.ndarray):
             spectra[window.slices] = values
