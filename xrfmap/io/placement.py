@@ -153,7 +153,7 @@ class Placement:
         pixels = Window(rows.min(), rows.max() + 1, columns.min(), columns.max() + 1)
         raise RunError(
             f"cannot read the pixels {pixels} of {array.label}: {error}. To leave such pixels out "
-            "and go on, set `skip_bad_chunks: true` (--skip-bad-chunks)"
+            "and go on, start afresh with `skip_bad_chunks: true` (--skip-bad-chunks --overwrite)"
         ) from None
 
 

@@ -16,7 +16,7 @@ from xrfmap.io.store import RECORD_KEY, check_format, find_record
 
 _LOCK = "lock"
 _WHAT_DIFFERS = {
-    "source": "another input, or the input has changed since",
+    "source": "another input, or the input has changed since or is read with other options",
     "mask": "another mask",
     "workflow": "another workflow",
     "resolved": "another model, basis or function",
