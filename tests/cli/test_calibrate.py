@@ -58,12 +58,12 @@ def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path
     np.testing.assert_array_equal(result["counts"], np.load(scan).sum(axis=2))
     found = result["elements"].sel(component=list(COUNTS)).mean(("y", "x"))
     np.testing.assert_allclose(found, list(COUNTS.values()), rtol=0.02)
-    kept = yaml.safe_load((tmp_path / "out.model.yaml").read_text())
+    kept = yaml.safe_load((tmp_path / "out.calibrated.yaml").read_text())
     assert kept == result.attrs["resolved"]["elements"]["model"]
 
-    (tmp_path / "out.model.yaml").write_text("# edited")
+    (tmp_path / "out.calibrated.yaml").write_text("# edited")
     assert "already holds" in cli(*command)[2]
-    assert (tmp_path / "out.model.yaml").read_text() == "# edited"
+    assert (tmp_path / "out.calibrated.yaml").read_text() == "# edited"
 
 
 @pytest.mark.parametrize("command", ["calibrate", "fit"])

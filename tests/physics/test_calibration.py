@@ -48,6 +48,14 @@ def test_a_wrong_gain_is_replaced_and_a_missing_element_named():
     assert "also shows Cr_K, which the model lacks" in found.warnings[1]
 
 
+def test_a_peak_of_the_users_is_not_taken_for_an_element():
+    spectrum = sum_spectrum(STEEL | {"Ti_K": 2e4}, 12, 0.02, channels=700, kb=0)
+    start = Model(lines=(), incident_energy=12, peaks={"bragg": 4.509})
+    found = calibrate(spectrum + sum_spectrum(STEEL, 12, 0.02, channels=700, kb=2, seed=1), start)
+    assert found.model.lines == tuple(STEEL)
+    assert found.areas[found.design.names.index("bragg")] == pytest.approx(2e4, rel=0.05)
+
+
 def test_each_detector_gets_its_own_calibration():
     truth = {"a": (0.0, 0.02, 0.11), "b": (-0.1, 0.0215, 0.16), "c": (0.05, 0.0194, 0.11)}
     spectra = [

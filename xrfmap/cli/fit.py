@@ -95,10 +95,14 @@ def _keep_beside(found: "CalibratedModel", store: Path, overwrite: bool) -> None
     from xrfmap.io.store import find_record
     from xrfmap.physics.reading import model_keys
 
-    path = store.with_name(f"{store.name.removesuffix('.zarr')}.model.yaml")
+    path = store.with_name(f"{store.name.removesuffix('.zarr')}.calibrated.yaml")
     try:
         recorded = (find_record(store) or {}).get("resolved", {}).get("elements", {}).get("model")
-        if recorded == model_keys(found.model) and (overwrite or not path.exists()):
+        if recorded != model_keys(found.model):
+            return
+        if path.exists() and not overwrite:
+            say(f"{path} exists, and was left as it is")
+        else:
             say("Wrote {} and {}".format(*found.save(path, overwrite=overwrite)))
     except XrfmapError as error:
         warnings.warn(f"the model is in the store only: {error}", XrfmapWarning, stacklevel=1)

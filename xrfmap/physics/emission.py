@@ -75,15 +75,13 @@ def merged(name: str, emissions: Sequence[Emission]) -> Emission:
 
 def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
     """The model's columns in order. One that the beam cannot excite has no peaks."""
-    found = [of_entry(name, model, beam, pyxrf) for name in model.groups]
-    for name, energy in model.peaks.items():
-        found.append(Emission.plain(name, np.array([energy]), np.ones(1)))
-    return found + scatter_of(model, beam, pyxrf)
+    groups = [of_entry(name, model, beam, pyxrf) for name in model.groups]
+    return groups + besides_elements(model, beam, pyxrf)
 
 
-def scatter_of(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
-    """The elastic and Compton columns."""
-    found = []
+def besides_elements(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
+    """The columns of the user's own peaks, and the elastic and Compton ones."""
+    found = [Emission.plain(name, np.array([at]), np.ones(1)) for name, at in model.peaks.items()]
     for ending, (energies, photons) in (beam.sharp if beam else {}).items():
         seen = photons * _seen(model, energies)
         found.append(Emission.plain(f"elastic{ending}", energies, seen))

@@ -46,7 +46,8 @@ def elements(model: Model, beam: Beam | None, highest: float) -> list[Candidate]
     """The model's lines, and every other group whose main line lies below `highest` keV."""
     listed = [of_entry(name, model, beam) for name in model.lines]
     found = [Candidate(emission, LISTED) for emission in listed if emission.weights.sum() > 0]
-    taken = {(group.symbol, group.shell) for name in model.lines for group in parts(name)}
+    single = [groups[0] for groups in map(parts, model.lines) if len(groups) == 1]
+    taken = {(group.symbol, group.shell): str(group) for group in single}
     for z, symbol in enumerate(SYMBOLS[: SYMBOLS.index("U") + 1]):
         if symbol in _NEVER.split():
             continue
@@ -56,7 +57,7 @@ def elements(model: Model, beam: Beam | None, highest: float) -> list[Candidate]
             if z < SYMBOLS.index(first) or (beam and atoms.lowest_edge(group) >= beam.highest):
                 continue
             if (symbol, shell) in taken:
-                deeper = deeper or next(n for n in model.lines if n.startswith(str(group)))
+                deeper = deeper or taken[symbol, shell]
                 continue
             emission = of_entry(str(group), model, beam)
             if emission.weights.sum() > 0 and _LOWEST_KEV < emission.main_energy < highest:

@@ -12,7 +12,7 @@ from xrfmap.physics.calibration.identify import (
 from xrfmap.physics.calibration.nuisance import SCATTER_ANGLES, all_pileup
 from xrfmap.physics.calibration.refine import Column, Values
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import of_entry, scatter_of
+from xrfmap.physics.emission import besides_elements, of_entry
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import Group, parts
 from xrfmap.physics.model import Adjustment, Model
@@ -59,7 +59,7 @@ def find_contents(target: Target, model: Model, beam: Beam | None, values: Value
             model = model.changed(escape=False)
             columns = _columns(counts, model, beam)
             fit = _refined(target, columns, fit.values, model, trials=12)
-        possible, scatter = offer(target, model, beam, values), scatter_of(model, beam)
+        possible, scatter = offer(target, model, beam, values), besides_elements(model, beam)
         values, before = fit.values, counts
         adjusted = {column.whole.name: column.at(values) for column in columns}
         offered = [replace(c, emission=adjusted.get(c.name, c.emission)) for c in possible]
@@ -100,7 +100,7 @@ def _columns(counts: dict[str, float], model: Model, beam: Beam | None) -> list[
                 if (lines := of_entry(str(part), model, beam)).weights.any():
                     adjustable[f"adjust.{part}"] = lines
         columns.append(Column(of_entry(name, model, beam), adjustable))
-    return columns + [Column(e) for e in scatter_of(model, beam)]
+    return columns + [Column(e) for e in besides_elements(model, beam)]
 
 
 def _free(columns: list[Column], model: Model) -> list[str]:

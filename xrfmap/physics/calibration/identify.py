@@ -10,7 +10,7 @@ from xrfmap.physics.calibration.nuisance import all_pileup, escape_peaks, nuisan
 from xrfmap.physics.calibration.refine import Values, calibration_of
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import scatter_of
+from xrfmap.physics.emission import besides_elements
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import parts
 from xrfmap.physics.model import Model
@@ -41,7 +41,7 @@ def first_selection(
         _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * doubting * bool(model.escape)
     )
     rough = replace(target, tolerance=_UNREFINED * _TOLERANCE, play=_UNREFINED * _PLAY, doubt=doubt)
-    fixed = nuisances(rough, values, scatter_of(model, beam))
+    fixed = nuisances(rough, values, besides_elements(model, beam))
     return Selection(rough, values, fixed, offer(target, model, beam, values), _STRICTNESS)
 
 

@@ -20,7 +20,7 @@ from xrfmap.physics.calibration.peaks import Peaks
 from xrfmap.physics.calibration.refine import SCALE, Column, Values, refine, values_of
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import Emission, scatter_of
+from xrfmap.physics.emission import Emission, besides_elements
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.model import Model, PeakShape, Resolution, Sensor
 
@@ -53,7 +53,7 @@ def find_scale(
     """The likeliest calibration and resolution. Those `given` are tried too, and preferred."""
     target = _target(counts, peaks)
     simple = [replace(c, emission=c.emission.pruned(2e-3)) for c in candidates]
-    scatter = scatter_of(model, beam)
+    scatter = besides_elements(model, beam)
     # A few peaks may all be blends, whose widths mislead; they are also quick to fit.
     widths = _WIDTHS if len(peaks.channels) <= _FEW_PEAKS else _WIDTHS[:1]
     starts = [_start(model, guess, peaks) for guess in given]
@@ -119,6 +119,8 @@ def _fitted(
         values = refine(target, columns, values, free, extra=fixed, trials=5).values
     second = Selection(target, values, _fixed(target, values, scatter), candidates)
     found = second.counts()
+    if not found:  # a lone peak passed for scatter, or for the zero peak
+        return values, second.score + 2 * costs.RARE
     noise = np.sqrt(target.sigma) * 10 * np.median(1 / target.weights)
     confirmed = sum(c.cost == costs.LISTED and found[c.name] > noise for c in second.chosen)
     return values, second.score - _CONFIRMED * min(confirmed, 4)
