@@ -233,3 +233,15 @@ def test_another_release_is_refused(service, monkeypatch):
     monkeypatch.setattr("xrfmap.service.protocol.__version__", "0.0.0")
     with pytest.raises(InputError, match=f"runs xrfmap {xrfmap.__version__} .* client is 0.0.0"):
         xrfmap.Client(service.address)
+
+
+def test_the_scheduler_keeps_nothing_of_finished_tasks(service, scan, tmp_path):
+    for name in "ab":
+        service.client.submit(scan, SUMS, tmp_path / name).wait()
+
+    def kept(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        return len(dask_scheduler.tasks), [len(span.groups) for span in spans]
+
+    with distributed.Client(service.address, set_as_default=False) as client:
+        until(lambda: client.run_on_scheduler(kept) == (0, [0]), seconds=30)

@@ -1,6 +1,5 @@
 """The cluster as the service's threads see it, from inside the scheduler's process."""
 
-import contextlib
 import threading
 from functools import cached_property
 
@@ -57,13 +56,6 @@ class ClusterView:
                         return None
                     raise
             return self._capacities[device][1]
-
-    def forget_finished_tasks(self) -> None:
-        """Dask's spans keep statistics of every group of tasks for good. On the event loop only."""
-        with contextlib.suppress(KeyError, AttributeError):
-            for span in self._scheduler.extensions["spans"].spans.values():
-                if not span.children and span.name == ("default",):
-                    span.groups = {group for group in span.groups if not group.done}
 
     def close(self) -> None:
         if "_client" in vars(self):

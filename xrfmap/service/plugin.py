@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import distributed
-from tornado.ioloop import PeriodicCallback
 
 from xrfmap.errors import InputError, RunError
 from xrfmap.service.cluster_view import ClusterView
+from xrfmap.service.forgetting import forget_finished_tasks
 from xrfmap.service.job_queue import JobQueue
 from xrfmap.service.listening import reachable
 from xrfmap.service.protocol import HANDLER, reply
@@ -40,8 +40,7 @@ class JobService(distributed.SchedulerPlugin):
         cluster = ClusterView(scheduler, reachable(scheduler.listen_address))
         self.queue = JobQueue(self.state, cluster, self._roots)
         scheduler.handlers[HANDLER] = self._handle
-        forget = PeriodicCallback(cluster.forget_finished_tasks, 5000)
-        scheduler.periodic_callbacks["xrfmap"] = forget
+        forget_finished_tasks(scheduler)
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
         self.queue.wake()

@@ -18,6 +18,7 @@ from distributed.security import Security
 from xrfmap.engine.cluster import WORKER_CONFIG
 from xrfmap.errors import InputError
 from xrfmap.service.dashboard.mounting import dashboard_with_jobs
+from xrfmap.service.forgetting import SHORT_HISTORIES
 from xrfmap.service.listening import check_exposure, host_and_port, is_loopback, numeric, reachable
 from xrfmap.service.plugin import JobService
 from xrfmap.service.records import write_durably
@@ -25,13 +26,8 @@ from xrfmap.service.roots import Roots
 from xrfmap.service.state import StateDirectory
 
 _PREFIX = re.compile(r"([\w~-][\w.~-]*(/[\w~-][\w.~-]*)*)?", re.ASCII)
-_DASK_SETTINGS = {
-    # A suspect block is run again alone, so Dask need not spend four workers on accusing it.
-    "distributed.scheduler.allowed-failures": 1,
-    # These fill up over a long life, at a kilobyte or more for each entry.
-    "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
-    "distributed.diagnostics.computations.max-history": 1,
-}
+# A suspect block is run again alone, so Dask need not spend four workers on accusing it.
+_QUICK_TO_ACCUSE = {"distributed.scheduler.allowed-failures": 1}
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +69,7 @@ async def running_scheduler(settings: SchedulerSettings) -> AsyncIterator[distri
         state = StateDirectory(settings.state_dir.expanduser().absolute())
         stack.callback(state.close)
         state.tidy(at_start=True)
-        stack.enter_context(dask.config.set(WORKER_CONFIG | _DASK_SETTINGS))
+        stack.enter_context(dask.config.set(WORKER_CONFIG | SHORT_HISTORIES | _QUICK_TO_ACCUSE))
         stack.enter_context(threadpoolctl.threadpool_limits(1))
         service = JobService(state, settings.roots)
         scheduler = await _started(settings, service)
