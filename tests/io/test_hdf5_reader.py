@@ -94,7 +94,9 @@ def test_equals_h5py_without_asking_it(tmp_path, monkeypatch):
             assert_array_equal(out, expected[box].transpose(order), f"seed {seed}")
 
 
-def test_streamed_chunks_equal_h5py(tmp_path, monkeypatch):
+@pytest.mark.parametrize("joined_bytes", [0, 2000], ids=["streamed", "joined"])
+def test_unpacked_chunks_equal_h5py(tmp_path, monkeypatch, joined_bytes):
+    monkeypatch.setattr(unpacked, "_JOINED_BYTES", joined_bytes)
     monkeypatch.setattr(dataset_module, "_STREAMED_CHUNK_BYTES", 0)
     monkeypatch.setattr(streaming, "_BLOCK_BYTES", 41)
     monkeypatch.setattr(unpacked, "MEMORY_BYTES", 0)
@@ -262,6 +264,17 @@ def test_large_chunks_are_decoded_once(tmp_path, monkeypatch, compression, chunk
     assert_array_equal(by_detector(source)[0], cube)
     assert sum(decoded) == cube.size
     assert source.chunks[0] == 1
+
+
+def test_a_damaged_chunk_among_joined_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpacked, "LARGE_TILE_BYTES", 0)
+    monkeypatch.setattr(unpacked, "MEMORY_BYTES", 0)
+    cube = counts(4, 6, 64)
+    keys = {"data": cube, "chunks": (2, 6, 8), "compression": "gzip"}
+    corrupt_chunk(path := write(tmp_path / "f.h5", {"data": keys}), "data", (2, 0, 16))
+    values = summed(opened(path, skip_bad_chunks=True))
+    assert_array_equal(values[:2], cube[:2])
+    assert np.isnan(values[2:]).all()
 
 
 def test_very_many_chunks_through_h5py(tmp_path):

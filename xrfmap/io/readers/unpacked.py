@@ -5,11 +5,13 @@ A tile is all the chunks that lie over the same pixels.
 
 import io
 import math
+import operator
 import shutil
 import tempfile
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from xrfmap.io.readers.base import (
     chunks_in,
     extent,
     overlap,
+    slab_shape,
     within,
 )
 from xrfmap.io.readers.raw import read_box
@@ -32,6 +35,7 @@ LARGE_TILE_BYTES = 2**27
 # If the tiles that are in use together are larger than this, they go to temporary files.
 MEMORY_BYTES = 2**28
 _MOST_TILES_KEPT = 64
+_JOINED_BYTES = 2**25
 
 
 def _tile_shape(array: Array, spatial: tuple[int, ...]) -> tuple[int, ...]:
@@ -119,6 +123,16 @@ class _InMemory(_Tile):
         self._report(box)
 
 
+def _joined(part: Box, pieces: list[tuple[Box, np.ndarray]]) -> list[tuple[Box, np.ndarray]]:
+    """One piece for all, unless some are damaged, or were never written and so take no room."""
+    if sum(values.size for _, values in pieces if any(values.strides)) < math.prod(extent(part)):
+        return pieces
+    joined = np.empty(extent(part), pieces[0][1].dtype)
+    for piece, values in pieces:
+        joined[within(piece, part)] = values
+    return [(part, joined)]
+
+
 class _OnDisk(_Tile):
     def __init__(self, base: Array, area: Box) -> None:
         super().__init__(base)
@@ -127,14 +141,24 @@ class _OnDisk(_Tile):
         weakref.finalize(self, self._file.close)
         # Each piece is one run of the file, at an offset; or else one value throughout.
         self._pieces: list[tuple[Box, int | None, object]] = []
-        for chunk in chunks_in(area, base.chunks or base.shape):
-            try:
-                for piece, values in base.pieces(chunk):
-                    self._append(piece, values)
-            except DamagedChunks as error:
-                self._note(error)
+        chunks = base.chunks or base.shape
+        # Every window visits every piece, so small chunks, such as one a channel, are joined.
+        together = slab_shape(
+            tuple(map(ceil_div, extent(area), chunks)), _JOINED_BYTES // base.chunk_bytes
+        )
+        for part in chunks_in(area, tuple(map(operator.mul, chunks, together))):
+            pieces = self._decoded(chunks_in(part, chunks))
+            for piece, values in _joined(part, list(pieces)) if max(together) > 1 else pieces:
+                self._append(piece, values)
         bounds = [[(part.start, part.stop) for part in piece] for piece, *_ in self._pieces]
         self._bounds = np.array(bounds, np.int64).reshape(-1, len(area), 2)
+
+    def _decoded(self, chunks: Iterator[Box]) -> Iterator[tuple[Box, np.ndarray]]:
+        for chunk in chunks:
+            try:
+                yield from self.base.pieces(chunk)
+            except DamagedChunks as error:
+                self._note(error)
 
     def _append(self, piece: Box, values: np.ndarray) -> None:
         if not any(values.strides):
