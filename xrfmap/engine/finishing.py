@@ -68,7 +68,8 @@ class Findings:
         pixels = int(np.prod(scan.field.map_shape))
         notes = []
         # A source that knows of its gaps beforehand has already said why they are there.
-        unforeseen = not scan.warnings or self._plan.workflow.input.skip_bad_chunks
+        foreseen = scan.warnings or scan.source.nan_is_gap
+        unforeseen = not foreseen or self._plan.workflow.input.skip_bad_chunks
         if counts["unmeasured"] and unforeseen:
             notes.append(
                 f"{counts['unmeasured']:,} of {pixels:,} pixels were not measured or could not "

@@ -24,8 +24,6 @@ class ArraySource(Source):
     ----------
     array
         The pixels from `origin` on, with the field's dims.
-    nan_is_gap
-        Whether a pixel that is NaN throughout counts as not measured, as in a step's output.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ class _Region(Source):
     def __init__(self, whole: Source, region: Window) -> None:
         self.whole = whole
         self.region = region
-        self.warnings = whole.warnings
+        self.warnings, self.nan_is_gap = whole.warnings, whole.nan_is_gap
         self.field = whole.field.cropped(region)
         self.chunks = (min(whole.chunks[0], region.shape[0]), min(whole.chunks[1], region.shape[1]))
 

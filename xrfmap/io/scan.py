@@ -70,6 +70,8 @@ class Scan:
         Those of the slow and of the fast axis, as far as their names tell.
     per_detector
         The same map with its detectors apart, if `arrays` is their sum.
+    nan_is_gap
+        Whether a pixel that is NaN throughout was masked or not measured, as in a result.
     by_name_only
         Set on what is opened only when the user names it, such as an earlier fit.
     lookup
@@ -92,6 +94,7 @@ class Scan:
     positions: tuple[Scaler | None, Scaler | None] = (None, None)
     coords: Mapping[str, Coordinate] = field(default_factory=dict)
     per_detector: "Scan | None" = None
+    nan_is_gap: bool = False
     by_name_only: bool = False
     lookup: Callable[[str], Array] | None = None
     origins: Mapping[str, str] = field(default_factory=dict)

@@ -28,12 +28,15 @@ class Source(ABC):
         datasets and the options that shape the map. A store is resumed only if they are equal.
     warnings
         What the user should know about this input.
+    nan_is_gap
+        Whether a pixel that is NaN throughout counts as not measured, as in a step's output.
     """
 
     field: Field
     chunks: Shape
     identity: dict[str, Any]
     warnings: tuple[str, ...] = ()
+    nan_is_gap: bool = False
 
     def buffer_shape(self, window: Window) -> tuple[int, ...]:
         """The shape that `read` fills: the detectors (at least one), then the field's dims."""

@@ -11,6 +11,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
 from xrfmap.grid import Window
 from xrfmap.io import limits
+from xrfmap.io.arrays import not_all_nan
 from xrfmap.io.description import describe
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
@@ -67,7 +68,7 @@ class ScanSource(PlacedSource):
         self._pixels = Pixels(
             tuple(spatial), tuple(spatial.values()), raster, options.skip_bad_chunks
         )
-        self.scan, self.axes = scan, axes
+        self.scan, self.axes, self.nan_is_gap = scan, axes, scan.nan_is_gap
         self._positions, coords = locate(scan.positions, self._pixels, warnings)
         dtype = np.result_type(*(array.dtype for array in scan.arrays))
         arrays = tuple(a if a.dtype == dtype else Computed([a], dtype=dtype) for a in scan.arrays)
@@ -81,7 +82,7 @@ class ScanSource(PlacedSource):
             shape,
             dtype,
             coords | _stored_coords(scan, dict(zip(placement.dims, shape, strict=True))),
-            gaps=raster.row_lengths is not None or options.skip_bad_chunks,
+            gaps=raster.row_lengths is not None or options.skip_bad_chunks or scan.nan_is_gap,
             calibration=(_mean_calibration(detectors) or scan.calibration) if is_cube else None,
             incident_energy=scan.incident_energy,
             detectors=detectors,
@@ -92,6 +93,12 @@ class ScanSource(PlacedSource):
             "skip_bad_chunks": options.skip_bad_chunks,
         }
         super().__init__(placement, field, choices, warnings)
+
+    def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
+        measured = super().read(window, out)
+        if self.nan_is_gap and (present := not_all_nan(out[0], self.field)) is not None:
+            return present if measured is None else present & measured
+        return measured
 
     def scaler(self, name: str) -> Source:
         scaler = self._find(name)

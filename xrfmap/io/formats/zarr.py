@@ -41,8 +41,10 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, DamagedChunks) as error:
         raise InputError(f"{path} is a damaged or unsupported zarr store: {error}") from None
-    layout = "xrfmap result" if result else scan.layout
-    return dataclasses.replace(scan, layout=layout, lookup=functools.partial(_array, path))
+    if result:
+        has_nan = scan.arrays[0].dtype.kind == "f"
+        scan = dataclasses.replace(scan, layout="xrfmap result", nan_is_gap=has_nan)
+    return dataclasses.replace(scan, lookup=functools.partial(_array, path))
 
 
 def _is_result(folder: Path) -> bool:

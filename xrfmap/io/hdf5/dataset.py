@@ -18,6 +18,7 @@ from xrfmap.io.hdf5.files import open_file, reach
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
 from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open, shortfall
+from xrfmap.io.metadata import unapplied_encoding
 from xrfmap.io.readers.base import (
     Array,
     Box,
@@ -73,6 +74,8 @@ class Hdf5Array(Array):
             with self._opened() as dataset:
                 self.files = tuple(dict.fromkeys([self.files[0], *files_behind(dataset)]))
                 self.warnings = self._unwritten(dataset)
+                with contextlib.suppress(OSError, TypeError):
+                    self.warnings += unapplied_encoding(self.label, self.dtype, dataset.attrs)
             if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
                 super().check()
         except (OSError, RuntimeError) as error:

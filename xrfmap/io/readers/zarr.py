@@ -9,6 +9,7 @@ import zarr
 from zarr.storage import LocalStore
 
 from xrfmap.errors import InputError
+from xrfmap.io.metadata import unapplied_encoding
 from xrfmap.io.readers.base import Array, Box, PerProcess, delivered, read_through_library
 
 
@@ -42,6 +43,7 @@ class ZarrArray(Array):
         if any("pickle" in codec.lower() for codec in codecs):
             raise InputError(f"{self.label} is pickled, and reading it could run any code")
         self.compression = "+".join(dict.fromkeys(c for c in codecs if c != "bytes")) or None
+        self.warnings = unapplied_encoding(self.label, self.dtype, array.attrs)
         self._array: PerProcess[zarr.Array] = PerProcess()
 
     def _reopen(self) -> zarr.Array:
