@@ -5,6 +5,7 @@ import gc
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -350,23 +351,22 @@ def test_several_candidates(path, total):
 
 
 def test_seventy_files_leave_nothing_behind(tmp_path, total):
-    def live_arrays():
+    def held():
         gc.collect()
-        return sum(type(each) is Hdf5Array for each in gc.get_objects())
+        arrays = sum(type(each) is Hdf5Array for each in gc.get_objects())
+        process = psutil.Process()
+        return np.array([arrays, len(process.open_files()), process.memory_info().rss])
 
-    kept = []
     for number in range(70):
         path = write(tmp_path / f"{number}.h5", {"data": gzipped(CUBE + number, (1, 5, 16))})
         assert_array_equal(total(path), TOTAL + 16 * number)
-        if number in (19, 69):
-            kept.append(
-                (
-                    live_arrays(),
-                    len(psutil.Process().open_files()),
-                    psutil.Process().memory_info().rss,
-                )
-            )
-    arrays, files, memory = np.diff(kept, axis=0)[0]
+        if number == 19:
+            before = held()
+    # The workers let go of the last job a moment after it has returned.
+    deadline = time.monotonic() + 5
+    while ((growth := held() - before)[:2] > 0).any() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    arrays, files, memory = growth
     assert arrays <= 0
     assert files <= 0
     assert memory < 30e6
