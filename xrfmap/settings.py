@@ -180,7 +180,8 @@ def load_yaml(path: Path, kind: str) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}") from None
+        hint = " (a tab counts as up to 4 spaces)" if b"\t" in content else ""
+        raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}{hint}") from None
     except InputError:
         raise
     # PyYAML lets out the errors of values that it cannot convert, such as the date 2024-13-01.

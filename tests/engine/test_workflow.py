@@ -81,6 +81,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
         (f"input: {{region: {{y: [-1, 4]}}}}\nsteps:\n  {COUNTS}", "region.*greater than or"),
         ("steps: !!python/object/apply:os.getcwd []", "not a valid workflow"),
         ("steps:\n  @a: 1", "line 2"),
+        (f"steps:\n  {COUNTS}\n\tb: 1", "line 3.*a tab counts"),
         ("steps: 2024-13-01", "not a valid workflow: month"),
         ("steps: !!bool maybe", "not a valid workflow"),
         (ALIAS_BOMB, "expands to more than"),
