@@ -1,10 +1,10 @@
-"""The standard job on one CPU core, file to zarr, beside PyMca's fast fit and PyXRF.
+"""The fit of the standard map on one CPU core, file to zarr, beside PyMca's fast fit and PyXRF.
 
-    taskset -c 0 python benchmarks/one_core.py FOLDER [--rows 64]
+    taskset -c 0 python benchmarks/one_core.py FOLDER [--rows 256]
 
 The map is simulated into FOLDER (17 MB a row) and kept. The peers need
-`pip install --no-deps PyMca5 fisx pyxrf progress`. They do the fit alone, with the same lines and
-range, and write nothing.
+`pip install --no-deps PyMca5 fisx pyxrf progress`. They fit the same lines over the same range, and
+write nothing.
 """
 
 import argparse
@@ -15,7 +15,16 @@ import h5py
 import numpy as np
 from fit_kernels import rate, standard_problems
 from measuring import median_seconds, print_table, processor
-from standard import CHANNELS, COLUMNS, DATASET, pyxrf_rate, standard_map, time_job
+from standard import (
+    CHANNELS,
+    COLUMNS,
+    DATASET,
+    pyxrf_rate,
+    standard_map,
+    standard_steps,
+    time_job,
+    time_jobs,
+)
 
 from xrfmap.engine.cluster import connected
 from xrfmap.kernels.device import CPU
@@ -74,7 +83,7 @@ def pymca_fit(spectra, snip: bool = False, refit: bool = False) -> tuple[float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if dask.system.CPU_COUNT != 1:
@@ -84,9 +93,14 @@ def main() -> None:
     ours = {}
     with connected(device="cpu", workers=1) as (client, _):
         for method in ("poisson", "nnls", "weighted"):
+            steps = standard_steps(method)
+            jobs = {"file to zarr": {"elements": steps["elements"]}}
+            if method == "weighted":
+                jobs["with counts and sum spectrum, file to zarr"] = steps
             repeats = 1 if method == "poisson" else arguments.repeats
-            seconds, result = time_job(scan, method, client, "cpu", repeats)
-            ours[f"xrfmap `{method}`, file to zarr"] = arguments.rows * COLUMNS / seconds
+            for job, times in time_jobs(scan, jobs, client, "cpu", repeats).items():
+                ours[f"xrfmap `{method}`, {job}"] = arguments.rows * COLUMNS / np.median(times)
+        _, result = time_job(scan, steps, client, "cpu")
         iron = result["elements"].sel(component="Fe_K").values
     spectra, problems = standard_problems()
     ours["xrfmap `weighted`, kernel in memory"] = rate(

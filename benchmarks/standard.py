@@ -1,6 +1,6 @@
 """The standard job, file to zarr, beside PyXRF on the same cores.
 
-    python benchmarks/standard.py FOLDER [--devices gpu,cpu] [--methods nnls,weighted,poisson]
+    python benchmarks/standard.py FOLDER [--devices gpu,cpu]
 
 The maps are simulated into FOLDER (9 GB) and kept for the next run. The peer needs
 `pip install --no-deps pyxrf progress`.
@@ -79,16 +79,22 @@ def pyxrf_rate(scan: Path, folder: Path) -> tuple[float, np.ndarray]:
     return rows.shape[0] * rows.shape[1] / seconds, np.moveaxis(maps, -1, 0)
 
 
-def time_job(scan: Path, method: str, client: distributed.Client, device: str, repeats: int):
-    """Median seconds of a warm job, and its result."""
+def time_job(scan: Path, steps: dict, client: distributed.Client, device: str):
+    """The seconds of one job, and its result."""
     store = scan.with_suffix(".zarr")
-    steps, times = standard_steps(method), []
+    shutil.rmtree(store, ignore_errors=True)
+    start = time.perf_counter()
+    result = xrfmap.run(scan, steps, store, client=client, device=device, progress=False)
+    return time.perf_counter() - start, result
+
+
+def time_jobs(scan: Path, jobs: dict, client: distributed.Client, device: str, repeats: int):
+    """Each job's warm seconds. They take turns, so that a drift of the machine favours none."""
+    times = {name: [] for name in jobs}
     for _ in range(1 + repeats):
-        shutil.rmtree(store, ignore_errors=True)
-        start = time.perf_counter()
-        result = xrfmap.run(scan, steps, store, client=client, device=device, progress=False)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times[1:])), result
+        for name, steps in jobs.items():
+            times[name].append(time_job(scan, steps, client, device)[0])
+    return {name: seconds[1:] for name, seconds in times.items()}
 
 
 def cold_run(scan: Path, device: str) -> tuple[int, float]:
@@ -108,32 +114,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--devices", default="cpu")
-    parser.add_argument("--methods", default="nnls")
+    parser.add_argument("--methods", default="nnls,weighted,poisson", help="on a GPU")
     parser.add_argument("--rows", type=int, default=ROWS)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7, help="on a GPU")
     arguments = parser.parse_args()
     scans = {s: standard_map(arguments.folder, s, arguments.rows) for s in ("contiguous", "gzip")}
     peer, peer_maps = pyxrf_rate(scans["contiguous"], arguments.folder)
     warm = [("PyXRF, fit alone", "cpu", "chunked float32", "", f"{peer:,.0f}", 1)]
     cold, differences = [], []
     for device in arguments.devices.split(","):
+        methods = arguments.methods.split(",") if device == "gpu" else ["nnls"]
+        jobs = {method: standard_steps(method) for method in methods}
+        repeats = arguments.repeats if device == "gpu" else 1
         with connected(device=device) as (client, capacity):
             print(f"{processor()}; {capacity}", flush=True)
-            for method in arguments.methods.split(","):
-                for storage, scan in scans.items():
-                    seconds, result = time_job(scan, method, client, device, arguments.repeats)
-                    rate = arguments.rows * COLUMNS / seconds
-                    figures = (f"{seconds:.2f}", f"{rate:,.0f}", f"{rate / peer:.0f}")
+            for storage, scan in scans.items():
+                for method, times in time_jobs(scan, jobs, client, device, repeats).items():
+                    rate = arguments.rows * COLUMNS / np.median(times)
+                    seconds = f"{np.median(times):.2f} ({min(times):.2f}-{max(times):.2f})"
+                    figures = (seconds, f"{rate:,.0f}", f"{rate / peer:.0f}")
                     warm.append((f"xrfmap `{method}`", device, storage, *figures))
                     print(*warm[-1], file=sys.stderr, flush=True)
-                    if method == "nnls":
-                        ours = result["elements"][:, : peer_maps.shape[1]].values
-                        differences.append(np.abs(ours - peer_maps).max() / peer_maps.max())
+            _, result = time_job(scans["contiguous"], standard_steps("nnls"), client, device)
+            ours = result["elements"][:, : peer_maps.shape[1]].values
+            differences.append(np.abs(ours - peer_maps).max() / peer_maps.max())
         for storage, scan in scans.items():
             peak, seconds = cold_run(scan, device)
             cold.append((device, storage, f"{seconds:.1f}", f"{peak / 1e9:.2f}"))
     print_table(("Program", "Device", "File", "Seconds", "Spectra/s", "Times PyXRF"), warm)
-    print(f"\nLargest difference from PyXRF's maps: {max(differences, default=np.nan):.1e}\n")
+    print(f"\nLargest difference from PyXRF's maps: {max(differences):.1e}\n")
     print_table(("Device", "File", "Seconds from a cold start", "Peak resident GB"), cold)
 
 

@@ -20,6 +20,7 @@ from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.grid import Shape, parse_shape
 from xrfmap.io.store_claim import check_output
+from xrfmap.settings import absolute_path
 
 if TYPE_CHECKING:
     import xarray
@@ -133,7 +134,7 @@ def output_path(output: str | os.PathLike) -> Path:
         raise InputError(f"cannot write {output}: the output must be on a mounted file system")
     if not os.fspath(output):
         raise InputError("the output's name is empty")
-    return Path(output).expanduser().absolute()
+    return absolute_path(output)
 
 
 def _warn(notes: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -63,13 +64,10 @@ def drive(
     with claimed(output, plan.record, overwrite) as ledger:
         if ledger is None:
             return
-        store = StoreWriter(output)
         if (earlier := ledger.block_shapes()) is not None:
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
-        else:
-            _lay_out(plan, tilings, store, ledger)
-        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
+        run = _Run(plan, tilings, StoreWriter(output), ledger, client, capacity, on_progress)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
@@ -99,15 +97,19 @@ class _Run:
     on_progress: Callable[[Progress], None]
 
     def to_the_end(self, stop: threading.Event) -> None:
+        findings = Findings(self.plan)
+        with ThreadPoolExecutor(1) as pool:
+            # The first pass needs nothing from the store, so it can get ready meanwhile.
+            first = pool.submit(self._work, self.plan.passes[0], findings)
+            if self.ledger.block_shapes() is None:
+                _lay_out(self.plan, self.tilings, self.store, self.ledger)
         self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
         record = self.plan.record | self._devices()
         write_root(self.store.path, record)
-        findings = Findings(self.plan)
         for pass_ in self.plan.passes:
-            work = self._work(pass_)
-            work = work.prepared(findings.statistics, work.samples())
+            work = self._work(pass_, findings) if pass_.number else first.result()
             findings.add(work, self._run_pass(work, stop))
         findings.write(self.store, record)
 
@@ -127,13 +129,14 @@ class _Run:
             "gpu": self.capacity.gpu_name or earlier.get("gpu"),
         }
 
-    def _work(self, pass_: Pass) -> Work:
+    def _work(self, pass_: Pass, findings: Findings) -> Work:
         def output(step: str, name: str) -> StepSource:
             described = self.plan.steps[step].stage.outputs[name]
             return StepSource(self.store.array(step, name), described)
 
         tiling = self.tilings[pass_.number]
-        return gather_work(self.plan, pass_, tiling, self.capacity.device, output)
+        work = gather_work(self.plan, pass_, tiling, self.capacity.device, output)
+        return work.prepared(findings.statistics, work.samples())
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {

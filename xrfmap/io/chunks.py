@@ -10,7 +10,10 @@ from numcodecs import Zstd
 
 from xrfmap.io.progress import write_atomically
 
-COMPRESSION: dict[str, Any] = {"level": 1, "checksum": True}
+
+def zstd_settings(dtype: np.dtype) -> dict[str, Any]:
+    """Entropy coding would save a tenth of a noisy float map, and take five times as long."""
+    return {"level": -1 if dtype.kind == "f" else 1, "checksum": True}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,6 @@ class ChunkWriter:
         return whole
 
     def _store(self, path: Path, chunk: np.ndarray) -> None:
-        packed = Zstd(**COMPRESSION).encode(chunk)
+        packed = Zstd(**zstd_settings(chunk.dtype)).encode(chunk)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, packed)

@@ -13,7 +13,7 @@ from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.chunks import COMPRESSION, ChunkWriter
+from xrfmap.io.chunks import ChunkWriter, zstd_settings
 from xrfmap.io.store_claim import write_root
 
 _LARGEST_CHUNK_BYTES = 8_000_000
@@ -78,7 +78,7 @@ class StoreWriter:
             shape=field.shape,
             dtype=str if field.dtype.kind in "UOT" else field.dtype,
             chunks=chunk_shape(field, block),
-            compressors=ZstdCodec(**COMPRESSION),
+            compressors=ZstdCodec(**zstd_settings(field.dtype)),
             fill_value=np.nan if field.dtype.kind == "f" else None,
             dimension_names=field.dims,
             attributes=attributes,

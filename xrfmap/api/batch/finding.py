@@ -12,6 +12,7 @@ from xrfmap.io.opening import looks_like_input, split_location
 from xrfmap.io.progress import FOLDER as PROGRESS_FOLDER
 from xrfmap.io.rows import PLACEHOLDER as ROW
 from xrfmap.io.store import find_record
+from xrfmap.settings import absolute_path
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 # A file named like this is meant as a map: if it is none, it is damaged, and its job must fail.
@@ -108,7 +109,7 @@ def _split(argument: str) -> tuple[Path, str | None]:
     name = argument.removesuffix(f"::{dataset}") if dataset else argument
     if not os.path.lexists(name):
         name = name.removesuffix("::")
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 - never raises
+    path = absolute_path(name)
     if ".." in path.parts:
         # What `..` means depends on the links before it.
         last = len(path.parts) - path.parts[::-1].index("..")
