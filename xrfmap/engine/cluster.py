@@ -13,7 +13,7 @@ from typing import Any
 import dask.config
 import distributed
 import threadpoolctl
-from distributed.utils import format_dashboard_link
+from distributed.utils import format_dashboard_link, silence_logging_cmgr
 
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
 from xrfmap.engine.tls import secured
@@ -55,17 +55,25 @@ def connected(
         yield client, cluster_capacity(client, device)
 
 
-def connect(scheduler: Any, own: bool = False) -> distributed.Client:
+@contextlib.contextmanager
+def connect(scheduler: Any, own: bool = False) -> Iterator[distributed.Client]:
     """The TLS setting is for other clusters than a job's `own`, which stays on loopback."""
     security = None
     if isinstance(scheduler, str) and not own:
         scheduler, security = secured(scheduler)
     try:
-        return distributed.Client(
+        client = distributed.Client(
             scheduler, security=security, timeout=_CONNECT_SECONDS, set_as_default=False
         )
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+    with contextlib.ExitStack() as until_closed, client:
+        try:
+            yield client
+        finally:
+            if client.status == "connecting":
+                # The scheduler is gone. Closing would log a traceback of the search for it.
+                until_closed.enter_context(silence_logging_cmgr(logging.CRITICAL))
 
 
 def dashboard_link(client: distributed.Client) -> str | None:

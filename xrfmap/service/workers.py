@@ -16,7 +16,7 @@ from distributed.core import Status
 from distributed.security import Security
 
 from xrfmap.engine.capacity import local_capacity
-from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG
+from xrfmap.engine.cluster import LOOPBACK, ONE_BLAS_THREAD, WORKER_CONFIG
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import GPU
@@ -24,8 +24,6 @@ from xrfmap.service.listening import check_exposure, is_loopback, numeric
 
 # Beyond this, a process's threads wait for each other's Python.
 _CORES_A_CPU_WORKER = 16
-# A nanny has glibc hand back memory at once, so that every piece would fault its pages in anew.
-_KEEP_FREED_MEMORY = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 # A terminal signals every process, but the workers are to end only once their jobs have stopped.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 _SECONDS_TO_START = 120
@@ -78,9 +76,8 @@ class WorkerSettings:
 async def keep_workers(settings: WorkerSettings) -> None:
     """Until cancelled. Nannies replace a worker that dies, but all end with their scheduler."""
     _choose_gpus(settings.crew)
-    # Every thread calls BLAS. Dask would leave a setting of the batch system's in force.
-    os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")})
-    dask.config.set(WORKER_CONFIG | _KEEP_FREED_MEMORY)
+    os.environ.update(ONE_BLAS_THREAD)
+    dask.config.set(WORKER_CONFIG)
     while True:
         await _scheduler_is_up(settings)
         nannies = _nannies(settings)
