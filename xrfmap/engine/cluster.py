@@ -42,6 +42,8 @@ def connected(
     with contextlib.ExitStack() as stack:
         if scheduler is None:
             capacity = local_capacity(device, workers)
+            # The workers' threads have every core; idle BLAS threads would spin on them.
+            stack.enter_context(threadpoolctl.threadpool_limits(1))
             start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
             client = stack.enter_context(connect(stack.enter_context(start(capacity)), own=True))
             device = capacity.device.name
@@ -118,7 +120,7 @@ def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
             worker_class=_WorkerOnLoopback,
             **local_cluster_options(),
         )
-    with cluster, threadpoolctl.threadpool_limits(1):
+    with cluster:
         yield cluster
 
 
