@@ -75,3 +75,18 @@ def test_the_kind_of_disagreement_is_told(unit):
     assert "7.5 channels higher" in agreement.judge(np.roll(spectrum, 7), PEAKS, -150).fault
     lacking = agreement.judge(spectrum, np.delete(PEAKS, 3, axis=1), -150)
     assert lacking.fault.endswith("are unexplained")
+
+
+@pytest.mark.parametrize("sigma", [5.3, 7, 8])
+def test_the_continuum_does_not_mend_peaks_of_the_wrong_width(sigma):
+    real = np.exp(-0.5 * ((CHANNEL[:, None] - PEAKS.argmax(axis=0)) / sigma) ** 2)
+    level = 1500 * CONTINUA["smooth"] / CONTINUA["smooth"].sum()
+    total = sample(real / real.sum(axis=0) @ AREAS + level, pixels=100)
+    learnt = continuum.learn(PEAKS, SMOOTH, total)
+    root = np.sqrt(learnt.weights)
+
+    def error(columns):
+        x = np.linalg.lstsq(np.hstack([PEAKS, columns]) * root[:, None], total * root)[0]
+        return np.abs(columns @ x[len(AREAS) :] / 100 - level).max()
+
+    assert error(learnt.continuum) <= 1.2 * error(SMOOTH)

@@ -20,6 +20,9 @@ _MOST_SPLINES, _MOST_FINE_SPLINES = 20, 120
 _PEAK_ERROR = 0.005
 # How far the continuum is expected to stray from the coarse splines, as a share of its level.
 _ROUGHNESS = 0.3
+# A fit that takes this many times more of the fine structure once it trusts the peaks' shapes is
+# mending them with it.
+_OVERUSED = 1.3
 # No weight is larger than that of a channel at this share of the mean level.
 _LOWEST_LEVEL = 1e-3
 
@@ -150,7 +153,7 @@ def count_unit(spectrum: np.ndarray) -> float:
 def _rough_continuum(
     peaks: np.ndarray, smooth: np.ndarray, counts: np.ndarray
 ) -> np.ndarray | None:
-    """The continuum with its fine structure, or None if it has none beyond the noise."""
+    """The continuum with its fine structure, or None if noise or misshapen peaks explain that."""
     channels, lines = peaks.shape
     matrix = np.hstack([peaks, smooth])
     width = max(peak_width(peaks), 2)
@@ -169,15 +172,29 @@ def _rough_continuum(
     # The prior on the fine splines settles what a row of adjacent peaks leaves undetermined.
     spread = _ROUGHNESS * (np.maximum(level, np.percentile(expected, 5)) @ fine) / fine.sum(axis=0)
     both = np.hstack([matrix, fine * spread]) / deviation[:, None]
-    prior = np.eye(both.shape[1])[matrix.shape[1] :]
-    lengths = np.linalg.norm(both, axis=0) + prior.sum(axis=0)
-    side = np.concatenate([(counts - matrix @ x) / deviation, np.zeros(len(prior))])
-    change = np.linalg.lstsq(np.vstack([both, prior]) / lengths, side, rcond=1e-6)[0] / lengths
-    freedom = max(len(prior) - smooth.shape[1], 1)
+    prior = np.arange(both.shape[1]) >= matrix.shape[1]
+    change = _least_squares(both, (counts - matrix @ x) / deviation, prior)
+    freedom = max(fine.shape[1] - smooth.shape[1], 1)
     if ((both @ change) ** 2).sum() < freedom + 2.5 * np.sqrt(2 * freedom):
         return None
     shape = np.maximum(level + both[:, lines:] @ change[lines:] * deviation, 0)
-    return shape if shape.sum() > 1e-4 * counts.sum() else None
+    if not shape.sum() > 1e-4 * counts.sum():
+        return None
+    # Pixels are weighted by their noise alone, and the splines can cancel the column's smooth part.
+    whole = np.column_stack([matrix, shape])
+    wary, trusting = (
+        _least_squares(whole / by[:, None], counts / by)[-1] for by in (deviation, expected**0.5)
+    )
+    return shape if trusting < _OVERUSED * wary else None
+
+
+def _least_squares(
+    matrix: np.ndarray, side: np.ndarray, prior: np.ndarray | float = 0.0
+) -> np.ndarray:
+    """Signed coefficients. `prior` is the inverse of the variance that each has around 0."""
+    gram = matrix.T @ matrix
+    gram[np.diag_indices_from(gram)] += prior + 1e-12 * np.diag(gram)
+    return np.linalg.solve(gram, side @ matrix)
 
 
 def _expectation(fitted: np.ndarray, counts: np.ndarray) -> np.ndarray:
