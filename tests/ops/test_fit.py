@@ -1,5 +1,7 @@
 """The fit step as users run it. tests/kernels/test_fit_kernels.py tests the solvers."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from scipy.optimize import nnls
 import xrfmap
 from xrfmap import ops
 from xrfmap.errors import InputError, XrfmapWarning
+from xrfmap.ops.fit import methods
+from xrfmap.ops.fit.templates import Template
 from xrfmap.physics.columns import design
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import load_model, save_model
@@ -318,6 +322,16 @@ def test_a_store_is_not_resumed_after_its_model_or_basis_file_changed(run_cpu, t
 def test_bad_keys_are_refused(keys, cause):
     with pytest.raises(InputError, match=cause):
         xrfmap.lazy(measured(), {"fit": ops.Fit(**keys)})
+
+
+@pytest.mark.parametrize("method", ["weighted", "poisson"])
+def test_what_is_sent_to_the_workers_holds_no_second_copy_of_the_columns(method):
+    columns = design(MODEL, CHANNELS)
+    template = Template(columns.channels, columns.matrix, columns.calibration)
+    total = measured().sum(axis=(0, 1), dtype=float)[slice(*columns.channels)]
+    fit = methods.METHODS[method](template, True, 1e-6, total)
+    extra = len(pickle.dumps((template, fit))) - len(pickle.dumps((template, fit.problem)))
+    assert extra < 3 * total.nbytes
 
 
 def test_an_image_is_refused():

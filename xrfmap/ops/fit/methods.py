@@ -63,15 +63,29 @@ class _WithContinuum(Method):
     quality = "chi2"
 
     def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
-        peaks = template.peaks
-        smooth = continuum.smooth_columns(peaks) if background else peaks[:, :0]
-        learnt = continuum.learn(peaks, smooth, sample)
-        self.lines, self.weights = peaks.shape[1], learnt.weights
-        self.matrix = np.hstack([peaks, learnt.continuum])
+        self.peaks, self.background, self.rcond = template.peaks, background, rcond
+        smooth = self._smooth()
+        learnt = continuum.learn(self.peaks, smooth, sample)
+        # This object is sent to the workers, so it keeps no columns that can be made again.
+        self.rough, self.weights = learnt.continuum[:, smooth.shape[1] :].copy(), learnt.weights
+        self.problem = self._problem(template.channels, np.hstack([self.peaks, learnt.continuum]))
 
-    def _split(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        peaks = self.matrix[:, : self.lines] @ x[: self.lines]
-        return peaks, self.matrix @ x - peaks
+    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        matrix = np.hstack([self.peaks, self._smooth(), self.rough])
+        x = self._solved(matrix, total)
+        peaks = self.peaks @ x[: self.peaks.shape[1]]
+        return peaks, matrix @ x - peaks
+
+    def _smooth(self) -> np.ndarray:
+        return continuum.smooth_columns(self.peaks) if self.background else self.peaks[:, :0]
+
+    @abstractmethod
+    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> Any:
+        """What the kernel needs to fit the peaks and the continuum in `matrix`."""
+
+    @abstractmethod
+    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """The coefficients for the sum spectrum."""
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
@@ -85,27 +99,23 @@ class _WithContinuum(Method):
 
 
 class Weighted(_WithContinuum):
-    def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
-        super().__init__(template, background, rcond, sample)
-        self.rcond = rcond
-        self.problem = problems.WeightedProblem.of(
-            template.channels, self.matrix, self.lines, self.weights, rcond
-        )
+    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> problems.WeightedProblem:
+        lines = self.peaks.shape[1]
+        return problems.WeightedProblem.of(channels, matrix, lines, self.weights, self.rcond)
 
-    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
         root = np.sqrt(self.weights)
-        basis, solution = problems.orthonormalised(self.matrix * root[:, None], self.rcond)
-        return self._split((total * root) @ basis @ solution)
+        basis, solution = problems.orthonormalised(matrix * root[:, None], self.rcond)
+        return (total * root) @ basis @ solution
 
 
 class Poisson(_WithContinuum):
-    def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
-        super().__init__(template, background, rcond, sample)
-        self.problem = problems.PoissonProblem.of(template.channels, self.matrix, self.lines)
+    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> problems.PoissonProblem:
+        return problems.PoissonProblem.of(channels, matrix, self.peaks.shape[1])
 
-    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
         unit = continuum.count_unit(total)
-        return self._split(continuum.likeliest(self.matrix, total / unit) * unit)
+        return continuum.likeliest(matrix, total / unit) * unit
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
