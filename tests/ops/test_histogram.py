@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.ops.scans import labelled
 from tests.ops.stages import random_mask, random_values
 from xrfmap.errors import InputError, RunError
-from xrfmap.ops import Histogram
+from xrfmap.ops import Histogram, Normalize, Threshold
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16"])
@@ -52,9 +52,9 @@ def test_a_flat_image(run_cpu, value, counts):
     assert_array_equal(run_cpu(np.full((2, 2), value), {"h": Histogram(3)})["h"], counts)
 
 
-def test_infinity_needs_a_range(run_cpu):
+def test_a_span_that_overflows_needs_a_range(run_cpu):
     with pytest.raises(RunError, match="give a 'range'"):
-        run_cpu(np.array([[1, np.inf]]), {"h": Histogram()})
+        run_cpu(np.array([[-1e308, 1e308]]), {"h": Histogram()})
 
 
 @pytest.mark.parametrize(
@@ -68,3 +68,22 @@ def test_infinity_needs_a_range(run_cpu):
 def test_refusals(run_cpu, keys, message):
     with pytest.raises(InputError, match=message):
         run_cpu(np.ones((2, 2), int), {"h": Histogram(**keys)})
+
+
+def test_the_range_is_that_of_the_finite_values(run):
+    data = np.random.default_rng(0).normal(size=(7, 9)).astype(np.float32)
+    data[0, 0], data[5, 6], data[2, 2] = np.inf, -np.inf, np.nan
+    finite = data[np.isfinite(data)].astype(float)
+    steps = {"h": Histogram(5), "scaled": Normalize("minmax"), "otsu": Threshold()}
+    result = run(data, steps, block=(4, 5))
+    counts, edges = np.histogram(finite, 5)
+    assert_array_equal(result["h"], counts)
+    assert_allclose(result["h/edges"], edges)
+    assert_allclose(result["scaled"], (data - finite.min()) / np.ptp(finite), atol=1e-6)
+    assert finite.min() < result.dataset("otsu").attrs["threshold"] < finite.max()
+    assert (result["otsu"][0, 0], result["otsu"][5, 6]) == (1, 0)
+
+
+def test_a_span_too_narrow_to_divide_by(run_cpu):
+    result = run_cpu(np.arange(6).reshape(2, 3) * 5e-324, {"h": Histogram(4)})
+    assert_array_equal(result["h"], [6, 0, 0, 0])

@@ -118,3 +118,15 @@ def test_a_flat_component_is_nan_and_named(run_cpu):
 def test_refusals(run_cpu, by, message):
     with pytest.raises(InputError, match=message):
         run_cpu(np.ones((2, 2)), {"scaled": Normalize(by)})
+
+
+def test_a_detector_that_was_off_is_named(run_cpu, tmp_path):
+    counts, live = random_values("uint16", (2, 6, 7, 9)), np.ones((2, 7, 9))
+    counts[1] = live[1] = 0
+    with h5py.File(scan := tmp_path / "raw.h5", "w") as file:
+        file["MAPS_RAW/data_a"], file["MAPS_RAW/data_b"] = counts
+        file["MAPS_RAW/livetime"] = live
+    steps = {"counts": COUNTS, "rate": Normalize("live_time", input="counts")}
+    with pytest.warns(XrfmapWarning, match=r"63 of 63 .* detector \S*[1b]: .*'detectors'"):
+        run_cpu(scan, steps, block=(4, 5))
+    assert_allclose(run_cpu(scan, steps, detectors=[0])["rate"], counts[0].sum(axis=0))

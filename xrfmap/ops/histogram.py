@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field as Key
@@ -13,12 +13,14 @@ from xrfmap.fields import STACK, Field
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
-from xrfmap.ops.reduce import Reduce
+from xrfmap.ops.reduce import finite_extremes
 
 # Of all components together. Each block reports this many numbers.
 MAX_BINS = 2**24
 _FLOAT_BINS = 256
 _INTEGER_BINS = 2**16
+# The kernels index with bins / span, which must be finite.
+_LEAST_SPAN = 1e-290
 
 
 class Histogram(Op):
@@ -30,7 +32,7 @@ class Histogram(Op):
         How many, as in `numpy.histogram`. By default 256 for floats. Integers get one bin for
         each value; without a `range`, for each few if they span more than 65,536.
     range
-        The lowest and highest value to count. By default all are counted.
+        The lowest and highest value to count. By default all finite ones are counted.
     """
 
     op = "histogram"
@@ -70,8 +72,7 @@ class _HistogramStage(Stage):
                 f"1 to {MAX_BINS:,}"
             )
         if self.range is None:
-            over: Any = "pixels" if field.dims == STACK else "all"
-            self.statistics = {stat: Reduce(stat=stat, over=over) for stat in ("min", "max")}
+            self.statistics = finite_extremes(field, "min", "max")
         dims, shape = (("component",), (self.lines,)) if field.dims == STACK else ((), ())
         coords = {name: coord for name, coord in field.coords.items() if coord.dim in dims}
         self.outputs = {
@@ -97,7 +98,7 @@ class _HistogramStage(Stage):
             edges = np.linspace(0, 1, self.bins + 1)
         elif math.isfinite(high - low):
             margin = 0.5 if low == high else 0.0
-            edges = np.linspace(low - margin, high + margin, self.bins + 1)
+            edges = np.linspace(low - margin, max(high + margin, low + _LEAST_SPAN), self.bins + 1)
         else:
             raise RunError(
                 f"no bins can span values from {low} to {high}; give a 'range' or 'value'"

@@ -14,7 +14,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
 from xrfmap.ops.gaps import blanked, float_dtype, per_pixel
 from xrfmap.ops.planes import sigma_of
-from xrfmap.ops.reduce import Reduce
+from xrfmap.ops.reduce import finite_extremes
 from xrfmap.settings import fold
 
 _FACTOR = "dead_time_factor"
@@ -85,6 +85,7 @@ class _ByScalers(Stage):
         field = upstream.field
         own = [name for name in by if len(upstream.scaler(name).detectors) > 1]
         self.scalers = by
+        self.detectors = upstream.scaler(own[0]).detectors if own else ()
         self.per_detector = bool(own) and len(field.detectors) > 1
         self.beside = sigma_of(upstream)
         formula = "data" + "".join(f" {'*' if name == _FACTOR else '/'} {name}" for name in by)
@@ -99,11 +100,13 @@ class _ByScalers(Stage):
     def compute(self, block: Block) -> dict[str, Array]:
         xp, field = block.device.xp, self.outputs["data"]
         with np.errstate(all="ignore"):
-            divisors, usable = xp.ones((1, *block.core.shape)), xp.ones(block.core.shape, bool)
+            divisors = xp.ones((1, *block.core.shape))
+            each_usable = xp.ones((len(self.detectors) or 1, *block.core.shape), bool)
             for name, scaler in block.scalers.items():
-                usable &= (xp.isfinite(scaler) & (scaler != 0)).all(axis=0)
+                each_usable &= xp.isfinite(scaler) & (scaler != 0)
                 scaler = scaler if self.per_detector else scaler.mean(axis=0, keepdims=True)
                 divisors = divisors / scaler if name == _FACTOR else divisors * scaler
+            usable = each_usable.all(axis=0)
             kept = usable if block.valid is None else usable & block.valid
             divisors = per_pixel(xp.where(kept, divisors, np.nan), field)
             parts: Array = block.detectors if self.per_detector else [block.data]
@@ -113,7 +116,7 @@ class _ByScalers(Stage):
             for name, sigma in block.beside.items():
                 results[name] = _divided(sigma, abs(divisors[0]), field.dtype)
         lost = ~kept if block.valid is None else block.valid & ~kept
-        return results | {"lost": lost.sum()}
+        return results | {"lost": lost.sum(), "faults": (~each_usable & lost).sum(axis=(1, 2))}
 
     def finish(self, merged: Arrays) -> Summary:
         lost, pixels = int(merged["lost"]), math.prod(self.outputs["data"].map_shape)
@@ -121,6 +124,15 @@ class _ByScalers(Stage):
             f"{' or '.join(self.scalers)} is 0, NaN or infinite at {lost:,} of {pixels:,} pixels; "
             "they are NaN"
         )
+        # What fails in every detector alike, such as I0, is no one detector's fault.
+        faults = merged["faults"]
+        if faulty := [
+            self.detectors[index].name for index in np.flatnonzero(faults > faults.min())
+        ]:
+            warning += (
+                f". The cause is detector {', '.join(faulty)}: to do without it, list the others "
+                "under 'detectors'"
+            )
         return Summary(attrs={"pixels_without_divisor": lost}, warnings=(warning,) if lost else ())
 
 
@@ -130,9 +142,7 @@ class _ByRange(Stage):
 
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
         field, from_min = upstream.field, by == ("minmax",)
-        over: Any = "all" if field.dims == CUBE else "pixels"
-        stats: Any = ("min", "max") if from_min else ("max",)
-        self.statistics = {stat: Reduce(stat=stat, over=over) for stat in stats}
+        self.statistics = finite_extremes(field, *(("min", "max") if from_min else ("max",)))
         self.beside = sigma_of(upstream)
         formula = "(data - min) / (max - min)" if from_min else "data / max"
         self.outputs = _outputs(upstream, by, formula)

@@ -42,6 +42,17 @@ class Reduce(Op):
         return _OverChannel(upstream.field, self.stat)
 
 
+class _FiniteReduce(Reduce):
+    def bind(self, upstream: Upstream) -> Stage:
+        return _OverFinitePixels(upstream.field, self.stat, to_scalar=self.over == "all")
+
+
+def finite_extremes(field: Field, *stats: str) -> dict[str, Op]:
+    """`Stage.statistics` for the finite "min" or "max" of each component, or of a whole map."""
+    over = "pixels" if field.dims == STACK else "all"
+    return {stat: _FiniteReduce(stat, over) for stat in stats}
+
+
 def _result_dtype(stat: str, dtype: np.dtype) -> np.dtype:
     if stat == "sum":
         return sum_dtype(dtype)
@@ -159,6 +170,15 @@ class _OverPixels(Stage):
         # Infinite values give NaN here as they do in numpy, which needs no warning of its own.
         with np.errstate(invalid="ignore", over="ignore"):
             return TALLIES[self.stat].fold(parts)
+
+
+class _OverFinitePixels(_OverPixels):
+    def compute(self, block: Block) -> dict[str, Array]:
+        xp, data = block.device.xp, block.data
+        # A spectrum that holds infinity is invalid already.
+        if self.field.dims != CUBE and data.dtype.kind == "f":
+            block = replace(block, data=xp.where(xp.isinf(data), data.dtype.type(np.nan), data))
+        return super().compute(block)
 
 
 def _blank(dtype: np.dtype) -> float:
