@@ -1,7 +1,10 @@
+import threading
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.ops.scans import fitted
 from tests.ops.stages import image, random_mask, random_values
 from xrfmap.errors import InputError, RunError
 from xrfmap.ops import Apply, Reduce
@@ -153,3 +156,27 @@ def test_a_library_function_by_name(run):
 def test_refusals(keys, message):
     with pytest.raises(InputError, match=message):
         Apply(**keys).bind(image(np.ones((3, 4))))
+
+
+def test_what_a_function_masks_is_nan(run_cpu):
+    data = np.arange(63, dtype=np.uint8).reshape(7, 9)
+    keys = {"function": "numpy.ma:masked_greater", "args": {"value": 40}}
+    result = run_cpu(data, {"m": Apply(dtype="float32", **keys)})
+    assert_array_equal(result["m"], np.where(data > 40, np.nan, data))
+    with pytest.raises(RunError, match="masked array; give a float 'dtype'"):
+        run_cpu(data, {"m": Apply(**keys)})
+
+
+def test_a_function_that_cannot_travel_is_refused_before_any_work(run_cpu, tmp_path):
+    lock = threading.Lock()
+    steps = {"a": Apply(lambda values: values + lock.locked())}
+    with pytest.raises(InputError, match=r"cannot be sent.*lock.*module:name"):
+        run_cpu(np.ones((2, 2)), steps, tmp_path / "out.zarr")
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_the_units_of_the_input_are_not_claimed_for_the_result(run_cpu, tmp_path):
+    counts, fit = fitted(tmp_path)
+    result = run_cpu(counts, {"fit": fit, "squared": Apply("numpy:square", input="fit")})
+    assert "units" in result["fit"].attrs
+    assert "units" not in result["squared"].attrs

@@ -85,10 +85,13 @@ class Apply(Op):
         field = upstream.field
         # The pixels that an earlier step left as NaN must stay so, whatever the function returns.
         gaps = field.gaps or (self.input is not None and field.dtype.kind == "f")
-        field = replace(field, dtype=field.dtype_with_gaps, gaps=gaps, detectors=())
+        # Nothing tells in which units the function answers.
+        attrs = {key: value for key, value in field.attrs.items() if key != "units"}
+        field = replace(field, dtype=field.dtype_with_gaps, gaps=gaps, detectors=(), attrs=attrs)
         function = UserFunction.find(self.function, self.args)
         # Before the trial, which may fill a cache that the function keeps.
         digest = function.digest()
+        function.check_portable()
         grid = PatchGrid(field.map_shape, self.patch, self.overlap) if self.patch else None
         ny, nx = field.map_shape
         trial = (
@@ -130,7 +133,12 @@ class _ApplyStage(Stage):
             raise RunError(
                 f"{name} returned {found} for the pixels at {window}, not an array of {shape}"
             )
-        returned, dtype = xp.asarray(returned), self.result.dtype
+        dtype = self.result.dtype
+        if isinstance(returned, np.ma.MaskedArray):
+            if dtype.kind != "f":
+                raise RunError(f"{name} returned a masked array; give a float 'dtype' to hold NaN")
+            returned = returned.astype(dtype).filled(np.nan)
+        returned = xp.asarray(returned)
         if not np.can_cast(returned.dtype, dtype, "unsafe" if self.may_cast else "same_kind"):
             raise RunError(
                 f"{name} returned {returned.dtype}, but {dtype} in its trial; give a 'dtype'"

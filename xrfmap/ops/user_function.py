@@ -16,6 +16,7 @@ from typing import Any
 from xrfmap.errors import InputError, RunError, unknown
 from xrfmap.kernels.device import Array
 from xrfmap.ops.fingerprint import fingerprint
+from xrfmap.settings import absolute_path
 
 _REFERENCE = re.compile(r"(?P<folder>.*[/\\])?(?P<module>\w[\w.-]*?)(\.py)?\s*:\s*(?P<name>[\w.]+)")
 _loading = threading.RLock()
@@ -33,7 +34,7 @@ def label(function: Callable[..., Any] | str) -> str:
 def anchored(reference: str, folder: Path) -> str:
     """`reference` with the folder that holds its module in front, if that lies in `folder`."""
     if parts := _REFERENCE.fullmatch(reference):
-        root = (folder / Path(parts["folder"] or "").expanduser()).absolute()
+        root = absolute_path(parts["folder"] or "", folder)
         if parts["folder"] or _file_of(root, parts["module"]).is_file():
             return f"{root / parts['module']}:{parts['name']}"
     return reference
@@ -103,6 +104,19 @@ class UserFunction:
     def digest(self) -> str:
         """Changes with the function's code and its arguments."""
         return fingerprint(self.source, self.load(), self.args)
+
+    def check_portable(self) -> None:
+        """Raises InputError unless it can be sent to the workers."""
+        import cloudpickle
+
+        try:
+            cloudpickle.dumps(self)
+        except Exception as error:
+            raise InputError(
+                f"{label(self.target)} or its args cannot be sent to the workers: {error}. Keep "
+                "such things as locks and open files in a module, and name the function as "
+                "module:name"
+            ) from None
 
     def __call__(self, values: Array, where: str) -> Any:
         """Raises RunError with the user's traceback; `where` says what `values` are."""
