@@ -22,3 +22,7 @@ def test_a_cube_and_a_sigma(run, tmp_path):
     assert result["cube"].dtype == counts.dtype
     assert_array_equal(result["cube"], counts[:, ::-1])
     assert_array_equal(result["flipped/sigma"], result["fit/sigma"][:, ::-1])
+
+
+def test_axes_may_be_listed():
+    assert [Flip(axes).axis for axes in (["y", "X"], ("x", "y"), ["y"])] == ["both", "both", "y"]

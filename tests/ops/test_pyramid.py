@@ -65,3 +65,11 @@ def test_no_integer_overflows(image):
     assert_array_equal(
         stage.compute(Block(CPU, image, None, window, window))["data"], halved(image)
     )
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_the_largest_integers_do_not_wrap(dtype):
+    values, whole = np.full((2, 2), np.iinfo(dtype).max, dtype), Window.covering((2, 2))
+    stage = HalfSize(Field(IMAGE, values.shape, values.dtype))
+    mean = stage.compute(Block(CPU, values, None, whole, whole))["data"]
+    assert_allclose(mean.astype(float), float(values.max()), rtol=1e-15)

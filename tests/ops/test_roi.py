@@ -75,6 +75,7 @@ def test_the_steps_calibration_overrides_the_inputs(tmp_path):
         ({"channels": {"a": (5, 1001)}}, "out of range.* 1000 channels"),
         ({"channels": {"a": (6.2, 6.6)}}, "integer"),
         ({"channels": {"a": (5, 7)}, "net": True}, "leaves none"),
+        ({"channels": {"a": (5, 7)}, "calibration": {"gain": 0.01}}, "needs 'kev'"),
         ({"kev": {"a": (6, 7)}}, "need a calibration.*calibration:"),
         ({"kev": {"a": (9, 11)}, "calibration": {"gain": 0.01}}, "span 0 to 10 keV"),
         ({"kev": {"a": (0, 2)}, "calibration": {"offset": 1, "gain": 0.01}}, "out of range"),

@@ -1,7 +1,9 @@
 """Mirroring a map."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from xrfmap.fields import IMAGE
 from xrfmap.grid import Window
@@ -9,6 +11,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
 from xrfmap.ops.gaps import blanked
 from xrfmap.ops.planes import sigma_of
+from xrfmap.settings import fold
 
 
 class Flip(Op):
@@ -17,13 +20,20 @@ class Flip(Op):
     Parameters
     ----------
     axis
-        `y` swaps top and bottom, `x` left and right.
+        `y` swaps top and bottom, `x` left and right; `both` or [y, x] does both.
     """
 
     op = "flip"
     positional = ("axis",)
 
     axis: Literal["y", "x", "both"]
+
+    @field_validator("axis", mode="before")
+    @classmethod
+    def _listed(cls, axis: Any) -> Any:
+        if not isinstance(axis, list | tuple):
+            return axis
+        return {"x": "x", "y": "y", "x y": "both"}.get(" ".join(sorted(map(fold, axis))), axis)
 
     def bind(self, upstream: Upstream) -> Stage:
         return _FlipStage(upstream, IMAGE if self.axis == "both" else (self.axis,))

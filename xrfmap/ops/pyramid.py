@@ -1,5 +1,6 @@
 """The lower levels of a large map, which viewers and reports show in its place."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +42,11 @@ class HalfSize(Stage):
         quarters = data.astype(np.result_type(dtype, np.float32))
         quarters *= 0.25
         if dtype.kind != "f":
-            return {"data": xp.rint(_sums_of_four(quarters)).astype(dtype)}
+            means = xp.rint(_sums_of_four(quarters))
+            if dtype.itemsize == 8:
+                # The largest of these integers round up to a float that would wrap.
+                means = xp.minimum(means, math.nextafter(np.iinfo(dtype).max, 0))
+            return {"data": means.astype(dtype)}
         known = quarters == quarters
         share = _sums_of_four(known.view(np.uint8)).astype(quarters.dtype) / 4
         with np.errstate(invalid="ignore"):

@@ -60,6 +60,8 @@ class Roi(Op):
             raise InputError("give the windows under either 'channels' or 'kev'")
         if self.edge != 1 and not self.net:
             raise InputError("'edge' shapes the background, so it needs net: true")
+        if self.calibration is not None and self.kev is None:
+            raise InputError("'calibration' places windows in keV, so it needs 'kev'")
         return self
 
     def bind(self, upstream: Upstream) -> Stage:
