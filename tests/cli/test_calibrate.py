@@ -7,6 +7,8 @@ import yaml
 import xrfmap
 from tests.physics.spectra import sum_spectrum
 from xrfmap.api import sum_spectra
+from xrfmap.api.calibration import calibrate_from
+from xrfmap.physics.model import Model
 
 COUNTS = {"Ca_K": 2e4, "Fe_K": 5e4, "Sn_L": 3e4}
 
@@ -64,6 +66,12 @@ def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path
     (tmp_path / "out.calibrated.yaml").write_text("# edited")
     assert "already holds" in cli(*command)[2]
     assert (tmp_path / "out.calibrated.yaml").read_text() == "# edited"
+
+
+def test_a_warning_that_the_fit_will_give_is_not_given_twice(scan):
+    start = Model(lines=(), calibration={"gain": 0.03})
+    found, notes = calibrate_from(start, scan, "Ca,Fe,Sn,Mo_K", 10, None, {}, fit_follows=True)
+    assert ("Mo_K" in found.model.lines, "Mo_K" in found.counts, notes) == (True, False, ())
 
 
 @pytest.mark.parametrize("command", ["calibrate", "fit"])

@@ -6,7 +6,7 @@ import numpy as np
 import xraylib
 
 
-def lines_of(name, beam):
+def lines_of(name, beam, halved_below):
     symbol, shell = name.split("_")
     z, found = xraylib.SymbolToAtomicNumber(symbol), []
     for line in (
@@ -17,6 +17,7 @@ def lines_of(name, beam):
         except ValueError:
             continue
     energies, strengths = np.array(found).T
+    strengths[strengths < halved_below * strengths.sum()] *= 0.5
     return energies, strengths / strengths.sum()
 
 
@@ -32,9 +33,12 @@ def escape_fraction(crystal, energy):
 
 def sum_spectrum(
     counts, beam, gain, *, offset=0.0, noise=0.11, channels=2048, crystal="Si", pileup=0.0,
-    scatter=0.05, continuum=0.1, kb=1.0, seed=0,
+    scatter=0.05, continuum=0.1, kb=1.0, halved_below=0.0, seed=0,
 ):  # fmt: skip
-    """`counts` by group; `pileup`, `scatter` and `continuum` are fractions of their total."""
+    """`counts` by group; `pileup`, `scatter` and `continuum` are fractions of their total.
+
+    Lines with less than `halved_below` of their group's counts are half as strong as tabulated.
+    """
     axis, total = offset + gain * np.arange(channels), sum(counts.values())
 
     def peak(centre, area, broadening=1.0):
@@ -51,7 +55,7 @@ def sum_spectrum(
         (beam / (1 + beam / 511), 0.6 * scatter * total, 2),
     ]
     for name, count in counts.items():
-        energies, shares = lines_of(name, beam)
+        energies, shares = lines_of(name, beam, halved_below)
         shares = shares * np.where(energies > 1.05 * energies[shares.argmax()], kb, 1)
         photons += [(e, count * s / shares.sum(), 1) for e, s in zip(energies, shares, strict=True)]
     expected = np.zeros(channels)

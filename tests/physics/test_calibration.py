@@ -4,6 +4,7 @@ import pytest
 from tests.physics.spectra import sum_spectrum
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
+from xrfmap.physics.calibration import doubts
 from xrfmap.physics.calibration.procedure import calibrate
 from xrfmap.physics.model import Model
 
@@ -35,6 +36,47 @@ def test_the_beams_energy_is_enough(counts, beam, gain, keys):
     assert ("Fe_K+Fe_K" in model.pileup) == ("pileup" in keys)
     if "kb" in keys:
         assert model.adjust["Fe_Kb"].ratio == pytest.approx(1.2, abs=0.02)
+
+
+def test_weak_l_lines_that_differ_from_the_tables_add_no_elements_and_cost_no_counts():
+    counts = {"Ca_K": 1e6, "Pb_L": 1e7}
+    spectrum = sum_spectrum(counts, 18, 0.025, channels=800, halved_below=0.02)
+    found = calibrate(spectrum, Model(lines=(), incident_energy=18))
+    assert (found.model.lines, found.warnings) == (tuple(counts), ())
+    assert found.areas[:2] == pytest.approx(list(counts.values()), rel=0.015)
+
+
+def test_a_gain_that_rests_on_two_elements_is_found_but_comes_with_a_warning():
+    spectrum = sum_spectrum({"Ti_K": 5e6, "Ba_L": 5e6}, 10, 0.0222, channels=512, scatter=0)
+    found = calibrate(spectrum, Model(lines=(), incident_energy=10))
+    assert found.model.lines == ("Ti_K", "Ba_L")
+    assert found.model.calibration.gain == pytest.approx(0.0222, rel=2e-3)
+    assert ["rests on Ti_K and Ba_L alone" in warning for warning in found.warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("counts", "given", "reason"),
+    [
+        ({"Fe_K": 1e6, "Cr_K": 500, "La_L": 900, "Fe_K+Fe_K": 5e4}, None, "rests on Fe_K alone"),
+        ({"Fe_K": 1e6, "elastic": 1e4, "compton": 1e5}, None, "on Fe_K and the scatter alone"),
+        ({"Ca_K": 5e5, "Sb_L": 1e5, "Te_L": 3e5}, None, "put down to Te_L"),
+        ({"Fe_K": 1e6}, 0.02, "rests on Fe_K alone"),
+        ({"Fe_K": 1e6}, 0.01, None),
+        ({"Ca_K": 1e5, "Fe_K": 1e6, "elastic": 1e4}, None, None),
+        (None, None, None),
+    ],
+)
+def test_a_scale_is_doubted_unless_three_peaks_or_the_user_confirm_it(counts, given, reason):
+    found = doubts.about_scale(0.01, [Calibration(0, given)] if given else [], None, counts)
+    assert reason in found[-1] if reason else found == []
+
+
+def test_scatter_is_not_silently_taken_for_elements():
+    spectrum = sum_spectrum(STEEL, 12, 0.03, channels=520)
+    found = calibrate(spectrum, Model(lines=(), incident_energy=12, scatter=False))
+    assert (found.model.lines, found.warnings) == (tuple(STEEL), ())
+    too_high = calibrate(spectrum, Model(lines=(), incident_energy=15))
+    assert any("no scatter shows at 15 keV" in warning for warning in too_high.warnings)
 
 
 def test_a_wrong_gain_is_replaced_and_a_missing_element_named():

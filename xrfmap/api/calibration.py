@@ -112,9 +112,9 @@ def calibrate_from(
     energy: float | str | None,
     tube: str | None,
     keys: dict[str, Any],
-    with_input_warnings: bool = True,
+    fit_follows: bool = False,
 ) -> tuple[CalibratedModel, tuple[str, ...]]:
-    """`calibrate`, with its warnings returned."""
+    """`calibrate`, with its warnings returned, less those that a fit which follows will give."""
     from threadpoolctl import threadpool_limits
 
     from xrfmap.api.sum_spectra import sum_spectra
@@ -128,8 +128,9 @@ def calibrate_from(
         fit = procedure.calibrate(
             sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration
         )
-    notes = sums.warnings if with_input_warnings else ()
-    return CalibratedModel(fit, sums.origin), (*notes, *fit.warnings)
+    repeated = (*sums.warnings, *fit.design.warnings) if fit_follows else ()
+    notes = tuple(note for note in (*sums.warnings, *fit.warnings) if note not in repeated)
+    return CalibratedModel(fit, sums.origin), notes
 
 
 def overridden(

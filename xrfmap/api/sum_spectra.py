@@ -15,6 +15,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.grid import Grid, Window
 from xrfmap.io.spectrum_file import holds_spectrum, read_spectrum
+from xrfmap.settings import absolute_path
 
 _WINDOW_BYTES = 16 << 20
 _MOST_VALUES = 1 << 29
@@ -39,7 +40,7 @@ def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     if isinstance(source, np.ndarray) and source.ndim == 1:
         return Sums(source[None], "a spectrum")
     named = isinstance(source, str | os.PathLike)
-    if named and holds_spectrum(path := Path(source).expanduser()):
+    if named and holds_spectrum(path := absolute_path(source)):
         counts, calibration = read_spectrum(path)
         return Sums(counts[None], path.name, calibration=calibration)
     scan = open_scan(source, InputSettings(**keys).relative_to(Path.cwd()))

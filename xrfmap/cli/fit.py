@@ -74,7 +74,7 @@ def fit(
     found: dict[str, CalibratedModel] = {}
 
     def calibrated_steps(source: str) -> dict[str, ops.Op]:
-        one, notes = calibrate_from(Model(lines=()), source, *changes, keys, False)
+        one, notes = calibrate_from(Model(lines=()), source, *changes, keys, fit_follows=True)
         prefix = "" if batch.single else f"{source}: "
         say(f"{prefix}Calibrated; lines: {', '.join(one.model.lines)}")
         for note in notes:

@@ -188,7 +188,7 @@ def usable(
     if beam is None:
         warnings.append(
             "the beam's energy is not known, so every line is taken to be excited and there are "
-            "no scatter peaks; add `incident_energy` to the model"
+            "no scatter peaks; give --energy, or `incident_energy` in the model"
         )
     return kept, warnings
 

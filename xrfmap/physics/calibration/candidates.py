@@ -72,9 +72,17 @@ def _cost(group: Group, energy: float) -> float:
         return 2 * RARE
     if group.shell == "M":
         return RARE
-    if group.symbol in _COMMON.split():
+    if is_common(group):
         return COMMON
-    return OCCASIONAL if group.symbol in _OCCASIONAL.split() else RARE
+    return RARE if is_rare(group) else OCCASIONAL
+
+
+def is_common(group: Group) -> bool:
+    return group.symbol in _COMMON.split()
+
+
+def is_rare(group: Group) -> bool:
+    return group.symbol not in f"{_COMMON} {_OCCASIONAL}".split()
 
 
 def pileups(strongest: list[str], model: Model, beam: Beam | None) -> list[Candidate]:

@@ -9,7 +9,7 @@ from xrfmap.physics.calibration.identify import (
     offer,
     with_likeliest_escape,
 )
-from xrfmap.physics.calibration.nuisance import SCATTER_ANGLES, all_pileup
+from xrfmap.physics.calibration.nuisance import SCATTER_ANGLES, all_pileup, weak_line_doubt
 from xrfmap.physics.calibration.refine import Column, Values
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.emission import besides_elements, of_entry
@@ -53,6 +53,7 @@ def find_contents(target: Target, model: Model, beam: Beam | None, values: Value
     values = values | {key: first for key, first in _FIRST_TRY.items() if not values[key]}
     values = _with_likeliest_angle(target, _columns(counts, model, beam), values)
     for _ in range(_MOST_ROUNDS):
+        target = replace(target, doubt=weak_line_doubt(target, values, counts, model, beam))
         columns = _columns(counts, model, beam)
         fit = _refined(target, columns, values, model, trials=12)
         if undecided and model.escape and _lacks_escape(target, model, beam, fit, counts):

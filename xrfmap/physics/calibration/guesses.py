@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from xrfmap.fields import Calibration
 from xrfmap.physics import shapes
-from xrfmap.physics.calibration.candidates import COMMON, Candidate
+from xrfmap.physics.calibration.candidates import COMMON, OCCASIONAL, Candidate
 from xrfmap.physics.calibration.peaks import Peaks
 from xrfmap.physics.emission import Emission
 from xrfmap.physics.excitation import Beam
@@ -21,6 +21,7 @@ _OFFSET_STEP = 0.015
 _OFFSETS = np.arange(-1.11, 0.51, _OFFSET_STEP)
 _NEAR_ZERO = 0.1  # keV: the offset of most detectors
 _PARTNERS = 2
+_THROUGH_ZERO = 12
 _MERGED_KEV = 0.13
 _ELASTIC_PRIOR = 12.0
 # Factors on a vote for a partner that is ruled out, that may be hidden, and that is seen.
@@ -68,7 +69,20 @@ def guesses(
     ranked = _maxima(scores, gains)
     near = [guess for guess in ranked if abs(guess.offset) < _NEAR_ZERO]
     far = [guess for guess in ranked if abs(guess.offset) >= _NEAR_ZERO]
-    return list(dict.fromkeys(near[:7] + far[:6] + _maxima(alone, gains)[:5]))
+    voted = near[:7] + far[:6] + _maxima(alone, gains)[:5]
+    return list(dict.fromkeys(voted + _through_zero(peaks, candidates)))
+
+
+def _through_zero(peaks: Peaks, candidates: list[Candidate]) -> list[Calibration]:
+    """The tallest peak as each likely K line, with no offset.
+
+    Lines that overlap, such as Ti K and Ba L, look like neither, and so get few votes.
+    """
+    likely = [c.emission for c in candidates if c.cost <= OCCASIONAL and c.name.endswith("_K")]
+    channel = peaks.channels[peaks.heights.argmax()]
+    gains = np.array([emission.main_energy for emission in likely]) / channel
+    best = np.argsort(-log_prior(0.0, gains, peaks))[:_THROUGH_ZERO]
+    return [Calibration(0.0, float(gain)) for gain in gains[best]]
 
 
 def _maxima(scores: np.ndarray, gains: np.ndarray) -> list[Calibration]:

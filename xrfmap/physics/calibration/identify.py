@@ -67,7 +67,7 @@ def identify(
 ) -> dict[str, float]:
     """The counts of the groups and sums that are called for, beside the `scattered` columns."""
     doubt = _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * bool(model.escape)
-    target = replace(target, tolerance=_TOLERANCE, play=_PLAY, doubt=doubt)
+    target = replace(target, tolerance=_TOLERANCE, play=_PLAY, doubt=doubt + target.doubt)
     # A column for all pile-up keeps weak sums from passing for elements. The model has no such
     # column, so the sums that get one of their own are then chosen without it.
     fixed = np.hstack([scattered, all_pileup(target, values)])

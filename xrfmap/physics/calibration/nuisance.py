@@ -5,10 +5,14 @@ import numpy as np
 from xrfmap.physics import absorption
 from xrfmap.physics.calibration.refine import Values, calibration_of, render
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import Emission
-from xrfmap.physics.model import Sensor
+from xrfmap.physics.emission import Emission, of_entry
+from xrfmap.physics.excitation import Beam
+from xrfmap.physics.groups import parts
+from xrfmap.physics.model import Model, Sensor
 
 SCATTER_ANGLES = (70, 90, 105, 120, 140, 165)
+_WEAK_LINE = 0.05  # of its group's counts
+_WEAK_LINE_DOUBT = 0.25
 
 
 def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
@@ -29,6 +33,21 @@ def all_pileup(target: Target, values: Values) -> np.ndarray:
     shift = values["calibration.offset"] / values["calibration.gain"]
     doubled = np.convolve(single, single)
     return np.interp(target.channels - shift, np.arange(len(doubled)), doubled)[:, None]
+
+
+def weak_line_doubt(
+    target: Target, values: Values, counts: dict[str, float], model: Model, beam: Beam | None
+) -> np.ndarray:
+    """The counts by which each channel may be off, as weak L and M lines are poorly tabulated."""
+    doubt = np.zeros(len(target.channels))
+    for name, count in counts.items():
+        group, *piled = parts(name)
+        if group.shell != "K" and not piled:
+            whole = of_entry(name, model, beam)
+            weak = whole.scaled(whole.weights < _WEAK_LINE * whole.weights.sum())
+            curves = render([whole, weak], values, target.channels)
+            doubt += count * curves[:, 1] / max(curves[:, 0].sum(), 1e-300)
+    return _WEAK_LINE_DOUBT * doubt
 
 
 def escape_peaks(target: Target, values: Values, sensor: Sensor) -> np.ndarray:

@@ -10,7 +10,7 @@ from scipy import ndimage
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
 from xrfmap.physics import shapes
-from xrfmap.physics.calibration import align, candidates, refine
+from xrfmap.physics.calibration import align, candidates, doubts, refine
 from xrfmap.physics.calibration.contents import REFINING, Contents, find_contents
 from xrfmap.physics.calibration.peaks import find_peaks
 from xrfmap.physics.calibration.refine import Values
@@ -21,10 +21,7 @@ from xrfmap.physics.excitation import Beam, beam_of
 from xrfmap.physics.groups import parts
 from xrfmap.physics.model import Model, Resolution
 
-_MOVED = 0.02  # the change of a given gain that the user is told of
-_WORTH_NAMING = 0.003  # of all the lines' counts, for a group that the model lacks
-_POOR_FIT = 0.1  # of the counts, in the wrong channels beyond what noise explains
-_FEWEST_COUNTS, _FEWEST_PEAKS = 200, 4
+_FEWEST_COUNTS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +65,8 @@ def calibrate(
     are a first guess, and given up if the peaks are clearly elsewhere.
     """
     spectra = _as_counts(np.atleast_2d(spectra))
+    if not (start.lines or start.scatter):  # or else the scatter would pass for elements
+        start = start.changed(scatter=True)
     beam = beam_of(start, None)
     if beam is None and not start.lines:
         raise InputError("the beam's energy is needed to tell scatter from elements: give --energy")
@@ -98,18 +97,24 @@ def calibrate(
     contents = find_contents(target, start, beam, values)
     model = _model(contents)
     columns = design(model, len(combined))
-    fitted = Target(combined, *columns.channels, peaks.sigma, REFINING)
+    # Weighted by noise alone, as the pixels will be, so that these are the counts of the maps.
+    fitted = Target(combined, *columns.channels, peaks.sigma, tolerance=0)
     areas, smooth = np.split(fitted.solve(columns.matrix)[0], [len(columns.names)])
     if len(lines) > 1:
         each = {i: _own_values(spectra[i], line, target, contents) for i, line in lines.items()}
         model = _with_detectors(model, each, detectors, spectra.sum(axis=1))
     result = Calibrated(model, combined, columns, areas, fitted.continuum @ smooth, ())
-    if len(peaks.channels) < _FEWEST_PEAKS and not (given or start.lines or scale.rival):
-        warnings.append(
-            f"with only {len(peaks.channels)} peaks, neighbouring elements at another gain could "
-            "fit as well; check the lines, or name them with --lines"
-        )
-    warnings += [*columns.warnings, *_doubts(result, contents, given, scale.rival)]
+    # The user's own peaks are wherever they were said to be, and confirm nothing.
+    guessed = {n: a for n, a in zip(columns.names, areas, strict=True) if n not in model.peaks}
+    warnings += [
+        *columns.warnings,
+        *doubts.about_scale(
+            columns.calibration.gain, given, scale.rival, None if start.lines else guessed
+        ),
+        *(doubts.about_beam(beam.highest, guessed) if beam and not start.lines else ()),
+        *doubts.about_lines(model, contents.counts),
+        *doubts.about_fit(result.measured, result.fitted),
+    ]
     return replace(result, warnings=tuple(warnings))
 
 
@@ -233,31 +238,3 @@ def _with_detectors(
         for i, v in each.items()
     }
     return model.changed(calibration=_rounded(mean, "calibration"), detectors=own)
-
-
-def _doubts(
-    result: Calibrated, contents: Contents, given: list[Calibration], rival: Values | None
-) -> list[str]:
-    doubts = []
-    gain = result.design.calibration.gain
-    if given and abs(gain / given[0].gain - 1) > _MOVED:
-        doubts.append(
-            f"the peaks call for {gain * 1000:.4g} eV a channel, not the "
-            f"{given[0].gain * 1000:.4g} that was given; the calibration was replaced"
-        )
-    if rival is not None:
-        doubts.append(
-            f"a gain of {rival['calibration.gain'] * 1000:.4g} eV a channel with other elements "
-            "fits nearly as well; check the plot, and name elements you are sure of with --lines"
-        )
-    least = _WORTH_NAMING * sum(contents.counts.values())
-    known = result.model.groups
-    if lacking := [n for n, count in contents.counts.items() if n not in known and count > least]:
-        doubts.append(f"the spectrum also shows {', '.join(lacking)}, which the model lacks")
-    misplaced = np.abs(result.measured - result.fitted).sum() - np.sqrt(result.fitted).sum()
-    if misplaced > _POOR_FIT * result.measured.sum():
-        doubts.append(
-            f"the model misses {misplaced / result.measured.sum():.0%} of the sum spectrum; check "
-            "the plot, the beam's energy and the lines"
-        )
-    return doubts
