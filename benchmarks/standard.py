@@ -7,6 +7,7 @@ The maps are simulated into FOLDER (9 GB) and kept for the next run. The peer ne
 """
 
 import argparse
+import os
 import shutil
 import sys
 import time
@@ -35,6 +36,8 @@ def standard_map(folder: Path, storage: str, rows: int = ROWS) -> Path:
     path = folder / f"{storage}-{rows}.h5"
     if not path.exists():
         simulate(path, (rows, COLUMNS), CHANNELS, COUNTS, gzip=storage == "gzip", overwrite=True)
+        # Or the timings would include the kernel's writing of this file.
+        os.sync()
     return path
 
 
