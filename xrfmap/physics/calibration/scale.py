@@ -93,7 +93,9 @@ def _target(counts: np.ndarray, peaks: Peaks) -> Target:
     # The continuum has edges and shelves that tell nothing of the scale.
     smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
     background = ndimage.grey_opening(smooth, size=int(12 * peaks.sigma))[lo:hi]
-    doubt = 0.15 * background + 2e-4 * smooth[lo:hi].max()
+    # Nor do the peaks' tails, which are not in the fit yet.
+    tails = 0.02 * ndimage.gaussian_filter1d(counts, 3 * peaks.sigma)[lo:hi]
+    doubt = 0.15 * background + tails + 2e-4 * smooth[lo:hi].max()
     return Target(counts, lo, hi, peaks.sigma, _TOLERANCE, doubt=doubt)
 
 
@@ -127,6 +129,6 @@ def _fitted(
 
 
 def _fixed(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
-    """The candidates carry silicon's escape peaks, but the crystal may be germanium."""
-    germanium = escape_peaks(target, values, Sensor(material="Ge"))
-    return np.column_stack([nuisances(target, values, scatter), germanium])
+    """The candidates carry silicon's escape peaks, but they may be stronger, or germanium's."""
+    escapes = [escape_peaks(target, values, Sensor(material=m)) for m in ("Si", "Ge")]
+    return np.column_stack([nuisances(target, values, scatter), *escapes])
