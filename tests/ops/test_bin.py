@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.ops.scans import fitted, labelled
 from tests.ops.stages import cube, image, random_mask, random_values
 from xrfmap.errors import InputError, RunError
-from xrfmap.fields import Calibration
-from xrfmap.ops import Bin
+from xrfmap.fields import CUBE, Calibration
+from xrfmap.ops import Bin, Flip, Normalize, Roi
 
 
 def binned(values, factors):
@@ -69,3 +70,16 @@ def test_overflow_is_an_error(run):
 def test_refusals(keys, message):
     with pytest.raises(InputError, match=message):
         Bin(**keys).bind(image(np.ones((3, 3))))
+
+
+def test_a_stored_cube_keeps_its_calibration(run_cpu):
+    energy = 0.1 + 0.01 * np.arange(16)
+    counts = random_values("uint8", (3, 4, 16))
+    source = xarray.DataArray(counts, {"energy": ("channel", energy, {"units": "keV"})}, CUBE)
+    steps = {"binned": Bin(channel=4), "flipped": Flip("x"), "scaled": Normalize("max")}
+    result = run_cpu(source, steps)
+    assert_allclose(result["binned"].energy, energy.reshape(4, 4).mean(axis=1))
+    assert_allclose(result["flipped"].energy, energy)
+    assert_allclose(result["scaled"].energy, energy)
+    again = run_cpu(f"{result.path}::/binned/data", {"window": Roi(kev={"a": (0.14, 0.22)})})
+    assert_array_equal(again["window"][0], counts[..., 4:12].sum(axis=2))

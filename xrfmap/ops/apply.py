@@ -16,7 +16,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.apply_output import Components, describe_output, stored_dtype
 from xrfmap.ops.base import Block, Op, Stage, Upstream
 from xrfmap.ops.gaps import blanked, core_valid, per_pixel
-from xrfmap.ops.planes import for_both_axes
+from xrfmap.ops.planes import for_both_axes, like
 from xrfmap.ops.user_function import UserFunction, anchored, label
 from xrfmap.patches import PatchGrid
 
@@ -87,7 +87,7 @@ class Apply(Op):
         gaps = field.gaps or (self.input is not None and field.dtype.kind == "f")
         # Nothing tells in which units the function answers.
         attrs = {key: value for key, value in field.attrs.items() if key != "units"}
-        field = replace(field, dtype=field.dtype_with_gaps, gaps=gaps, detectors=(), attrs=attrs)
+        field = like(field, dtype=field.dtype_with_gaps, gaps=gaps, attrs=attrs)
         function = UserFunction.find(self.function, self.args)
         # Before the trial, which may fill a cache that the function keeps.
         digest = function.digest()

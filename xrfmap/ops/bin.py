@@ -12,7 +12,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Stage, Upstream
 from xrfmap.ops.gaps import per_pixel, usable
-from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.planes import like, sigma_of
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 
 _Factor = Annotated[int, Key(ge=1)]
@@ -62,15 +62,12 @@ def _binned_field(field: Field, factors: dict[str, int]) -> Field:
             factor, values = factors[coord.dim], coord.values.astype(np.float64)
             values = np.pad(values, (0, -len(values) % factor), "reflect", reflect_type="odd")
             coords[name] = replace(coord, values=values.reshape(-1, factor).mean(axis=1))
-    binned = replace(field, shape=shape, coords=coords, detectors=())
-    if (old := field.calibration) and (factor := factors.get("channel", 0)):
+    new = old = field.calibration
+    if old and (factor := factors.get("channel", 0)):
         centre = (factor - 1) / 2
         offset, slope = old.energy(np.array(centre)), old.gain + 2 * old.quadratic * centre
         new = Calibration(float(offset), factor * slope, factor**2 * old.quadratic)
-        binned = replace(binned, calibration=new)
-        if "energy" in coords:
-            binned = replace(binned, coords=coords | binned.channel_coords())
-    return binned
+    return like(field, shape=shape, coords=coords, calibration=new)
 
 
 def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Array:

@@ -10,7 +10,7 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
 from xrfmap.ops.gaps import blanked
-from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.planes import like, sigma_of
 from xrfmap.settings import fold
 
 
@@ -46,7 +46,7 @@ class _FlipStage(Resampler):
             name: replace(coord, values=coord.values[::-1].copy()) if coord.dim in dims else coord
             for name, coord in field.coords.items()
         }
-        data = replace(field, dtype=field.dtype_with_gaps, coords=coords, detectors=())
+        data = like(field, dtype=field.dtype_with_gaps, coords=coords)
         self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in self.beside}
         self.bytes_per_pixel = data.depth * data.dtype.itemsize
 

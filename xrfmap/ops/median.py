@@ -1,6 +1,5 @@
 """The median filter, and the removal of hot pixels."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Block, Op, Stage, Upstream
 from xrfmap.ops.gaps import blanked, core_valid
-from xrfmap.ops.planes import OddSize, as_planes, from_planes
+from xrfmap.ops.planes import OddSize, as_planes, from_planes, like
 
 # A window and its neighbours must fit the shared memory of a GPU.
 MAX_SIDE = 61
@@ -56,7 +55,7 @@ class Median(Op):
         return size
 
     def bind(self, upstream: Upstream) -> Stage:
-        field = replace(upstream.field, dtype=upstream.field.dtype_with_gaps, detectors=())
+        field = like(upstream.field, dtype=upstream.field.dtype_with_gaps)
         if field.dtype.kind != "f":
             limits = np.iinfo(field.dtype)
             if not limits.min <= self.cval <= limits.max or self.cval != int(self.cval):

@@ -13,7 +13,7 @@ from xrfmap.fields import CUBE, STACK, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
 from xrfmap.ops.gaps import blanked, float_dtype, per_pixel
-from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.planes import like, sigma_of
 from xrfmap.ops.reduce import finite_extremes
 from xrfmap.settings import fold
 
@@ -70,7 +70,7 @@ def _outputs(
     dtype = np.dtype(np.float32)
     if field.dims != CUBE or field.dtype.kind == "f":
         dtype = float_dtype(field.dtype)
-    data = replace(field, dtype=dtype, gaps=True, detectors=(), attrs=attrs)
+    data = like(field, dtype=dtype, gaps=True, attrs=attrs)
     return {"data": data} | {name: replace(data, attrs={}) for name in sigma_of(upstream)}
 
 

@@ -1,6 +1,7 @@
 """Images, stacks and cubes seen alike, as planes of (y, x), and sizes given in pixels."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -41,6 +42,15 @@ def _odd(size: Shape) -> Shape:
 
 
 OddSize = Annotated[Shape, BeforeValidator(for_both_axes), AfterValidator(_odd)]
+
+
+def like(field: Field, **changes: Any) -> Field:
+    """The output of a step that keeps its input's axes.
+
+    Detectors are summed by then. A cube gets `energy`, which is how a store keeps a calibration.
+    """
+    field = replace(field, detectors=(), **changes)
+    return replace(field, coords={**field.coords, **field.channel_coords()})
 
 
 def sigma_of(upstream: Upstream) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
 from xrfmap.ops.gaps import blanked
 from xrfmap.ops.lattice import Axis, typical_axes
-from xrfmap.ops.planes import for_both_axes, sigma_of
+from xrfmap.ops.planes import for_both_axes, like, sigma_of
 
 # Of the points and of the cells: the driver holds the positions, and each worker a table of cells.
 MAX_PIXELS = 25_000_000
@@ -116,7 +116,7 @@ class _RegridStage(Resampler):
         self, source: Field, data: Field, nearest: np.ndarray, beside: tuple[str, ...]
     ) -> None:
         self.width, self.nearest, self.beside = source.map_shape[1], nearest, beside
-        data = replace(data, dtype=data.dtype_with_gaps, detectors=())
+        data = like(data, dtype=data.dtype_with_gaps)
         self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in beside}
         self.bytes_per_pixel = 2 * data.depth * data.dtype.itemsize + 32
 

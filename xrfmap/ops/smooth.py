@@ -1,6 +1,5 @@
 """Boxcar and Gaussian smoothing."""
 
-from dataclasses import replace
 from typing import Annotated, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Block, Op, Stage, Upstream
 from xrfmap.ops.gaps import blanked, core_valid, float_dtype, per_pixel, usable
-from xrfmap.ops.planes import OddSize, for_both_axes
+from xrfmap.ops.planes import OddSize, for_both_axes, like
 
 MAX_RADIUS = 500
 # As in scipy.ndimage.gaussian_filter.
@@ -66,7 +65,7 @@ class _SmoothStage(Stage):
         self.op = op
         self.weights = {field.dims.index(dim): line for dim, line in zip(IMAGE, lines, strict=True)}
         self.halo = (len(lines[0]) // 2, len(lines[1]) // 2)
-        self.outputs = {"data": replace(field, dtype=float_dtype(field.dtype), detectors=())}
+        self.outputs = {"data": like(field, dtype=float_dtype(field.dtype))}
         self.bytes_per_pixel = 5 * field.depth * self.outputs["data"].dtype.itemsize
 
     def compute(self, block: Block) -> dict[str, Array]:
