@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from xrfmap import ops
 from xrfmap.report import overview as module
 from xrfmap.report import stored
-from xrfmap.report.composite import most_telling
+from xrfmap.report.composite import most_telling, scaled
 from xrfmap.report.overview import overview
 from xrfmap.report.stored import StoredResult
 
@@ -73,3 +73,9 @@ def test_the_composite_takes_different_structures_over_noise_twins_and_scatter(s
     planes = {"noise": noise[0], "left": x < 20, "twin": (x < 20) + 0.1 * noise[1], "top": y < 15}
     view = stack_view(planes | {"compton": x + y < 40, "disc": np.hypot(y - 25, x - 20) < 9})
     assert {view.names[index] for index in most_telling(view)} == {"left", "top", "disc"}
+
+
+def test_colour_limits_span_a_finite_range(stack_view):
+    largest = np.finfo(float).max
+    view = stack_view({"a": np.array([[-largest, -largest, 0, largest, largest]])})
+    assert_allclose(scaled(view, 0), [[0, 0, 0.5, 1, 1]])

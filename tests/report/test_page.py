@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
+import xrfmap
 from tests.report.conftest import AWKWARD_NAMES
 from xrfmap import InputError, XrfmapWarning, ops
 from xrfmap.physics.phantom import standard_model
@@ -155,3 +156,16 @@ def test_a_hundred_components(page_of):
 def test_a_wrong_composite_is_refused(everything, tmp_path, rgb, message):
     with pytest.raises(InputError, match=message):
         everything.report(tmp_path / "report.html", rgb=rgb)
+
+
+def test_a_component_whose_name_holds_a_comma_can_be_chosen(make_result, cli, tmp_path):
+    windows = ops.Roi(channels={"Pb,As": (0, 1), "Fe": (1, 2)})
+    result = make_result(np.arange(8).reshape(2, 2, 2), {"windows": windows})
+    status, _, err = cli("report", result.path, "-o", tmp_path / "r.html", "--rgb", 'Fe, "Pb,As"')
+    assert status == 0, err
+
+
+def test_a_name_may_start_with_a_tilde(make_result, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_result(np.ones((2, 2)), {"map": ops.Median()}).path.rename("~old.zarr")
+    assert xrfmap.open("~old.zarr").report("~old.html").samefile(tmp_path / "~old.html")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.io.store import open_group, read_record
+from xrfmap.settings import absolute_path
 
 if TYPE_CHECKING:
     import xarray
@@ -27,7 +28,7 @@ class Result(Mapping[str, "xarray.DataArray"]):
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute_path(path)
         self.attrs: dict[str, Any] = read_record(self.path)
 
     def dataset(self, step: str) -> "xarray.Dataset":

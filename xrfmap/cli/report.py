@@ -1,5 +1,6 @@
 """xrfmap report"""
 
+import csv
 import sys
 from typing import Annotated
 
@@ -9,8 +10,11 @@ ResultStore = Annotated[str, Argument(metavar="RESULT", help="A finished result 
 
 
 def names(text: str | None) -> list[str] | None:
-    """The items of an option such as `Fe_K,red garnet`: users' names may hold spaces."""
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+    """The items of an option such as `Fe_K,red garnet,"Pb,As"`, which is quoted as in CSV."""
+    if text is None:
+        return None
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
 
 
 def report(

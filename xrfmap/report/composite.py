@@ -35,7 +35,7 @@ def leading_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> Sto
 def scaled(view: Overview, index: int) -> np.ndarray:
     """A plane from 0 to 1 between its colour limits."""
     low, high = view.limits(index)
-    return np.clip((view.planes[index] - low) / (high - low), 0, 1)
+    return (view.planes[index].clip(low, high) - low) / (high - low)
 
 
 def most_telling(view: Overview) -> list[int]:

@@ -16,7 +16,7 @@ def target_path(path: str | os.PathLike, inputs: Iterable[Path] = ()) -> Path:
         raise InputError("the output's name is empty")
     if "://" in os.fspath(path):
         raise InputError(f"cannot write {path}: the output must be on a mounted file system")
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise on ~old.html)
     for kept in inputs:
         if Path(os.path.realpath(target)).is_relative_to(os.path.realpath(kept)):
             raise InputError(f"the output {target} would overwrite {kept}; choose another")

@@ -16,6 +16,8 @@ MOST_VALUES_READ = 2**27
 PERCENTILES = (1, 99.5)
 _LONGEST_PROFILE = 2000
 _MOST_ELONGATION = 8
+# Some programs mark a missing pixel with the lowest float, and a span from there would overflow.
+_FARTHEST = 1e300
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +85,7 @@ class Overview:
 
     def limits(self, index: int) -> tuple[float, float]:
         """Colour limits that a few extreme pixels do not move."""
-        values = self.planes[index][np.isfinite(self.planes[index])]
+        values = self.planes[index][np.isfinite(self.planes[index])].clip(-_FARTHEST, _FARTHEST)
         if not values.size:
             return 0.0, 1.0
         low, high = np.percentile(values, PERCENTILES).tolist()
