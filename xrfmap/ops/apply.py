@@ -137,7 +137,7 @@ class _ApplyStage(Stage):
         if isinstance(returned, np.ma.MaskedArray):
             if dtype.kind != "f":
                 raise RunError(f"{name} returned a masked array; give a float 'dtype' to hold NaN")
-            returned = returned.astype(dtype).filled(np.nan)
+            returned = np.ma.filled(returned.astype(dtype), np.nan)
         returned = xp.asarray(returned)
         if not np.can_cast(returned.dtype, dtype, "unsafe" if self.may_cast else "same_kind"):
             raise RunError(

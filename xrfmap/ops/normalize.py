@@ -142,7 +142,8 @@ class _ByRange(Stage):
 
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
         field, from_min = upstream.field, by == ("minmax",)
-        self.statistics = finite_extremes(field, *(("min", "max") if from_min else ("max",)))
+        stats: Any = ("min", "max") if from_min else ("max",)
+        self.statistics = finite_extremes(field, *stats)
         self.beside = sigma_of(upstream)
         formula = "(data - min) / (max - min)" if from_min else "data / max"
         self.outputs = _outputs(upstream, by, formula)

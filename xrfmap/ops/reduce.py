@@ -1,7 +1,7 @@
 """One statistic over the channels of each pixel, over all pixels, or over everything."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -47,10 +47,10 @@ class _FiniteReduce(Reduce):
         return _OverFinitePixels(upstream.field, self.stat, to_scalar=self.over == "all")
 
 
-def finite_extremes(field: Field, *stats: str) -> dict[str, Op]:
+def finite_extremes(field: Field, *stats: Literal["min", "max"]) -> dict[str, Op]:
     """`Stage.statistics` for the finite "min" or "max" of each component, or of a whole map."""
-    over = "pixels" if field.dims == STACK else "all"
-    return {stat: _FiniteReduce(stat, over) for stat in stats}
+    over: Any = "pixels" if field.dims == STACK else "all"
+    return {stat: _FiniteReduce(stat=stat, over=over) for stat in stats}
 
 
 def _result_dtype(stat: str, dtype: np.dtype) -> np.dtype:
