@@ -73,3 +73,11 @@ def test_the_largest_integers_do_not_wrap(dtype):
     stage = HalfSize(Field(IMAGE, values.shape, values.dtype))
     mean = stage.compute(Block(CPU, values, None, whole, whole))["data"]
     assert_allclose(mean.astype(float), float(values.max()), rtol=1e-15)
+
+
+def test_several_steps_with_pyramids_open(run_cpu):
+    image = np.arange(2050, dtype=np.float32).reshape(2, 1025)
+    result = run_cpu(image, {"map": ops.Median(1), "map b": ops.Flip("y"), "a": ops.Median(1)})
+    for step, expected in {"map": image, "map b": image[::-1], "a": image}.items():
+        assert_array_equal(result[step], expected)
+        assert_allclose(xarray.open_zarr(result.path, group=f"{step}/1")["data"], halved(expected))
