@@ -215,3 +215,23 @@ def test_the_sample_spreads_over_the_valid_pixels_whatever_the_chunks():
     assert np.histogram(sample[:, 0], 4, (0, 300))[0].min() > len(sample) / 8
     (chunked,) = sample_spectra(open_array(da.from_array(cube, (170, 90, 2))), masks)
     np.testing.assert_array_equal(chunked, sample)
+
+
+def test_a_mask_fits_an_input_whose_pixels_were_moved_alike(run_cpu):
+    steps = {
+        "counts": ops.Reduce("sum", over="channel"),
+        "bright": ops.Threshold(value=720_000, input="counts"),
+        "flipped": ops.Flip(axis="y"),
+        "keep": ops.Flip(axis="y", input="bright"),
+        "spectrum": ops.Reduce("sum", over="pixels", input="flipped", mask="keep"),
+    }
+    expected = CUBE[CUBE.sum(axis=2) > 720_000].sum(axis=0)
+    np.testing.assert_array_equal(run_cpu(CUBE, steps)["spectrum"], expected)
+    with pytest.raises(InputError, match="lie on different pixels"):
+        run_cpu(CUBE, steps | {"keep": ops.Flip(axis="x", input="bright")})
+
+
+def test_a_cube_in_a_result_is_read_by_its_steps_name(run_cpu):
+    store = run_cpu(CUBE, {"coarse": ops.Bin(channel=2), "counts": STEPS["counts"]}).path
+    result = run_cpu(f"{store}::/coarse", {"counts": STEPS["counts"]})
+    np.testing.assert_array_equal(result["counts"], CUBE.sum(axis=2))

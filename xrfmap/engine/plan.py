@@ -165,6 +165,8 @@ class _Binder:
     scan: Scan
     steps: dict[str, Step] = field(default_factory=dict)
     scalers: dict[str, Source] = field(default_factory=dict)
+    # How the scan's pixels were moved to make each grid. Equal moves give the same pixels.
+    moves: dict[str | None, tuple] = field(default_factory=lambda: {None: ()})
 
     def field_of(self, name: str | None) -> Field:
         if name is None:
@@ -188,8 +190,11 @@ class _Binder:
         stage = op.bind(upstream)
         for scaler in stage.scalers:
             upstream.scaler(scaler)
-        moves = isinstance(stage, Resampler) or stage.shrink != (1, 1)
-        grid = name if moves else upstream.pixel_grid
+        grid = upstream.pixel_grid
+        if isinstance(stage, Resampler) or stage.shrink != (1, 1):
+            unlinked = op.model_copy(update={"input": None, "mask": None})
+            move = unlinked if isinstance(stage, Resampler) else stage.shrink
+            grid, self.moves[name] = name, (*self.moves[grid], move)
         step = Step(name, stage, op.input, op.mask, grid, 0, stored)
         needs = [other for other in (op.input, op.mask) if other]
         for key, statistic in stage.statistics.items():
@@ -202,7 +207,7 @@ class _Binder:
     def _check_mask(self, mask: str, masked: str | None) -> None:
         if self.field_of(mask).dims != IMAGE:
             raise InputError(f"mask: the step {mask!r} must give one (y, x) image")
-        if self.grid_of(mask) != self.grid_of(masked):
+        if self.moves[self.grid_of(mask)] != self.moves[self.grid_of(masked)]:
             moved = self.grid_of(mask) or self.grid_of(masked)
             raise InputError(
                 f"mask: {mask!r} and this step's input lie on different pixels, "

@@ -111,6 +111,8 @@ class StoreWriter:
         for group, outputs in groups.items():
             names = {*outputs, *(name for field in outputs.values() for name in field.coords)}
             nodes += [f"{group}/{name}" for name in sorted(names)]
+        # Zarr loses the members of a group that do not stand together in the index.
+        nodes.sort(key=lambda node: node.split("/"))
         metadata = {
             node: json.loads((self.path / node / "zarr.json").read_bytes()) for node in nodes
         }

@@ -86,6 +86,9 @@ def _images(root: Path, name: str) -> dict[str, str]:
         return {name: name} if node.ndim > 1 and node.dtype.kind in "biuf" else {}
     if multiscale := _multiscale(node):
         return {name: posixpath.normpath(posixpath.join(name, multiscale["datasets"][0]["path"]))}
+    data = posixpath.join(name, "data")
+    if name != "/" and _is_result(root) and recognises(root / data.lstrip("/"), b""):
+        return {name: data} if _images(root, data) else {}
     members = _members(root, name) if name.count("/") < _MAX_DEPTH else ()
     return {key: path for member in members for key, path in _images(root, member).items()}
 
