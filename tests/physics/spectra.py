@@ -6,7 +6,7 @@ import numpy as np
 import xraylib
 
 
-def lines_of(name, beam, halved_below):
+def lines_of(name, beam, halved_below=0.0):
     symbol, shell = name.split("_")
     z, found = xraylib.SymbolToAtomicNumber(symbol), []
     for line in (

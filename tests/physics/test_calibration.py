@@ -79,6 +79,15 @@ def test_scatter_is_not_silently_taken_for_elements():
     assert any("no scatter shows at 15 keV" in warning for warning in too_high.warnings)
 
 
+@pytest.mark.parametrize(("scatter", "energy"), [(0.1, 14), (0, None)])
+def test_a_list_of_lines_is_enough_and_the_beam_is_read_from_its_scatter(scatter, energy):
+    spectrum = sum_spectrum({"Cu_K": 3e5}, 14, 0.03, channels=600, scatter=scatter, pileup=0.02)
+    found = calibrate(spectrum, Model(lines=["Cu"]))
+    assert found.model.calibration.gain == pytest.approx(0.03, rel=3e-3)
+    assert found.model.incident_energy == pytest.approx(energy, abs=0.05)
+    assert ("taken from its scatter" if energy else "is not known") in found.warnings[0]
+
+
 def test_a_wrong_gain_is_replaced_and_a_missing_element_named():
     start = Model(
         lines="Fe, Ni, Co", incident_energy=12, calibration={"gain": 0.01}, range=(2, 12.5)

@@ -11,7 +11,7 @@ from xrfmap.physics.model import Compton, PeakShape, Resolution
 
 FWHM_PER_SIGMA = 2 * math.sqrt(2 * math.log(2))
 PAIR_ENERGY = 0.00385  # keV for an electron-hole pair: the constant in PyMca's Fano factor
-_ELECTRON_KEV = 511.0
+ELECTRON_KEV = 511.0
 _REACH = 8.0  # standard deviations beyond which a Gaussian is nothing
 _ROOT_2 = math.sqrt(2)
 
@@ -26,7 +26,7 @@ def centres(emission: Emission, compton: Compton) -> np.ndarray:
     """Where a column's peaks appear."""
     if not emission.compton:
         return emission.energies + emission.shifts
-    loss = emission.energies / _ELECTRON_KEV * (1 - math.cos(math.radians(compton.angle)))
+    loss = emission.energies / ELECTRON_KEV * (1 - math.cos(math.radians(compton.angle)))
     return emission.energies / (1 + loss) + emission.shifts
 
 

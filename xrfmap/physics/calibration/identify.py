@@ -40,7 +40,12 @@ def first_selection(
     doubt = (
         _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * doubting * bool(model.escape)
     )
-    rough = replace(target, tolerance=_UNREFINED * _TOLERANCE, play=_UNREFINED * _PLAY, doubt=doubt)
+    rough = replace(
+        target,
+        tolerance=_UNREFINED * _TOLERANCE,
+        play=_UNREFINED * _PLAY,
+        doubt=doubt + target.doubt,
+    )
     fixed = nuisances(rough, values, besides_elements(model, beam))
     return Selection(rough, values, fixed, offer(target, model, beam, values), _STRICTNESS)
 

@@ -10,6 +10,8 @@ from xrfmap.errors import InputError
 _SIGNIFICANT = 4.5  # standard deviations
 _RIPPLE = 0.005  # of the counts: unevenness between channels that is no peak
 _MOST_PEAKS = 24
+_DROP, _LEAST_SCATTER = 3.0, 0.002
+_PILING = 0.05  # of the tallest peak, for one whose sum peaks may show
 _NARROWEST = 0.7  # channels, of the filter
 
 
@@ -37,6 +39,20 @@ def find_peaks(counts: np.ndarray) -> Peaks:
         raise _no_peaks(counts)
     channels = at + _vertex(response[at - 1], response[at], response[at + 1])
     return Peaks(channels, response[at], significance[at], sigma, typical)
+
+
+def last_peaks(counts: np.ndarray, peaks: Peaks) -> np.ndarray:
+    """The channels of the peaks that may be scatter: those after which the counts drop.
+
+    The highest comes first.
+    """
+    tall = peaks.heights > _PILING * peaks.heights.max()
+    sums = np.add.outer(peaks.channels[tall], peaks.channels[tall]).ravel()
+    piled = ~tall & (np.abs(peaks.channels[:, None] - sums).min(axis=1) < peaks.sigma)
+    found = np.sort(peaks.channels[~piled])[::-1]
+    edges = found + peaks.sigma * np.array([[-20], [3], [9], [32]])
+    below, _, above = np.diff(np.interp(edges, np.arange(len(counts)), counts.cumsum()), axis=0)
+    return found[(below > _DROP * above) & (below > _LEAST_SCATTER * counts.sum())]
 
 
 def _no_peaks(counts: np.ndarray) -> InputError:

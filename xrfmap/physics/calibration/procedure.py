@@ -11,6 +11,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
 from xrfmap.physics import shapes
 from xrfmap.physics.calibration import align, candidates, doubts, refine
+from xrfmap.physics.calibration.beam import scattered_energy
 from xrfmap.physics.calibration.contents import REFINING, Contents, find_contents
 from xrfmap.physics.calibration.peaks import find_peaks
 from xrfmap.physics.calibration.refine import Values
@@ -88,6 +89,19 @@ def calibrate(
     scale = find_scale(combined, peaks, start, beam, possible, given)
     values = scale.values | {f"shape.{key}": value for key, value in start.shape}
 
+    if beam is None and start.scatter is True:
+        whole = start.changed(
+            range=_usable_range(combined, values, None, peaks.sigma), channels=None
+        )
+        ends = fit_range(whole, None, refine.calibration_of(values), len(combined))
+        everything = Target(combined, *ends, peaks.sigma, REFINING)
+        if energy := scattered_energy(everything, peaks, start, values):
+            start = start.changed(incident_energy=energy)
+            beam = beam_of(start, None)
+            warnings.append(
+                f"the beam's energy was taken from its scatter, as {energy:g} keV; if that is "
+                "wrong, give --energy"
+            )
     if start.range is None and start.channels is None:
         start = start.model_copy(
             update={"range": _usable_range(combined, values, beam, peaks.sigma)}

@@ -16,7 +16,7 @@ from xrfmap.physics.calibration import candidates as costs
 from xrfmap.physics.calibration.candidates import Candidate
 from xrfmap.physics.calibration.guesses import guesses, log_prior
 from xrfmap.physics.calibration.nuisance import escape_peaks, nuisances
-from xrfmap.physics.calibration.peaks import Peaks
+from xrfmap.physics.calibration.peaks import Peaks, last_peaks
 from xrfmap.physics.calibration.refine import SCALE, Column, Values, refine, values_of
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
@@ -29,6 +29,7 @@ _TOLERANCE = 0.06
 # In chi-squared: the credit of a calibration that was given, and of a listed line that shows.
 _TRUST, _CONFIRMED = 25.0, 8.0
 _TRUSTED_SHARE = 0.15
+_NONE_SHOWS = 3.0  # times the score
 _FEW_PEAKS, _WIDTHS = 7, (1.0, 0.65, 1.4)
 _CLOSE_CALL = 10.0
 
@@ -52,6 +53,8 @@ def find_scale(
 ) -> Scale:
     """The likeliest calibration and resolution. Those `given` are tried too, and preferred."""
     target = _target(counts, peaks)
+    if beam is None:
+        target = _doubting_scatter(target, peaks)
     simple = [replace(c, emission=c.emission.pruned(2e-3)) for c in candidates]
     scatter = besides_elements(model, beam)
     # A few peaks may all be blends, whose widths mislead; they are also quick to fit.
@@ -62,8 +65,9 @@ def find_scale(
         found = guesses(counts, supposed, simple, scatter, beam)
         starts += [_start(model, guess, supposed) for guess in found + given * (factor != 1)]
     rough = [Selection(target, v, _fixed(target, v, scatter), simple, rough=True) for v in starts]
-    ranked = sorted(range(len(starts)), key=lambda index: rough[index].score)
-    close = [i for i in ranked[:_FINALISTS] if rough[i].score < _HOPELESS * rough[ranked[0]].score]
+    scores = [_judged(target, selection) for selection in rough]
+    ranked = sorted(range(len(starts)), key=scores.__getitem__)
+    close = [i for i in ranked[:_FINALISTS] if scores[i] < _HOPELESS * scores[ranked[0]]]
     fitted = []
     for index in {*close, *range(len(given)), ranked[0]}:
         values, score = _fitted(target, starts[index], rough[index], simple, scatter)
@@ -99,6 +103,16 @@ def _target(counts: np.ndarray, peaks: Peaks) -> Target:
     return Target(counts, lo, hi, peaks.sigma, _TOLERANCE, doubt=doubt)
 
 
+def _doubting_scatter(target: Target, peaks: Peaks) -> Target:
+    """Without the beam's energy, the last peaks may be scatter, which no column would fit."""
+    tallest = peaks.channels[peaks.heights.argmax()]
+    for last in last_peaks(target.spectrum, peaks)[:1]:
+        first = last - 14 * peaks.sigma
+        if first > tallest + 3 * peaks.sigma:
+            return replace(target, doubt=target.doubt + target.level * (target.channels > first))
+    return target
+
+
 def _start(model: Model, guess: Calibration, peaks: Peaks) -> Values:
     fano = Resolution().fano
     total = (peaks.sigma * guess.gain) ** 2
@@ -120,12 +134,21 @@ def _fitted(
         free, fixed = (*SCALE, "resolution.noise"), _fixed(target, values, scatter)
         values = refine(target, columns, values, free, extra=fixed, trials=5).values
     second = Selection(target, values, _fixed(target, values, scatter), candidates)
-    found = second.counts()
-    if not found:  # a lone peak passed for scatter, or for the zero peak
+    if not second.chosen:  # a lone peak passed for scatter, or for the zero peak
         return values, second.score + 2 * costs.RARE
+    return values, _judged(target, second) - _CONFIRMED * min(sum(_listed_show(target, second)), 4)
+
+
+def _listed_show(target: Target, selection: Selection) -> list[bool]:
+    found = selection.counts()
     noise = np.sqrt(target.sigma) * 10 * np.median(1 / target.weights)
-    confirmed = sum(c.cost == costs.LISTED and found[c.name] > noise for c in second.chosen)
-    return values, second.score - _CONFIRMED * min(confirmed, 4)
+    return [found[c.name] > noise for c in selection.chosen if c.cost == costs.LISTED]
+
+
+def _judged(target: Target, selection: Selection) -> float:
+    """The score, made worse if the user named lines and none of them shows."""
+    shown = _listed_show(target, selection)
+    return selection.score * (_NONE_SHOWS if shown and not any(shown) else 1)
 
 
 def _fixed(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
