@@ -103,13 +103,14 @@ def _settings(
     from xrfmap.engine.tls import load_security
     from xrfmap.service.roots import Roots
     from xrfmap.service.scheduler import SchedulerSettings
+    from xrfmap.settings import absolute_path
 
     inputs, outputs = (
-        tuple(root.expanduser().absolute() for root in roots or ())
-        for roots in (input_roots, output_roots)
+        tuple(map(absolute_path, roots or ())) for roots in (input_roots, output_roots)
     )
     security, roots = load_security(tls_dir), Roots(inputs, outputs)
-    return SchedulerSettings(state_dir, host, port, *dashboard, security, insecure, roots)
+    state = absolute_path(state_dir)
+    return SchedulerSettings(state, host, port, *dashboard, security, insecure, roots)
 
 
 def worker(
@@ -142,8 +143,9 @@ def certs(
 ) -> None:
     """Make certificates for a cluster with mutual TLS."""
     from xrfmap.service.certificates import make_certificates
+    from xrfmap.settings import absolute_path
 
-    make_certificates(folder.expanduser(), days)
+    make_certificates(absolute_path(folder), days)
     print(
         f"Wrote {folder}. Give it as --tls-dir to the scheduler, workers and clients. "
         "Whoever can read tls.key can run code on the cluster.",

@@ -2,12 +2,12 @@
 
 import os
 import ssl
-from pathlib import Path
 
 from distributed.comm import get_address_host_port
 from distributed.security import Security
 
 from xrfmap.errors import InputError
+from xrfmap.settings import absolute_path
 
 # As in a Kubernetes TLS secret.
 AUTHORITY, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"
@@ -18,7 +18,7 @@ def load_security(tls_dir: str | os.PathLike | None = None) -> Security | None:
     """From `tls_dir`, or else the folder that XRFMAP_TLS_DIR names; None without either."""
     if not (named := tls_dir or os.environ.get("XRFMAP_TLS_DIR")):
         return None
-    folder = Path(named).expanduser().absolute()
+    folder = absolute_path(named)
     for name in (AUTHORITY, CERTIFICATE, KEY):
         if not os.access(folder / name, os.R_OK):
             raise InputError(f"cannot read {folder / name}; `xrfmap certs` makes these files")

@@ -66,7 +66,7 @@ async def running_scheduler(settings: SchedulerSettings) -> AsyncIterator[distri
     # The jobs' threads plan and compile; the event loop must get its turns between them.
     sys.setswitchinterval(0.001)
     async with contextlib.AsyncExitStack() as stack:
-        state = StateDirectory(settings.state_dir.expanduser().absolute())
+        state = StateDirectory(settings.state_dir)
         stack.callback(state.close)
         state.tidy(at_start=True)
         stack.enter_context(dask.config.set(WORKER_CONFIG | SHORT_HISTORIES | _QUICK_TO_ACCUSE))
@@ -113,8 +113,6 @@ def announce(scheduler: distributed.Scheduler, settings: SchedulerSettings) -> N
     if is_loopback(settings.host):
         addresses["scheduler"] = reachable(scheduler.listen_address)
     with contextlib.suppress(OSError):  # on a full disk, jobs can still be watched and finished
-        write_durably(
-            settings.state_dir.expanduser() / "service.json", json.dumps(addresses).encode()
-        )
+        write_durably(settings.state_dir / "service.json", json.dumps(addresses).encode())
     for name, address in addresses.items():
         print(f"{name.capitalize()}: {address}", flush=True)
