@@ -6,7 +6,9 @@ beside the JSON. What has no JSON form, such as a lambda, is held in the service
 
 import base64
 import contextlib
+import hashlib
 import pkgutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from xrfmap.settings import Settings
 
 _LARGEST_INLINE_BYTES = 2**17
 _LARGEST_COPIED_FILE_BYTES = 2**28
+_ADVICE = 'name a file that the service can read, as in "/path/to/module.py:name"'
+
+_digests_when_imported: dict[str, bytes] = {}
 
 
 def is_uploadable(value: Any) -> bool:
@@ -88,7 +93,8 @@ class Packer:
 
 
 def _plain(labels: np.ndarray) -> np.ndarray:
-    return labels if is_uploadable(labels) else labels.astype(str)
+    # numpy will not cast its strings of any length, as a result has them, to a fixed one.
+    return labels if is_uploadable(labels) else np.array([str(label) for label in labels])
 
 
 def _reference(value: Any) -> str | None:
@@ -132,7 +138,9 @@ class Unpacker:
                 values = {key: self.unpack(item) for key, item in keys.items()}
                 return _imported(kind).model_construct(set(given), **values)
             case ["import", reference]:
-                return _imported(reference)
+                found = _imported(reference)
+                _check_unedited(reference.partition(":")[0])
+                return found
             case ["held", number]:
                 return self._held[number]
         return packed
@@ -149,5 +157,19 @@ def _imported(reference: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"the service cannot import {reference} ({error}); install its package on the "
-            'cluster, or name a file that the service can read, as in "/path/to/module.py:name"'
+            f"cluster, or {_ADVICE}"
         ) from None
+
+
+def _check_unedited(module: str) -> None:
+    """Python imports a module once, so the cluster would go on running its old code."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if not file.endswith(".py"):
+        return
+    with contextlib.suppress(OSError):
+        digest = hashlib.sha256(Path(file).read_bytes()).digest()
+        if _digests_when_imported.setdefault(file, digest) != digest:
+            raise InputError(
+                f"{file} has changed since the service imported it; restart the service, "
+                f"or {_ADVICE}"
+            )
