@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from xrfmap.engine.tls import secured
 from xrfmap.errors import RunError, XrfmapError, XrfmapWarning
-from xrfmap.service.protocol import ACTIVE, Connection, Unreachable
+from xrfmap.service.protocol import ACTIVE, Connection, ServiceLost, Unreachable
 
 if TYPE_CHECKING:
     from xrfmap.api.result import Result
@@ -99,7 +99,7 @@ class Client:
             raise
 
     def job(self, id: str) -> "Job":
-        """The job with this id. Raises InputError if there is none."""
+        """The job with this id, or its first four or more digits. Raises InputError if none."""
         return Job(self._connection, self._connection.call("status", job=str(id))["id"])
 
     def jobs(self) -> list["Job"]:
@@ -153,7 +153,7 @@ class Job:
                 status = self.status()
             except Unreachable as error:
                 if time.monotonic() - answered > _SECONDS_FOR_A_RESTART:
-                    raise RunError(f"{error}; job {self.id} goes on when it is back") from None
+                    raise ServiceLost(f"{error}; job {self.id} goes on when it is back") from None
             else:
                 yield status
                 if status["state"] not in ACTIVE:

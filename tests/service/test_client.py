@@ -1,8 +1,10 @@
+import importlib
 import os
 import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Namespace
 
 import dask
 import dask.array as da
@@ -97,6 +99,47 @@ def test_an_array_is_uploaded_and_then_removed(service, kind, tmp_path):
     if kind == "xarray":
         assert (result["counts"].x[3], result["counts"].x.units) == (1.5, "um")
     until(lambda: job.id not in service.uploads())
+
+
+def test_a_result_is_submitted_with_its_names(service, scan, cube, tmp_path):
+    windows = {"windows": ops.Roi(channels={"Fe": (1, 4), "Cu_K": (5, 9)})}
+    stack = service.client.submit(scan, windows, tmp_path / "a").result()["windows"]
+    flipped = service.client.submit(stack, {"b": ops.Flip(axis="y")}, tmp_path / "b").result()["b"]
+    assert list(flipped.component.values) == ["Fe", "Cu_K"]
+    np.testing.assert_array_equal(flipped.sel(component="Cu_K"), cube[::-1, :, 5:9].sum(axis=2))
+
+
+def test_an_edited_module_never_runs_as_it_was(service, scan, cube, tmp_path, monkeypatch):
+    def result(function, name):
+        steps = {"a": ops.Apply(function, dtype="float64", components=0)}
+        return service.client.submit(scan, steps, tmp_path / name).result()["a"]
+
+    module = tmp_path / "edited_by_a_user.py"
+    module.write_text("def scaled(values): return 2.0 * values[..., 1]")
+    monkeypatch.syspath_prepend(tmp_path)
+    imported = importlib.import_module(module.stem)
+    with pytest.raises(InputError, match="the service cannot import"):
+        result(imported.scaled, "unknown")
+    # This also puts the folder on the cluster's search path.
+    np.testing.assert_array_equal(result(f"{module}:scaled", "named"), 2 * cube[..., 1])
+    np.testing.assert_array_equal(result(imported.scaled, "imported"), 2 * cube[..., 1])
+    module.write_text("def scaled(values): return 30.0 * values[..., 1]")
+    with pytest.raises(InputError, match="has changed since the service imported it"):
+        result(importlib.reload(imported).scaled, "stale")
+    np.testing.assert_array_equal(result(f"{module}:scaled", "edited"), 30 * cube[..., 1])
+
+
+def test_the_start_of_an_id_names_a_job(service, scan, tmp_path, monkeypatch):
+    ids = ["abcd01234567", "abcd09876543"]
+    for job in ids:
+        with monkeypatch.context() as patch:
+            patch.setattr("xrfmap.client.uuid", Namespace(uuid4=lambda job=job: Namespace(hex=job)))
+            service.client.submit(scan, SUMS, tmp_path / job).wait()
+    assert service.client.job("ABCD09").id == ids[1]
+    with pytest.raises(InputError, match=f"any of the jobs {ids[0]}, {ids[1]}"):
+        service.client.job("abcd0")
+    with pytest.raises(InputError, match="there is no job ''"):
+        service.client.job("")
 
 
 def test_a_failed_upload_leaves_nothing(service, tmp_path):
@@ -218,6 +261,14 @@ def test_an_unreachable_scheduler_is_reported_quickly():
         with pytest.raises(InputError, match=r"cannot reach .* nothing listens there"):
             xrfmap.Client(f"tcp://127.0.0.1:{unused.getsockname()[1]}")
     assert time.monotonic() - start < 10
+
+
+def test_the_dashboard_s_port_is_not_taken_for_the_scheduler_s(service, monkeypatch):
+    monkeypatch.setattr("xrfmap.service.protocol._HELLO_SECONDS", 0.3)
+    with pytest.raises(
+        InputError, match=r"does not answer\. Is that the scheduler's host and port"
+    ):
+        xrfmap.Client(service.page.split("/")[2])
 
 
 def test_a_plain_dask_scheduler_is_told_apart():

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import xrfmap
+import xrfmap.client
 from tests.conftest import has_gpu
 from tests.service.harness import ROW_BLOCKS, SUMS_YAML, assert_sums, calling, make_cube, running
 from xrfmap.kernels.device import GPU
+from xrfmap.service.protocol import Unreachable
 
 
 @pytest.fixture
@@ -65,6 +67,34 @@ def test_a_batch_goes_on_past_a_bad_file(command, workflow, tmp_path):
     for day, cube in cubes.items():
         assert_sums(xrfmap.open(tmp_path / "out" / day / "scan.npy.zarr"), cube)
     assert "2 skipped" in command(*batch)[2]
+
+
+def test_a_lost_service_is_waited_for_once(command, workflow, tmp_path, monkeypatch):
+    def gone(job, timeout=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(job), "status", unreachable)
+            yield from watch(job, timeout)
+
+    def unreachable(job):
+        raise Unreachable("nothing listens there")
+
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", make_cube())
+    watch = xrfmap.client.Job.watch
+    monkeypatch.setattr("xrfmap.client.Job.watch", gone)
+    monkeypatch.setattr("xrfmap.client._SECONDS_FOR_A_RESTART", 0)
+    code, out, err = command("submit", workflow, tmp_path / "*.npy", "-o", tmp_path / "o", "--wait")
+    assert (code, "0 failed, 2 unfinished" in err, err.count("nothing listens")) == (1, True, 1)
+    code, _, err = command("wait", *out.split())
+    assert (code, err.count("nothing listens")) == (1, 1)
+
+
+def test_a_folder_s_name_may_begin_with_a_tilde(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, _, err = cli("jobs", "--tls-dir", "~old")
+    assert (code, f"cannot read {tmp_path / '~old'}" in err) == (2, True)
+    code, _, err = cli("scheduler", "--state-dir", "~state", "--input-root", "~raw")
+    assert (code, f"root {tmp_path / '~raw'} is not a folder" in err) == (2, True)
 
 
 @pytest.mark.parametrize("device", [GPU], ids=["gpu"])

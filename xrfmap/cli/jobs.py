@@ -88,6 +88,8 @@ def wait(
     ] = None,
 ) -> None:
     """Wait for jobs to end. The exit status is 1 unless all are done."""
+    from xrfmap.service.protocol import ServiceLost
+
     deadline = None if timeout is None else time.monotonic() + timeout
     all_done = True
     for job in _found(jobs, scheduler, tls_dir):
@@ -95,6 +97,8 @@ def wait(
             follow(job, None if deadline is None else max(deadline - time.monotonic(), 0))
         except TimeoutError:
             raise RunError(f"job {job.id} has not ended after {timeout:g} s; it goes on") from None
+        except ServiceLost:
+            raise
         except RunError as error:
             say(f"Error: {error}")
             all_done = False

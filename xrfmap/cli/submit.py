@@ -64,7 +64,7 @@ def submit(
 def _submit_batch(
     client: "Client", batch: "Batch", steps: "Workflow", settings: dict[str, Any], wait: bool
 ) -> None:
-    from xrfmap.service.protocol import Unreachable
+    from xrfmap.service.protocol import ServiceLost, Unreachable
 
     summary = Summary(batch)
     queued: list[tuple[BatchJob, Job]] = []
@@ -92,6 +92,8 @@ def _submit_batch(
                 try:
                     follow(job, quietly=True)
                     summary.add(item, "done")
+                except ServiceLost:
+                    raise
                 except RunError as error:
                     summary.add(item, "failed", str(error))
     finally:

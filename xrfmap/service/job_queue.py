@@ -27,6 +27,7 @@ from xrfmap.service.submission import PlannedJob, plan_request
 _JOBS_AT_ONCE = (4, 16)
 _THREADS_A_JOB = 4
 _MUCH_LARGER = 8
+_SHORTEST_ID = 4
 _SECONDS_BETWEEN_SAVES = 5
 _SECONDS_BETWEEN_TIDYING = 60
 _ANY_CLUSTER = Capacity(CPU, workers=1, threads=1, thread_bytes=sys.maxsize)
@@ -51,9 +52,16 @@ class JobQueue:
         threading.Thread(target=self._keep_house, name="job queue", daemon=True).start()
 
     def record(self, job: str) -> Record:
-        if (record := self.state.jobs.get(job.strip().lower())) is None:
+        """By its id, or by the start of it."""
+        start = job.strip().lower()
+        if (record := self.state.jobs.get(start)) is not None:
+            return record
+        found = [r for r in list(self.state.jobs.values()) if r.id.startswith(start)]
+        if not found or len(start) < _SHORTEST_ID:
             raise InputError(f"there is no job {job!r}; `xrfmap jobs` lists them")
-        return record
+        if len(found) > 1:
+            raise InputError(f"{job!r} could be any of the jobs {', '.join(r.id for r in found)}")
+        return found[0]
 
     def status(self, job: str) -> dict[str, Any]:
         return self.record(job).status(bool(self.cluster.threads))

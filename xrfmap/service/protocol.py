@@ -16,10 +16,16 @@ ACTIVE = ("queued", "running")
 _ERRORS = {"InputError": InputError, "RunError": RunError}
 _CONNECT_SECONDS = 2
 _ANSWER_SECONDS = 15
+# Something else at the address, such as the dashboard, accepts the connection and says nothing.
+_HELLO_SECONDS = 5
 
 
 class Unreachable(InputError):
     """No answer came, as while the service restarts."""
+
+
+class ServiceLost(RunError):
+    """The service went away while a job was watched, and did not come back in time."""
 
 
 def reply(result: Any = None, error: InputError | RunError | None = None) -> bytes:
@@ -48,7 +54,8 @@ class Connection:
             "arguments": json.dumps(arguments).encode(),
             "payload": payload,
         }
-        exchange = self._exchange(message, None if patient else _ANSWER_SECONDS)
+        seconds = _HELLO_SECONDS if name == "hello" else _ANSWER_SECONDS
+        exchange = self._exchange(message, seconds, patient)
         answer = asyncio.run_coroutine_threadsafe(exchange, _shared_loop()).result()
         if not isinstance(answer, bytes):
             raise InputError(
@@ -60,11 +67,11 @@ class Connection:
             raise _ERRORS[answer["error"]](answer["message"])
         return answer["result"]
 
-    async def _exchange(self, message: dict[str, Any], seconds: float | None) -> Any:
+    async def _exchange(self, message: dict[str, Any], seconds: float, patient: bool) -> Any:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS) as limit:
+            async with asyncio.timeout(seconds) as limit:
                 comm = await connect(self.address, _CONNECT_SECONDS, **self._arguments)
-                if seconds is None:
+                if patient:
                     limit.reschedule(None)
                 try:
                     await comm.write(message)
@@ -82,13 +89,13 @@ class Connection:
             root = root.__cause__
         if "ConnectionRefusedError" in str(error.__cause__):
             return "nothing listens there"
-        if isinstance(root, TimeoutError):
-            return "it does not answer"
+        if isinstance(error, TimeoutError) or isinstance(root, TimeoutError):
+            return "it does not answer. Is that the scheduler's host and port?"
         if isinstance(error, CommClosedError) or "SSL" in f"{root!r}{error.__cause__}":
             if self.address.startswith("tls:"):
                 return "it closed the connection. Does it use TLS, with these certificates?"
             return "it closed the connection. If it uses TLS, give --tls-dir and a tls:// address"
-        return str(error.__cause__ or error)
+        return str(error.__cause__ or error) or type(error).__name__
 
 
 _loop: tuple[threading.Thread, asyncio.AbstractEventLoop] | None = None
