@@ -204,16 +204,17 @@ def test_lazy_arrays(device, tmp_path, kind):
 
 
 def test_the_sample_spreads_over_the_valid_pixels_whatever_the_chunks():
-    y, x = np.indices((300, 200), dtype=np.float32)
-    cube = np.stack([y, x], axis=2)
-    cube[::3] = np.nan
+    y, x = np.indices((300, 200))
+    # Each channel counts the sampled pixels of one kind.
+    kinds = [y % 3 == 0, x < 100, *(y // 75 == quarter for quarter in range(4))]
+    cube = np.stack(kinds, axis=2, dtype=np.float32)
+    cube[::3, :, -1] = np.nan
     masks = [open_array(x >= 100)]
-    (sample,) = sample_spectra(open_array(cube), masks)
-    assert len(sample) >= 1024
-    assert (sample[:, 0] % 3 > 0).all()
-    assert (sample[:, 1] >= 100).all()
-    assert np.histogram(sample[:, 0], 4, (0, 300))[0].min() > len(sample) / 8
-    (chunked,) = sample_spectra(open_array(da.from_array(cube, (170, 90, 2))), masks)
+    ((not_finite, masked, *quarters),) = sample = sample_spectra(open_array(cube), masks)
+    assert not_finite == masked == 0
+    assert sum(quarters) >= 1024
+    assert min(quarters) > sum(quarters) / 8
+    chunked = sample_spectra(open_array(da.from_array(cube, (170, 90, 2))), masks)
     np.testing.assert_array_equal(chunked, sample)
 
 

@@ -20,24 +20,29 @@ _STRIDES = (0.7548776662466927, 0.5698402909980532)
 
 
 def sample_spectra(source: Source, masks: list[Source]) -> np.ndarray:
-    """Valid spectra as (detector, pixel, channel), chosen by the map's shape and masks alone."""
+    """The sum of valid spectra, chosen by the map's shape and masks alone: (detector, channel)."""
     kept = itertools.islice(_unmasked_runs(source.field.map_shape, masks), _MOST_RUNS_READ)
     detectors, _, _, channels = source.buffer_shape(Window(0, 1, 0, 1))
-    spectra = [np.empty((detectors, 0, channels), source.field.dtype)]
+    total, pixels = np.zeros((detectors, channels)), 0
 
-    def valid_spectra(run: tuple[Window, np.ndarray]) -> np.ndarray:
+    def summed(run: tuple[Window, np.ndarray]) -> tuple[np.ndarray, int]:
         window, keep = run
         values, measured = read_window(source, window)
+        if measured is not None:
+            keep = keep & measured
         if values.dtype.kind == "f":
             keep = keep & np.isfinite(values).all(axis=(0, 3))
-        return values[:, keep if measured is None else keep & measured]
+        valid = values.reshape(detectors, -1, channels) if keep.all() else values[:, keep]
+        return valid.sum(axis=1, dtype=np.float64), valid.shape[1]
 
     with ThreadPoolExecutor(8) as pool:
-        while sum(part.shape[1] for part in spectra) < _WANTED_PIXELS and (
+        while pixels < _WANTED_PIXELS and (
             runs := list(itertools.islice(kept, _WANTED_PIXELS // _RUN_PIXELS))
         ):
-            spectra += pool.map(valid_spectra, runs)
-    return np.concatenate(spectra, axis=1)
+            for spectrum, count in pool.map(summed, runs):
+                total += spectrum
+                pixels += count
+    return total
 
 
 def _unmasked_runs(map_shape: Shape, masks: list[Source]) -> Iterator[tuple[Window, np.ndarray]]:

@@ -90,9 +90,9 @@ class Survey(Protocol):
         """The arrays of the op that the stage listed under this name in `statistics`."""
 
     def sample(self) -> np.ndarray:
-        """Valid spectra from all over a cube, as (detector, pixel, channel); maybe none.
+        """The sum of valid spectra from all over a cube, as float64 (detector, channel).
 
-        They depend on the map alone: not on its storage, the blocks or the device.
+        It depends on the map alone: not on its storage, the blocks or the device.
         """
 
 

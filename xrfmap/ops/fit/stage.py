@@ -47,8 +47,7 @@ class FitStage(Stage):
 
     def prepare(self, survey: Survey) -> Stage:
         # Without a sample, every sum below is 0.
-        sample = survey.sample() if self.sampled else np.zeros((len(self.setup.templates), 0, 0))
-        totals = sample.sum(axis=1, dtype=np.float64)
+        totals = survey.sample() if self.sampled else np.zeros((len(self.setup.templates), 0))
         totals = totals if self.per_detector else totals.sum(axis=0, keepdims=True)
         ready = copy.copy(self)
         ready.fits = tuple(
