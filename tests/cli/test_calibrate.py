@@ -62,6 +62,8 @@ def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path
     np.testing.assert_allclose(found, list(COUNTS.values()), rtol=0.02)
     kept = yaml.safe_load((tmp_path / "out.calibrated.yaml").read_text())
     assert kept == result.attrs["resolved"]["elements"]["model"]
+    fitted = result["elements/sum_spectrum"]
+    np.testing.assert_array_equal(result["spectrum"].energy[fitted.channel.values], fitted.energy)
 
     (tmp_path / "out.calibrated.yaml").write_text("# edited")
     assert "already holds" in cli(*command)[2]

@@ -134,6 +134,14 @@ def test_spectrum_has_energies():
     assert (list(energy.values), energy.units) == ([0.5, 0.75, 1.0], "keV")
 
 
+def test_a_calibration_replaces_the_inputs():
+    source = cube(np.ones((2, 2, 3), np.int16), calibration=Calibration(0.5, 0.25))
+    stage = Reduce("sum", over="pixels", calibration={"gain": 0.5}).bind(source)
+    assert list(stage.outputs["data"].coords["energy"].values) == [0, 0.5, 1]
+    with pytest.raises(InputError, match="over: pixels"):
+        Reduce("sum", over="channel", calibration={"gain": 0.5}).bind(source)
+
+
 def test_an_image_has_no_channels():
     with pytest.raises(InputError, match="no channels"):
         Reduce("sum", over="channel").bind(image(np.ones((2, 2))))

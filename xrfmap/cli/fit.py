@@ -52,9 +52,10 @@ def fit(
     changes = (options.listed(lines), energy, tube)
 
     def steps_with(chosen: Model | Path) -> dict[str, ops.Op]:
+        scale = (load_model(chosen)[0] if isinstance(chosen, Path) else chosen).calibration
         return {
             "counts": ops.Reduce(stat="sum", over="channel"),
-            "spectrum": ops.Reduce(stat="sum", over="pixels"),
+            "spectrum": ops.Reduce(stat="sum", over="pixels", calibration=scale),
             "elements": ops.Fit.from_mapping({"model": chosen, "method": method}),
         }
 

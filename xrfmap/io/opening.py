@@ -10,6 +10,7 @@ from xrfmap.io.formats import hdf5, lispix, npy, tiff, zarr
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.scan import Scan
 from xrfmap.io.source import Source
+from xrfmap.io.spectrum_file import holds_spectrum
 from xrfmap.io.stored import ScanSource
 from xrfmap.settings import absolute_path
 
@@ -91,5 +92,6 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
         )
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is an empty file, not HDF5 or any other format of maps")
+    hint = "; if it holds one spectrum, `xrfmap calibrate` fits it" * holds_spectrum(path)
     others = ", ".join(each.NAME for each in FORMATS if each is not hdf5)
-    raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others})")
+    raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others}){hint}")

@@ -1,6 +1,7 @@
 """One statistic over the channels of each pixel, over all pixels, or over everything."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -9,8 +10,10 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.energy_scale import chosen_calibration
 from xrfmap.ops.gaps import blanked, present
 from xrfmap.ops.tallies import TALLIES, Lines, sum_dtype
+from xrfmap.physics.model import EnergyScale
 
 _PLACES = ("argmin", "argmax")
 
@@ -26,6 +29,9 @@ class Reduce(Op):
     over
         `channel` gives a map (on a stack, over its components), `pixels` one value for each
         channel or component, and `all` one number.
+    calibration
+        For the `energy` of a spectrum: `offset`, `gain` and `quadratic`, or a model file. By
+        default the input's own.
     """
 
     op = "reduce"
@@ -33,13 +39,26 @@ class Reduce(Op):
 
     stat: Literal["sum", "mean", "std", "min", "max", "argmin", "argmax", "absmax"]
     over: Literal["channel", "pixels", "all"]
+    calibration: EnergyScale | Path | None = None
 
     def bind(self, upstream: Upstream) -> Stage:
+        if self.calibration is not None:
+            return self._calibrated(upstream.field)
         if self.over != "channel":
             return _OverPixels(upstream.field, self.stat, to_scalar=self.over == "all")
         if upstream.field.dims == IMAGE:
             raise InputError("an image has no channels to reduce over; use over: pixels")
         return _OverChannel(upstream.field, self.stat)
+
+    def _calibrated(self, field: Field) -> Stage:
+        if (field.dims, self.over) != (CUBE, "pixels"):
+            raise InputError(
+                "'calibration' labels a spectrum, so it needs spectra and over: pixels"
+            )
+        calibration = chosen_calibration(self.calibration, field)
+        stage = _OverPixels(replace(field, calibration=calibration), self.stat, to_scalar=False)
+        stage.resolved = {"calibration": vars(calibration)}
+        return stage
 
 
 class _FiniteReduce(Reduce):

@@ -13,6 +13,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.energy_scale import chosen_calibration
 from xrfmap.ops.gaps import blanked
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 from xrfmap.physics.model import EnergyScale
@@ -93,21 +94,13 @@ class Roi(Op):
         return stage
 
     def _calibration(self, field: Field) -> Calibration:
-        scale = self.calibration
-        if isinstance(scale, Path):
-            from xrfmap.physics.reading import load_model
-
-            if (scale := load_model(scale)[0].calibration) is None:
-                raise InputError(f"the model {self.calibration} holds no calibration")
-        if scale is not None:
-            return scale.calibration()
-        if field.calibration is None:
+        if (calibration := chosen_calibration(self.calibration, field)) is None:
             raise InputError(
                 "windows in keV need a calibration, and the input has none: add "
                 "calibration: {offset: ..., gain: ...} or calibration: <model file> to this step, "
                 "or give the windows in channels"
             )
-        return field.calibration
+        return calibration
 
 
 def _channels_of(

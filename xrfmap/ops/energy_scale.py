@@ -1,0 +1,20 @@
+"""The `calibration` key of steps that work in keV without fitting."""
+
+from pathlib import Path
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration, Field
+from xrfmap.physics.model import EnergyScale
+
+
+def chosen_calibration(given: EnergyScale | Path | None, field: Field) -> Calibration | None:
+    """From the key's numbers or model file, or else the input's own."""
+    if given is None:
+        return field.calibration
+    if isinstance(given, EnergyScale):
+        return given.calibration()
+    from xrfmap.physics.reading import load_model
+
+    if (scale := load_model(given)[0].calibration) is None:
+        raise InputError(f"the model {given} holds no calibration")
+    return scale.calibration()
