@@ -1,11 +1,12 @@
 """The calls between a client and the service: JSON in one handler of the Dask scheduler."""
 
 import asyncio
+import contextlib
 import json
 import threading
 from typing import Any
 
-from distributed.comm import CommClosedError, connect
+from distributed.comm import CommClosedError, connect, get_address_host_port
 from distributed.security import Security
 
 from xrfmap.errors import InputError, RunError
@@ -79,17 +80,29 @@ class Connection:
                 finally:
                     comm.abort()
         except Exception as error:
+            cause = "nothing listens there" if await self._is_refused() else self._cause(error)
             raise Unreachable(
-                f"cannot reach the xrfmap service at {self.address}: {self._cause(error)}"
+                f"cannot reach the xrfmap service at {self.address}: {cause}"
             ) from None
+
+    async def _is_refused(self) -> bool:
+        """Dask tries again and again and tells only of its last try, which may lack the time."""
+        with contextlib.suppress(OSError, ValueError, NotImplementedError):
+            try:
+                async with asyncio.timeout(_CONNECT_SECONDS):
+                    _, writer = await asyncio.open_connection(*get_address_host_port(self.address))
+            except ConnectionRefusedError:
+                return True
+            writer.close()
+        return False
 
     def _cause(self, error: BaseException) -> str:
         root = error
         while root.__cause__:
             root = root.__cause__
-        if "ConnectionRefusedError" in str(error.__cause__):
+        if "ConnectionRefusedError" in str(error.__cause__):  # a name with several addresses
             return "nothing listens there"
-        if isinstance(error, TimeoutError) or isinstance(root, TimeoutError):
+        if any(isinstance(link, TimeoutError) for link in (error, error.__cause__, root)):
             return "it does not answer. Is that the scheduler's host and port?"
         if isinstance(error, CommClosedError) or "SSL" in f"{root!r}{error.__cause__}":
             if self.address.startswith("tls:"):
