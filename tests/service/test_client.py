@@ -254,7 +254,12 @@ def test_a_file_name_need_not_be_utf8(service, cube, tmp_path):
     assert service.recorded(job)["input"] == str(scan)
 
 
-def test_an_unreachable_scheduler_is_reported_quickly():
+@pytest.mark.parametrize("seconds_to_connect", [0.2, 1e-9])
+def test_an_unreachable_scheduler_is_reported_quickly(seconds_to_connect, monkeypatch):
+    def hurried(address, _, **arguments):
+        return distributed.comm.connect(address, seconds_to_connect, **arguments)
+
+    monkeypatch.setattr("xrfmap.service.protocol.connect", hurried)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         start = time.monotonic()
@@ -292,7 +297,8 @@ def test_the_scheduler_keeps_nothing_of_finished_tasks(service, scan, tmp_path):
 
     def kept(dask_scheduler):
         spans = dask_scheduler.extensions["spans"].spans.values()
-        return len(dask_scheduler.tasks), [len(span.groups) for span in spans]
+        notes = [(len(span.groups), span._metadata, len(span._metadata_seen)) for span in spans]
+        return len(dask_scheduler.tasks), notes, dask.utils.key_split.cache_info().currsize
 
     with distributed.Client(service.address, set_as_default=False) as client:
-        until(lambda: client.run_on_scheduler(kept) == (0, [0]), seconds=30)
+        until(lambda: client.run_on_scheduler(kept) == (0, [(0, None, 0)], 0), seconds=30)

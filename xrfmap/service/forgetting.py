@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import dask.utils
 import distributed
 from tornado.ioloop import PeriodicCallback
 
@@ -32,5 +33,10 @@ def forget_finished_tasks(scheduler: distributed.Scheduler) -> None:
     def sweep() -> None:
         for span in spans.spans_search_by_name.get(("default",), ()):
             span.groups = {group for group in span.groups if not group.done}
+            # It notes the collection of every task that is submitted, so of every block.
+            span._metadata = None
+            span._metadata_seen.clear()
+        # This would hold the last 100,000 keys.
+        getattr(dask.utils.key_split, "cache_clear", lambda: None)()
 
     scheduler.periodic_callbacks["xrfmap"] = PeriodicCallback(sweep, _MILLISECONDS_BETWEEN_SWEEPS)
