@@ -1,8 +1,8 @@
 """What the benchmarks share: timing, peak memory, hardware and tables."""
 
 import contextlib
-import os
 import platform
+import re
 import statistics
 import subprocess
 import time
@@ -25,19 +25,21 @@ def peak_memory(command: Sequence[object]) -> tuple[int, float]:
     """Run a command: the peak resident bytes of it and its children together, and its seconds."""
     start, peak = time.perf_counter(), 0
     process = psutil.Popen([str(word) for word in command])
-    while True:
-        pid, status, usage = os.wait4(process.pid, os.WNOHANG)
-        if pid:
-            break
-        with contextlib.suppress(psutil.Error):
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
             family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
+            peak = max(peak, sum(map(_most_resident, family)))
         time.sleep(0.02)
-    if code := os.waitstatus_to_exitcode(status):
-        raise subprocess.CalledProcessError(code, str(command))
-    # Sampling can miss a spike; the kernel's own record covers the largest single process.
-    recorded = usage.ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
-    return max(peak, recorded), time.perf_counter() - start
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, str(command))
+    return peak, time.perf_counter() - start
+
+
+def _most_resident(process: psutil.Process) -> int:
+    """Linux records the peak, so that no spike is missed. getrusage would add the parent's."""
+    status = Path(f"/proc/{process.pid}/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else process.memory_info().rss
 
 
 def processor() -> str:

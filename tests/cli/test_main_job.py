@@ -22,6 +22,7 @@ def folder(tmp_path, monkeypatch):
         file["line"], file["empty"] = np.arange(5), np.empty((0, 4, 8))
     (tmp_path / "text.h5").write_text("not a map")
     (tmp_path / "counts.yaml").write_text(COUNTS)
+    (tmp_path / "loop").symlink_to("loop")
     return tmp_path
 
 
@@ -50,6 +51,8 @@ def test_plan_writes_nothing(cli, folder):
         ("missing.h5", COUNTS, "missing.h5"),
         ("scan.h5::/entry/spectrum", COUNTS, "did you mean"),
         ("text.h5", COUNTS, "HDF5"),
+        ("loop", COUNTS, "no such file"),
+        ("scan.h5 -o loop", COUNTS, "loop"),
         ("odd.h5::/line", COUNTS, "(5,)"),
         ("odd.h5::/empty", COUNTS, "empty"),
         ("scan.h5", COUNTS.replace("reduce", "redcue"), "did you mean 'reduce'"),

@@ -1,7 +1,10 @@
+import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,11 +26,41 @@ def test_the_bytes_are_those_that_zarr_writes(dims, dtype, pixels, block):
     values = np.random.default_rng(0).integers(0, 100, field.shape).astype(dtype)
     with tempfile.TemporaryDirectory() as folder:
         store = StoreWriter(Path(folder))
-        for group in ("ours", "theirs"):
-            store.create_group(group, {"data": field}, block)
-        store.array("theirs", "data")[...] = values
+        store.create_group("ours", {"data": field}, block)
         for window in Grid(Window.covering(pixels), block):
             index = field.index(window)
-            store.chunk_writer("ours", "data").write(index, values[index])
-        np.testing.assert_array_equal(store.array("ours", "data"), values)
-        assert contents(store.path / "ours") == contents(store.path / "theirs")
+            store.chunk_writer("ours", "data", field).write(index, values[index])
+        assert_as_zarr_writes(store, values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [np.array(["Fe_K", "µ, =é", ""]), np.array(2**62 + 1), np.array(np.nan), np.arange(5.0)],
+)
+def test_labels_and_summaries(tmp_path, values):
+    field = Field(("component",)[: values.ndim], values.shape, values.dtype)
+    store = StoreWriter(tmp_path)
+    store.create_group("ours", {"data": field}, (1, 1))
+    store.write_whole("ours", "data", field, values)
+    assert_as_zarr_writes(store, values)
+
+
+def assert_as_zarr_writes(store, values):
+    ours = store.array("ours", "data")
+    np.testing.assert_array_equal(ours[...], values)
+    zarr.create_array(
+        store.path / "theirs",
+        shape=values.shape,
+        dtype=str if values.dtype.kind == "U" else values.dtype,
+        chunks=ours.chunks,
+        compressors=ours.compressors,
+        fill_value=np.nan if values.dtype.kind == "f" else None,
+        chunk_key_encoding={"name": "default", "separator": "."},
+        dimension_names=ours.metadata.dimension_names,
+        config={"write_empty_chunks": True},
+    )[...] = values
+    written, expected = contents(store.path / "ours/data"), contents(store.path / "theirs")
+    # Zarr may leave out an empty list of names.
+    unnamed = {"dimension_names": []}
+    assert json.loads(written.pop("zarr.json")) == unnamed | json.loads(expected.pop("zarr.json"))
+    assert written == expected

@@ -50,7 +50,7 @@ def test_a_file_is_replaced_only_when_asked_and_others_stay(cli, result, tmp_pat
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_damaged_store_is_named_and_leaves_nothing_behind(cli, result, tmp_path, name):
     shutil.copytree(result.path, "damaged.zarr")
-    (tmp_path / "damaged.zarr/map/data/c/1/1").write_bytes(b"not a chunk")
+    (tmp_path / "damaged.zarr/map/data/c.1.1").write_bytes(b"not a chunk")
     before = contents(tmp_path)
     status, _, error = cli(*COMMANDS[name], "damaged.zarr")
     assert (status, contents(tmp_path)) == (1, before)

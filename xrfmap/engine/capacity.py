@@ -1,5 +1,6 @@
 """What the workers have to offer: a device, threads and memory."""
 
+import functools
 import importlib.util
 import shutil
 import warnings
@@ -76,9 +77,15 @@ def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity
         raise InputError(f"{workers} workers were asked for, one a GPU, but there are {gpus} GPUs")
     # The threads spend their time reading and inflating, so each gets a core.
     threads = workers * min(max(cores // workers, 2), _MOST_THREADS_A_GPU)
+    name, card_memory = _first_card()
+    return Capacity(GPU, workers, threads, min(memory, card_memory * workers) // threads, name)
+
+
+@functools.cache
+def _first_card() -> tuple[str, int]:
+    """Its name and memory. The driver is slow to tell, and every job asks."""
     card = GPU.xp.cuda.runtime.getDeviceProperties(0)
-    memory = min(memory, card["totalGlobalMem"] * workers)
-    return Capacity(GPU, workers, threads, memory // threads, card["name"].decode())
+    return card["name"].decode(), card["totalGlobalMem"]
 
 
 def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
@@ -91,8 +98,7 @@ def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
     gpus, report["no_gpu"] = local_gpus() if look_for_gpu else (0, "")
     if gpus:
         try:
-            report["gpu_memory"] = GPU.xp.cuda.Device().mem_info[1]
-            report["gpu"] = GPU.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+            report["gpu"], report["gpu_memory"] = _first_card()
         except RuntimeError as error:
             report["no_gpu"] = str(error)
     return report

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,10 +63,13 @@ def drive(
     with claimed(output, plan.record, overwrite) as ledger:
         if ledger is None:
             return
+        store = StoreWriter(output)
         if (earlier := ledger.block_shapes()) is not None:
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
-        run = _Run(plan, tilings, StoreWriter(output), ledger, client, capacity, on_progress)
+        else:
+            _lay_out(plan, tilings, store, ledger)
+        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
@@ -97,19 +99,14 @@ class _Run:
     on_progress: Callable[[Progress], None]
 
     def to_the_end(self, stop: threading.Event) -> None:
-        findings = Findings(self.plan)
-        with ThreadPoolExecutor(1) as pool:
-            # The first pass needs nothing from the store, so it can get ready meanwhile.
-            first = pool.submit(self._work, self.plan.passes[0], findings)
-            if self.ledger.block_shapes() is None:
-                _lay_out(self.plan, self.tilings, self.store, self.ledger)
         self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
         record = self.plan.record | self._devices()
         write_root(self.store.path, record)
+        findings = Findings(self.plan)
         for pass_ in self.plan.passes:
-            work = self._work(pass_, findings) if pass_.number else first.result()
+            work = self._work(pass_, findings)
             findings.add(work, self._run_pass(work, stop))
         findings.write(self.store, record)
 
@@ -140,7 +137,7 @@ class _Run:
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
-            (step.name, name): self.store.chunk_writer(step.name, name)
+            (step.name, name): self.store.chunk_writer(step.name, name, described)
             for step in work.pass_.steps
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map

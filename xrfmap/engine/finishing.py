@@ -42,7 +42,7 @@ class Findings:
         for name in self._plan.workflow.steps:
             summary = self._summaries[name]
             for array, values in summary.arrays.items():
-                store.array(name, array)[...] = values
+                store.write_whole(name, array, stored[name][array], values)
             store.set_attributes(name, summary.attrs | self._ome(store, name))
         warnings = [*self._plan.warnings, *self._pixel_warnings()]
         for name in self._plan.workflow.steps:

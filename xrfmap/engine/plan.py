@@ -1,6 +1,7 @@
 """Binding a workflow's steps to a scan, and ordering them into passes."""
 
 import graphlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -125,7 +126,8 @@ class Plan:
     def check_apart_from_inputs(self, output: Path) -> None:
         named = [v for op in self.workflow.steps.values() for _, v in op if isinstance(v, Path)]
         for file in (*self.scan.files, *named):
-            ours, theirs = output.resolve(), file.resolve()
+            # Path.resolve raises on a loop of links, which is reported where the path is used.
+            ours, theirs = (Path(os.path.realpath(path)) for path in (output, file))
             if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
                 raise InputError(f"the output {output} overlaps the input {file}")
 

@@ -40,7 +40,7 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
 def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
     """The real, absolute path, and the dataset after `::`, if any."""
     path, dataset = _split(location)
-    return path.resolve(), dataset
+    return Path(os.path.realpath(path)), dataset
 
 
 def _split(location: str | os.PathLike) -> tuple[Path, str | None]:

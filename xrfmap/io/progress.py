@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import threading
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +14,32 @@ from xrfmap.errors import RunError
 from xrfmap.grid import Shape
 
 FOLDER = "_progress"
+_THIS_PROCESS = uuid.uuid4().hex
+_BINARY = getattr(os, "O_BINARY", 0)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    partial.write_bytes(content)
+    # Each system call gives up the GIL and queues for it again, so there are as few as can be.
+    partial = path.with_name(f"{_THIS_PROCESS}-{os.getpid()}-{threading.get_ident()}.partial")
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY, 0o666)
+    try:
+        left = memoryview(content)
+        while left:
+            left = left[os.write(descriptor, left) :]
+    finally:
+        os.close(descriptor)
     partial.replace(path)
+
+
+def _read_run_id(path: Path) -> str | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        return os.read(descriptor, 64).decode()
+    finally:
+        os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -42,11 +64,7 @@ class Ledger:
         (self.folder / "run").unlink(missing_ok=True)
 
     def check_current(self) -> None:
-        try:
-            current = (self.folder / "run").read_text()
-        except FileNotFoundError:
-            current = None
-        if current != self.run_id:
+        if _read_run_id(self.folder / "run") != self.run_id:
             raise RunError(
                 f"{self.folder.parent} is not open for this run: it was stopped, moved or taken "
                 "over, or this worker does not see it at the same path"

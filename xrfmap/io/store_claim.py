@@ -127,7 +127,7 @@ def write_root(path: Path, record: dict[str, Any], **metadata: Any) -> None:
     """Replace the root's metadata in one step."""
     root = {"zarr_format": 3, "node_type": "group", "attributes": {RECORD_KEY: record}, **metadata}
     staged = path / FOLDER / "root.json"
-    write_atomically(staged, json.dumps(root, indent=2, allow_nan=False).encode())
+    write_atomically(staged, json.dumps(root, allow_nan=False).encode())
     staged.replace(path / "zarr.json")
 
 

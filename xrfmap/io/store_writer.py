@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.codecs import ZstdCodec
 from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.chunks import ChunkWriter, zstd_settings
+from xrfmap.io.chunks import ChunkWriter
+from xrfmap.io.progress import write_atomically
 from xrfmap.io.store_claim import write_root
 
 _LARGEST_CHUNK_BYTES = 8_000_000
@@ -54,52 +54,55 @@ class StoreWriter:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._store = LocalStore(path)
-        self._arrays: dict[str, zarr.Array] = {}
+        self._nodes: dict[str, dict[str, Any]] = {}
 
     def create_group(self, group: str, outputs: Mapping[str, Field], block: Shape) -> None:
+        (self.path / group).mkdir()
         self.set_attributes(group, {})
         coords = {name: c for field in outputs.values() for name, c in field.coords.items()}
         for name, coord in coords.items():
             units = {"units": coord.units} if coord.units else {}
             labels = Field((coord.dim,), coord.values.shape, coord.values.dtype, attrs=units)
-            self._create_array(f"{group}/{name}", labels, block)[...] = coord.values
+            self._create_array(f"{group}/{name}", labels, block)
+            self.write_whole(group, name, labels, coord.values)
         for name, field in outputs.items():
             self._create_array(f"{group}/{name}", field, block)
 
-    def _create_array(self, path: str, field: Field, block: Shape) -> zarr.Array:
+    def _create_array(self, node: str, field: Field, block: Shape) -> None:
         attributes = as_json(field.attrs)
         # xarray finds coordinates that are not named after a dimension through this attribute.
         if others := [name for name, coord in field.coords.items() if name != coord.dim]:
             attributes["coordinates"] = " ".join(others)
-        self._arrays[path] = zarr.create_array(
-            self._store,
-            name=path,
-            shape=field.shape,
-            dtype=str if field.dtype.kind in "UOT" else field.dtype,
-            chunks=chunk_shape(field, block),
-            compressors=ZstdCodec(**zstd_settings(field.dtype)),
-            fill_value=np.nan if field.dtype.kind == "f" else None,
-            dimension_names=field.dims,
-            attributes=attributes,
-            config={"write_empty_chunks": True},
-        )
-        return self._arrays[path]
-
-    def array(self, group: str, name: str) -> zarr.Array:
-        path = f"{group}/{name}"
-        if path not in self._arrays:
-            with zarr.config.set({"array.write_empty_chunks": True}):
-                self._arrays[path] = zarr.open_array(self._store, path=path, mode="r+")
-        return self._arrays[path]
-
-    def chunk_writer(self, group: str, name: str) -> ChunkWriter:
-        return ChunkWriter(self.path / group / name, self.array(group, name).chunks)
+        writer = ChunkWriter(self.path / node, chunk_shape(field, block), field.dtype)
+        writer.folder.mkdir()
+        labels = {"attributes": attributes, "dimension_names": list(field.dims)}
+        self._describe(node, writer.metadata(field.shape) | labels)
 
     def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
-        opened = zarr.open_group(self._store, path=group, mode="a", zarr_format=3)
-        if attributes:
-            opened.update_attributes(as_json(attributes))
+        metadata = {"zarr_format": 3, "node_type": "group", "attributes": as_json(attributes)}
+        self._describe(group, metadata)
+
+    def _describe(self, node: str, metadata: dict[str, Any]) -> None:
+        write_atomically(self.path / node / "zarr.json", json.dumps(metadata).encode())
+        self._nodes[node] = metadata
+
+    def _metadata(self, node: str) -> dict[str, Any]:
+        if node not in self._nodes:
+            self._nodes[node] = json.loads((self.path / node / "zarr.json").read_bytes())
+        return self._nodes[node]
+
+    def chunk_writer(self, group: str, name: str, field: Field) -> ChunkWriter:
+        grid = self._metadata(f"{group}/{name}")["chunk_grid"]["configuration"]
+        return ChunkWriter(self.path / group / name, tuple(grid["chunk_shape"]), field.dtype)
+
+    def write_whole(self, group: str, name: str, field: Field, values: np.ndarray) -> None:
+        everything = (slice(None),) * len(field.shape)
+        self.chunk_writer(group, name, field).write(everything, np.reshape(values, field.shape))
+
+    def array(self, group: str, name: str) -> zarr.Array:
+        """For reading."""
+        store = LocalStore(self.path, read_only=True)
+        return zarr.open_array(store, path=f"{group}/{name}", mode="r", zarr_format=3)
 
     def seal(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
         """Mark the store as finished, together with the index of its arrays that xarray reads.
@@ -113,8 +116,6 @@ class StoreWriter:
             nodes += [f"{group}/{name}" for name in sorted(names)]
         # Zarr loses the members of a group that do not stand together in the index.
         nodes.sort(key=lambda node: node.split("/"))
-        metadata = {
-            node: json.loads((self.path / node / "zarr.json").read_bytes()) for node in nodes
-        }
+        metadata = {node: self._metadata(node) for node in nodes}
         index = {"kind": "inline", "must_understand": False, "metadata": metadata}
         write_root(self.path, as_json(record | {"complete": True}), consolidated_metadata=index)
