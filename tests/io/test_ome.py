@@ -122,3 +122,14 @@ def test_spellings_of_a_unit(units, metres):
     coords = {dim: Coordinate(dim, np.array([1.0, 3.0]), units) for dim in IMAGE}
     pixel = pixel_metres(Field(IMAGE, (2, 2), np.dtype(float), coords))
     assert pixel == (metres and pytest.approx((2 * metres, 2 * metres), abs=0))
+
+
+def test_display_ranges_cover_the_map_whatever_the_blocks(run_cpu):
+    ramp = np.linspace(0, 1000, 100 * 130, dtype=np.float32).reshape(100, 130)
+    windows = [
+        run_cpu(ramp, {"same": ops.Median(1)}, block=block).dataset("same").attrs["ome"]["omero"]
+        for block in (None, (41, 50))
+    ]
+    assert windows[0] == windows[1]
+    shown = windows[0]["channels"][0]["window"]
+    assert [shown["start"], shown["end"]] == pytest.approx([10, 990], abs=15)

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 
 from xrfmap.engine.plan import Plan
-from xrfmap.engine.work import TALLY, Partials, Work
+from xrfmap.engine.work import SWATCHES, TALLY, Partials, Work
 from xrfmap.io import ome
 from xrfmap.io.store_writer import StoreWriter
 from xrfmap.ops.base import Arrays, Summary
-
-_PIXELS_A_SIDE_FOR_DISPLAY_RANGES = 128
 
 
 def summarize(work: Work, merged: Partials) -> dict[str, Summary]:
@@ -23,6 +21,7 @@ class Findings:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._summaries: dict[str, Summary] = {}
+        self._swatches: Arrays = {}
         self._left_out: dict[str, int] = {}
 
     @property
@@ -31,6 +30,7 @@ class Findings:
 
     def add(self, work: Work, merged: Partials) -> None:
         self._summaries |= summarize(work, merged)
+        self._swatches |= merged[SWATCHES]
         # A resampler may read a pixel twice or never, so any other pass counts better.
         if work.pass_.input is None and not (self._left_out and work.pass_.resampler):
             self._left_out = {cause: int(count) for cause, count in merged[TALLY].items()}
@@ -43,25 +43,17 @@ class Findings:
             summary = self._summaries[name]
             for array, values in summary.arrays.items():
                 store.write_whole(name, array, stored[name][array], values)
-            store.set_attributes(name, summary.attrs | self._ome(store, name))
+            store.set_attributes(name, summary.attrs | self._ome(name))
         warnings = [*self._plan.warnings, *self._pixel_warnings()]
         for name in self._plan.workflow.steps:
             warnings += [f"step {name!r}: {note}" for note in self._summaries[name].warnings]
         store.seal(record | {"pixels_left_out": self._left_out, "warnings": warnings}, stored)
 
-    def _ome(self, store: StoreWriter, name: str) -> dict[str, Any]:
-        data = self._plan.steps[name].stage.outputs["data"]
-        if not ome.describes(data):
+    def _ome(self, name: str) -> dict[str, Any]:
+        if name not in self._swatches:
             return {}
-        levels = self._plan.lower_levels(name)
-        coarsest = store.array(f"{name}/{levels}" if levels else name, "data")
-        # A few rows of chunks show the range of values well enough.
-        ny, nx = coarsest.shape[-2:]
-        strides = (max(size // _PIXELS_A_SIDE_FOR_DISPLAY_RANGES, 1) for size in (ny, nx))
-        dy, dx = strides
-        dy = max(dy, min(ny // 8, 8 * coarsest.chunks[-2]))
-        values = np.asarray(coarsest[..., dy // 2 :: dy, ::dx])
-        return {"ome": ome.ome_attributes(name, data, levels, values)}
+        data, levels = self._plan.steps[name].stage.outputs["data"], self._plan.lower_levels(name)
+        return {"ome": ome.ome_attributes(name, data, levels, self._swatches[name])}
 
     def _pixel_warnings(self) -> list[str]:
         counts, scan = self._left_out, self._plan.scan

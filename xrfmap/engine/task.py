@@ -12,9 +12,10 @@ from xrfmap.engine.lanes import lane_for
 from xrfmap.engine.loading import DevicePiece, read_piece
 from xrfmap.engine.plan import Step
 from xrfmap.engine.tiling import halved
-from xrfmap.engine.work import TALLY, Partials, Role, Work
+from xrfmap.engine.work import SWATCHES, TALLY, Partials, Role, Work
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
+from xrfmap.io import ome
 from xrfmap.io.chunks import ChunkWriter
 from xrfmap.io.progress import Ledger
 from xrfmap.ops.base import Arrays
@@ -44,9 +45,12 @@ def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarra
     done = compute_block(work, block, parts, ledger.check_current)
     with done.timed("write"):
         ledger.check_current()
+        swatches = done.partials[SWATCHES] = {}
         try:
             for step in work.pass_.steps:
                 window = done.window.shrunk(step.stage.shrink)
+                if ome.describes(data := step.stage.outputs["data"]):
+                    swatches[step.name] = ome.swatch(data, window, done.maps[step.name]["data"])
                 for name, values in done.maps[step.name].items():
                     index = step.stage.outputs[name].index(window)
                     if step.stored:

@@ -22,11 +22,11 @@ _MEMORY_OF_ALL_THREADS = {"cpu": 1024 * MB, "gpu": 8192 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
 _MOST_MEMORY_OF_A_THREAD = 1024 * MB
 _LONGEST_ROW_READ_WHOLE = 64 * MB
-_BLOCK_INPUT_BYTES = (16 * MB, 256 * MB)
+_BLOCK_INPUT_BYTES = {"cpu": (16 * MB, 256 * MB), "gpu": (16 * MB, 512 * MB)}
 _BLOCK_OUTPUT_BYTES = 16 * MB
 _BYTES_OF_AN_IDLE_WORKER = {"cpu": 600 * MB, "gpu": 1500 * MB}
 # On a GPU, blocks take equally long and their fixed cost shows, so there are fewer.
-_BLOCKS_A_THREAD = {"cpu": 4, "gpu": 2}
+_BLOCKS_A_THREAD = {"cpu": 4, "gpu": 1}
 _CORE_TO_HALO = 8
 
 
@@ -158,9 +158,11 @@ class _Sizer:
         return piece
 
     def _block(self, piece: Shape) -> Shape:
-        least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES)
-        wanted = _BLOCKS_A_THREAD[self.capacity.device.name] * self.capacity.threads
-        even_share = math.prod(self.map_shape) / wanted
+        device = self.capacity.device.name
+        least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES[device])
+        wanted = _BLOCKS_A_THREAD[device] * self.capacity.threads
+        # Rounded up, or a few blocks would be left over to run alone at the end.
+        even_share = _rounded_up(ceil_div(math.prod(self.map_shape), wanted), math.prod(piece))
         pixels = min(max(even_share, least), most)
         if self.output_bytes:
             room = min(_BLOCK_OUTPUT_BYTES, self.capacity.thread_bytes / 4)

@@ -19,9 +19,10 @@ Role = tuple[str, str]
 DATA: Role = ("data", "")
 MASK: Role = ("mask", "")
 
-# For each step, its partial results. The engine's own pixel counts stand under TALLY.
+# For each step, its partial results. The engine's own pixel counts stand under TALLY, and the
+# pixels of each map that set its display range under SWATCHES. No step can have these names.
 Partials = dict[str, Arrays]
-TALLY = ""
+TALLY, SWATCHES = "", "/"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Work:
         for name in first.keys() & second.keys():
             if name == TALLY:
                 merged[name] = {key: first[name][key] + second[name][key] for key in first[name]}
+            elif name == SWATCHES:
+                merged[name] = {
+                    step: np.hstack([values, second[name][step]])
+                    for step, values in first[name].items()
+                }
             else:
                 merged[name] = stages[name].merge(first[name], second[name])
         return merged

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from xrfmap.fields import IMAGE, STACK, Field
+from xrfmap.grid import Window
 
 _METRES = {
     "meter": 1.0,
@@ -27,6 +28,7 @@ _SYMBOLS = {
 }
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
 _CHANNELS_SHOWN_AT_FIRST = 3
+_SWATCH_SIDE = 32
 
 
 def describes(field: Field) -> bool:
@@ -34,8 +36,15 @@ def describes(field: Field) -> bool:
     return field.dims in (IMAGE, STACK)
 
 
-def ome_attributes(name: str, field: Field, lower_levels: int, coarsest: np.ndarray) -> dict:
-    """The `ome` attribute. `coarsest` holds some of the map's values, to set display ranges."""
+def swatch(field: Field, window: Window, values: np.ndarray) -> np.ndarray:
+    """Of `values` over `window`, those on a coarse grid across the map: (plane, pixel)."""
+    dy, dx = (max(size // _SWATCH_SIDE, 1) for size in field.map_shape)
+    planes = values.reshape(field.depth, *window.shape)
+    return planes[:, -window.y0 % dy :: dy, -window.x0 % dx :: dx].reshape(field.depth, -1).copy()
+
+
+def ome_attributes(name: str, field: Field, lower_levels: int, planes: np.ndarray) -> dict:
+    """The `ome` attribute. `planes` is the map's swatch, which sets display ranges."""
     placed = [_placement(field, dim) for dim in IMAGE]
     leading = len(field.dims) - 2
     axes: list[dict[str, str]] = [{"name": "component", "type": "channel"}] * leading
@@ -53,7 +62,6 @@ def ome_attributes(name: str, field: Field, lower_levels: int, coarsest: np.ndar
         path = f"{level}/data" if level else "data"
         datasets.append({"path": path, "coordinateTransformations": transforms})
     labels = field.coords["component"].values.tolist() if leading else [name]
-    planes = coarsest.reshape(len(labels), -1)
     return {
         "version": "0.5",
         "multiscales": [{"name": name, "axes": axes, "datasets": datasets, "type": "mean"}],
@@ -96,8 +104,9 @@ def _unit(text: str) -> str | None:
 
 
 def _channel(index: int, label: str, values: np.ndarray, alone: bool) -> dict[str, Any]:
-    finite = values[np.isfinite(values)].astype(np.float64)
-    low, start, end, high = np.percentile(finite, [0, 1, 99, 100]) if finite.size else (0, 0, 1, 1)
+    finite = np.sort(values[np.isfinite(values)].astype(np.float64))
+    tail = len(finite) // 100
+    low, start, end, high = finite[[0, tail, -1 - tail, -1]] if finite.size else (0, 0, 1, 1)
     if end <= start:
         end = high = max(high, start + 1)
     return {

@@ -10,6 +10,7 @@ from xrfmap.io.placement import Placement
 # Enough points to see several rows of any real scan.
 POINTS_INSPECTED = 2**21
 _LINES_SAMPLED = 16
+_MOST_POINTS_READ_WHOLE = 2**16
 
 
 def row_length(first: np.ndarray, second: np.ndarray) -> int | None:
@@ -67,7 +68,8 @@ def profile(position: Placement, dim: str) -> np.ndarray:
         if dim == "x":
             # Odd rows of a snake lag the other way, and some files leave them reversed.
             return np.nanmedian(first_rows(position)[::2], axis=0)
-        width = nx if ny * nx <= POINTS_INSPECTED else min(max(POINTS_INSPECTED // ny, 1), 16)
+        central = min(max(POINTS_INSPECTED // ny, 1), _LINES_SAMPLED, nx)
+        width = nx if ny * nx <= _MOST_POINTS_READ_WHOLE else central
         x0 = (nx - width) // 2
         return np.nanmedian(_sample(position, Window(0, ny, x0, x0 + width)), axis=1)
 
