@@ -65,7 +65,9 @@ class ChunkWriter:
         for offset in itertools.product(*steps):
             inside = (slice(o, o + n) for o, n in zip(offset, self.chunks, strict=True))
             key = (str((c + o) // n) for c, o, n in zip(corner, offset, self.chunks, strict=True))
-            packed = Zstd(**_zstd_settings(self.dtype)).encode(self._bytes(values[*inside, ...]))
+            packed = Zstd(**_zstd_settings(self.dtype)).encode(
+                self._bytes(np.asarray(values[tuple(inside)]))
+            )
             write_atomically(self.folder / ".".join(["c", *key]), packed)
 
     def _bytes(self, part: np.ndarray) -> Any:
