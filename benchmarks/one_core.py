@@ -111,12 +111,11 @@ def main() -> None:
         from_file, their_iron = pymca_fit(file[DATASET])
         held = file[DATASET][()]
     pyxrf = pyxrf_rate(scan, arguments.folder)[0]
+    refitting = pymca_fit(held[:4], refit=True)[0]
     peers = {
         "PyXRF, from a file": pyxrf,
         "PyMca with SNIP, in memory": pymca_fit(held[:8], snip=True)[0],
-        "PyMca without SNIP, refitting negative areas, in memory": pymca_fit(held[:4], refit=True)[
-            0
-        ],
+        "PyMca without SNIP, refitting negative areas, in memory": refitting,
         "PyMca without SNIP, from the file": from_file,
         "PyMca without SNIP, in memory": pymca_fit(held)[0],
     }

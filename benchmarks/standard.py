@@ -7,6 +7,7 @@ The maps are simulated into FOLDER (9 GB) and kept for the next run. The peer ne
 """
 
 import argparse
+import gc
 import os
 import shutil
 import sys
@@ -77,6 +78,9 @@ def pyxrf_rate(scan: Path, folder: Path) -> tuple[float, np.ndarray]:
             )
 
         maps = fit()[..., : len(columns.names)]
+        # PyXRF scatters its matrix under the same key again, which races with its release.
+        gc.collect()
+        time.sleep(1)
         seconds = median_seconds(fit, repeats=1)
     sliced.unlink()
     return rows.shape[0] * rows.shape[1] / seconds, np.moveaxis(maps, -1, 0)
