@@ -16,6 +16,10 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
 @dataclass(frozen=True)
 class Window:
     """The pixels of rows [y0, y1) and columns [x0, x1)."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.errors import InputError
-from xrfmap.grid import Grid, Shape, Window, ceil_div
+from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
 from xrfmap.io.store_writer import chunk_shape
 
 MB = 2**20
@@ -79,12 +79,8 @@ def halved(pass_: Pass, piece: Shape) -> Shape | None:
     if not axes:
         return None
     axis = max(axes, key=lambda a: piece[a])
-    half = _rounded_up(ceil_div(piece[axis], 2), multiple[axis])
+    half = rounded_up(ceil_div(piece[axis], 2), multiple[axis])
     return (half, piece[1]) if axis == 0 else (piece[0], half)
-
-
-def _rounded_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit
 
 
 class _Sizer:
@@ -113,7 +109,7 @@ class _Sizer:
             block = self._block(piece)
         else:
             multiple = pixel_multiple(self.pass_)
-            block = self._clipped(*map(_rounded_up, requested, multiple))
+            block = self._clipped(*map(rounded_up, requested, multiple))
             piece = (min(piece[0], block[0]), min(piece[1], block[1]))
         blocks = Grid(Window.covering(self.map_shape), block)
         if len(blocks) > MAX_BLOCKS:
@@ -149,7 +145,7 @@ class _Sizer:
         # The least piece has whole chunks and bins, and much more core than halo.
         unit = map(math.lcm, chunks, pixel_multiple(self.pass_))
         least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
-        piece = self._clipped(*map(_rounded_up, least, unit))
+        piece = self._clipped(*map(rounded_up, least, unit))
         pixels = min(_PIECE_INPUT_BYTES[device] / self.input_bytes, preferred / self.pixel_bytes)
         piece = self._grown(piece, pixels)
         limit = min(available, _MOST_MEMORY_OF_A_THREAD)
@@ -162,7 +158,7 @@ class _Sizer:
         least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES[device])
         wanted = _BLOCKS_A_THREAD[device] * self.capacity.threads
         # Rounded up, or a few blocks would be left over to run alone at the end.
-        even_share = _rounded_up(ceil_div(math.prod(self.map_shape), wanted), math.prod(piece))
+        even_share = rounded_up(ceil_div(math.prod(self.map_shape), wanted), math.prod(piece))
         pixels = min(max(even_share, least), most)
         if self.output_bytes:
             room = min(_BLOCK_OUTPUT_BYTES, self.capacity.thread_bytes / 4)

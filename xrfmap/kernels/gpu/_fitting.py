@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from xrfmap.grid import ceil_div
+from xrfmap.grid import ceil_div, rounded_up
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.gpu import cuda
 from xrfmap.kernels.problems import Columns
@@ -34,11 +34,6 @@ def uploaded(problem: Any, arrays: Callable[[], Iterable[np.ndarray]]) -> tuple[
             cupy.cuda.get_current_stream().synchronize()
             _uploads[problem] = sent
         return _uploads[problem]
-
-
-def rounded_up(count: int, multiple: int) -> int:
-    """Kernels are compiled for rounded sizes, so that similar fits share them."""
-    return ceil_div(count, multiple) * multiple
 
 
 def tableau_bytes(stride: int) -> int:

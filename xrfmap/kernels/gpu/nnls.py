@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from xrfmap.grid import rounded_up
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.gpu._fitting import (
     WARP_CHANNELS,
     Launch,
     in_fours,
-    rounded_up,
     tableau_bytes,
     uploaded,
 )
@@ -21,6 +21,7 @@ def fit(problem: NnlsProblem, spectra: Array, valid: Array | None) -> tuple[Arra
     """The maps and the sum spectrum that `xrfmap.kernels.problems` describes."""
     size, channels = problem.columns.values.shape
     threads = next((n for n in _THREADS if n * _CHANNELS_PER_THREAD >= channels), _THREADS[-1])
+    # Kernels are compiled for rounded sizes, so that similar fits share them.
     width, stride = rounded_up(channels, max(threads, WARP_CHANNELS)), rounded_up(size, 2)
 
     def arrays() -> tuple[np.ndarray, ...]:

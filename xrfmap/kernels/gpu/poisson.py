@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from xrfmap.grid import rounded_up
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.gpu._fitting import (
     WARP_CHANNELS,
     Launch,
     in_fours,
-    rounded_up,
     tableau_bytes,
     uploaded,
 )
