@@ -109,6 +109,9 @@ class Stage(ABC):
         Input pixels per output pixel. Cores start at multiples of it.
     bytes_per_pixel
         Scratch memory of `compute` for each input pixel, besides the block and the outputs.
+    channels
+        The range of a cube's channels that `compute` looks at; None is all. A block keeps its
+        full depth, but its other channels may hold anything.
     per_detector, beside, scalers
         What `Block` must carry in addition to `data`.
     sampled
@@ -126,6 +129,7 @@ class Stage(ABC):
     halo: Shape = (0, 0)
     shrink: Shape = (1, 1)
     bytes_per_pixel: int = 0
+    channels: tuple[int, int] | None = None
     per_detector: bool = False
     beside: tuple[str, ...] = ()
     scalers: tuple[str, ...] = ()
