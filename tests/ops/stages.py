@@ -62,7 +62,7 @@ def run(op, source, device, block=(4, 6)):
     partials = []
     for core in Grid(Window.covering(source.field.map_shape), block):
         window = core.grown(stage.halo, source.field.map_shape)
-        computed = stage.compute(_block(source, device, core, window))
+        computed = stage.compute(_block(source, device, core, window, stage.channels))
         computed = {name: device.to_host(array) for name, array in computed.items()}
         for name, array in maps.items():
             part, index = computed.pop(name), stage.outputs[name].index(core)
@@ -77,10 +77,13 @@ def run(op, source, device, block=(4, 6)):
     return Output(arrays, stage.outputs, summary.attrs, summary.warnings)
 
 
-def _block(source, device, core, window):
+def _block(source, device, core, window, channels):
     data = device.xp.array(source.data[source.field.index(window)], order="C")
     valid = None if source.valid is None else device.xp.array(source.valid[window.slices])
     if source.field.dims == CUBE and data.dtype.kind == "f":
         finite = device.kernels("reduce").finite_spectra(data)
         valid = finite if valid is None else valid & finite
+    if channels is not None:
+        # The engine need not read these.
+        data[..., : channels[0]] = data[..., channels[1] :] = 77
     return Block(device, data, valid, window, core)

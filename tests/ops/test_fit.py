@@ -9,8 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import nnls
 
 import xrfmap
+from tests.ops.stages import cube
 from xrfmap import ops
 from xrfmap.errors import InputError, XrfmapWarning
+from xrfmap.fields import Calibration, Detector
 from xrfmap.ops.fit import methods
 from xrfmap.ops.fit.templates import Template
 from xrfmap.physics.columns import design
@@ -332,6 +334,26 @@ def test_what_is_sent_to_the_workers_holds_no_second_copy_of_the_columns(method)
     fit = methods.METHODS[method](template, True, 1e-6, total)
     extra = len(pickle.dumps((template, fit))) - len(pickle.dumps((template, fit.problem)))
     assert extra < 3 * total.nbytes
+
+
+def test_the_stage_asks_for_the_channels_of_every_detectors_range():
+    model = MODEL.changed(detectors={"a": {}, "b": {"calibration": {"gain": 0.025}}})
+    source = cube(measured(), detectors=(Detector("a"), Detector("b")))
+    assert ops.Fit(MODEL).bind(source).channels == (75, 576)
+    assert ops.Fit(model).bind(source).channels == (60, 576)
+
+
+def test_columns_are_reused_only_for_the_same_model_and_input():
+    def peaks(model, **keys):
+        return ops.Fit(model).bind(cube(measured(), **keys)).setup.templates[0].peaks
+
+    assert peaks(MODEL) is peaks(Model(**KEYS))
+    for model in (with_gain(1 + 1e-12), MODEL.changed(adjust={"Fe_Kb": {"ratio": 2}})):
+        assert_array_equal(peaks(model), design(model, CHANNELS).matrix)
+    bare = MODEL.changed(calibration=None)
+    for scale in (Calibration(0, 0.02), Calibration(0.01, 0.02)):
+        expected = design(bare, CHANNELS, calibration=scale).matrix
+        assert_array_equal(peaks(bare, calibration=scale), expected)
 
 
 def test_an_image_is_refused():

@@ -127,7 +127,7 @@ class _RoiStage(Stage):
         self.edge = edge
         self.windows = np.array(list(windows.values()), np.int64)
         starts, stops = self.windows.T
-        self.widths = stops - starts
+        self.widths, self.channels = stops - starts, (int(starts.min()), int(stops.max()))
         if edge:
             ends = (np.stack([starts, starts + edge], 1), np.stack([stops - edge, stops], 1))
             self.windows = np.concatenate([self.windows, *ends])

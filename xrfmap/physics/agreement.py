@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xrfmap.physics import continuum
+from xrfmap.physics.least_squares import non_negative_solver
 
 # Shares of the counts in peaks. Beyond the first a fit is wrong whatever the cause. Beyond the
 # second it is wrong if another scale leaves less than _BETTER of the misfit.
@@ -41,11 +42,11 @@ def judge(spectrum: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
     counts = spectrum / continuum.count_unit(spectrum)
     width, lines = continuum.peak_width(peaks), peaks.shape[1]
     matrix = np.hstack([peaks, continuum.smooth_columns(peaks)])
-    basis, triangle = np.linalg.qr(matrix)
+    solve = non_negative_solver(matrix)
     bins = np.arange(0, len(counts), max(1, round(width / 3)))
 
     def misfit(counts: np.ndarray) -> float:
-        x = continuum.non_negative(triangle, counts @ basis)
+        x = solve(counts)
         seen, fitted = np.add.reduceat([counts, matrix @ x], bins, axis=1)
         noise = np.sqrt(np.maximum(np.maximum(seen, fitted), 0) + 1)
         beyond = np.maximum(np.abs(seen - fitted) - _NOISE_ALLOWED * noise, 0)

@@ -102,7 +102,7 @@ def design(
     in_range = dict(zip(names, (np.gradient(axis) @ matrix).tolist(), strict=True))
     elements = [name for name in model.lines if name in in_range and len(parts(name)) == 1]
     thick = model.matrix is not None and model.matrix.thickness is None
-    matrix = np.ascontiguousarray(matrix / totals)
+    matrix = matrix / totals
     return Design(
         names=names,
         channels=(lo, hi),
@@ -203,8 +203,9 @@ def _why_dark(name: str, beam: Beam | None) -> str:
 
 
 def indistinguishable(names: tuple[str, ...], matrix: np.ndarray) -> list[str]:
-    unit = matrix / np.linalg.norm(matrix, axis=0)
-    values, vectors = np.linalg.eigh(unit.T @ unit)
+    gram = matrix.T @ matrix
+    lengths = np.sqrt(np.diag(gram))
+    values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
     # The projector on the null space links the columns that can stand in for each other.
     null = vectors[:, values < _DEGENERATE]
     linked = np.abs(null @ null.T) > 0.04
@@ -224,12 +225,12 @@ def _main_lines(
     for emission in kept:
         at = shapes.centres(emission, model.compton)
         shown: list[float] = []
-        for index in np.argsort(-emission.weights):
+        widths = shapes.FWHM_PER_SIGMA * shapes.sigma(model.resolution, at)
+        strong = np.count_nonzero(emission.weights >= _LABELLED_SHARE * emission.weights.sum())
+        for index in np.argsort(-emission.weights)[:strong]:
             energy, label = float(at[index]), str(emission.labels[index])
-            strong = emission.weights[index] >= _LABELLED_SHARE * emission.weights.sum()
-            width = shapes.FWHM_PER_SIGMA * shapes.sigma(model.resolution, energy)
-            apart = all(abs(energy - other) > width for other in shown)
-            if label and strong and apart and axis[0] <= energy <= axis[-1]:
+            apart = all(abs(energy - other) > widths[index] for other in shown)
+            if label and apart and axis[0] <= energy <= axis[-1]:
                 shown.append(energy)
                 lines.append((label.removesuffix("1"), energy, emission.name))
     return tuple(lines)

@@ -1,10 +1,12 @@
 """What lies under the peaks: PyXRF's SNIP background, and a continuum as columns of a fit."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from xrfmap.fields import Calibration
+from xrfmap.physics.least_squares import non_negative, signed
 
 # What SNIP's window is worked out from when spectra have no calibration.
 NOMINAL_CALIBRATION = Calibration(0.0, 0.01)
@@ -41,8 +43,10 @@ def snip_neighbours(channels: int, calibration: Calibration, width: float) -> np
     while window.max() >= 0.5:
         windows.append(window)
         window = window / np.sqrt(2)
-    reach = np.array(windows)[..., None] * np.array([-1, 1])
-    return np.clip(index[:, None] + reach, 0, min(_SNIP_LAST_NEIGHBOUR, channels - 1)).astype(int)
+    reach = np.array(windows)
+    last = min(_SNIP_LAST_NEIGHBOUR, channels - 1)
+    sides = [np.clip(side, 0, last).astype(np.uint16) for side in (index - reach, index + reach)]
+    return np.stack(sides, axis=-1)
 
 
 def snip(spectrum: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
@@ -52,28 +56,35 @@ def snip(spectrum: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         level = np.log1p(np.log1p(np.convolve(spectrum, np.ones(3) / 3)[1:-1]))
         for pairs in neighbours:
-            mean = level[pairs].mean(axis=1)
+            mean = (level.take(pairs[:, 0]) + level.take(pairs[:, 1])) / 2
             level = np.where(mean < level, mean, level)
         return np.nan_to_num(np.expm1(np.expm1(level)), posinf=0.0)
 
 
 def peak_width(peaks: np.ndarray) -> float:
     """The typical FWHM, in channels, of the highest peak in each column."""
-    widths = []
-    for column in peaks.T:
-        top = column.argmax()
-        low = np.concatenate([[-1], np.flatnonzero(column < column[top] / 2), [len(column)]])
-        widths.append(low[low > top][0] - low[low < top][-1] - 1)
+    columns = np.ascontiguousarray(peaks.T)
+    count, channels = columns.shape
+    tops = columns.argmax(axis=1)
+    low = np.ones((count, channels + 2), bool)
+    low[:, 1:-1] = columns < columns[np.arange(count), tops, None] / 2
+    widths = [
+        row[top + 2 :].argmax() + row[top::-1].argmax() + 1
+        for row, top in zip(low, tops.tolist(), strict=True)
+    ]
     return float(np.median(widths))
 
 
+@lru_cache(maxsize=8)
 def splines(channels: int, count: int) -> np.ndarray:
     """(channel, count): B-splines on even knots, cubic if there are enough. They add up to 1."""
     from scipy.interpolate import BSpline
 
     degree = min(3, count - 1)
     knots = np.pad(np.linspace(0, channels, count - degree + 1), degree, mode="edge")
-    return BSpline(knots, np.eye(count), degree)(np.arange(channels) + 0.5)
+    values = np.asfortranarray(BSpline(knots, np.eye(count), degree)(np.arange(channels) + 0.5))
+    values.flags.writeable = False
+    return values
 
 
 def smooth_columns(peaks: np.ndarray) -> np.ndarray:
@@ -85,22 +96,14 @@ def smooth_columns(peaks: np.ndarray) -> np.ndarray:
     return columns / columns.sum(axis=0)
 
 
-def non_negative(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
-    """The least-squares coefficients that are not negative."""
-    from scipy.optimize import nnls
-
-    lengths = np.linalg.norm(matrix, axis=0)
-    return nnls(matrix / lengths, spectrum, maxiter=50 * len(lengths))[0] / lengths
-
-
 def likeliest(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
     """The non-negative coefficients that fit a spectrum of counts, by reweighted least squares."""
     floor = _LOWEST_LEVEL * np.abs(spectrum).mean() or 1.0
-    expected = _smoothed(np.maximum(spectrum, 0), 5)
+    expected, least = _smoothed(np.maximum(spectrum, 0), 5), _least_expected(spectrum)
     for _ in range(3):
-        deviation = np.sqrt(expected + floor)
-        x = non_negative(matrix / deviation[:, None], spectrum / deviation)
-        expected = _expectation(matrix @ x, spectrum)
+        scale = 1 / np.sqrt(expected + floor)
+        x = non_negative(matrix * scale[:, None], spectrum * scale)
+        expected = np.maximum(matrix @ x, least)
     return x
 
 
@@ -129,11 +132,13 @@ def learn(peaks: np.ndarray, smooth: np.ndarray, total: np.ndarray) -> Learnt:
     if not total.sum() > 0:
         return Learnt(smooth, np.ones(len(total)))
     counts = total / count_unit(total)
-    continuum = smooth
-    if smooth.size and (shape := _rough_continuum(peaks, smooth, counts)) is not None:
+    continuum, matrix = smooth, np.hstack([peaks, smooth])
+    x = likeliest(matrix, counts)
+    if smooth.size and (shape := _rough_continuum(matrix, x, peaks.shape[1], counts)) is not None:
         continuum = np.column_stack([smooth, shape / shape.sum()])
-    matrix = np.hstack([peaks, continuum])
-    expected = _expectation(matrix @ likeliest(matrix, counts), counts)
+        matrix = np.hstack([peaks, continuum])
+        x = likeliest(matrix, counts)
+    expected = np.maximum(matrix @ x, _least_expected(counts))
     # A sample of few counts cannot show that a stretch of channels is empty.
     expected = expected + _LOWEST_LEVEL * expected.mean() + 0.1
     return Learnt(continuum, expected.mean() / expected)
@@ -151,16 +156,17 @@ def count_unit(spectrum: np.ndarray) -> float:
 
 
 def _rough_continuum(
-    peaks: np.ndarray, smooth: np.ndarray, counts: np.ndarray
+    matrix: np.ndarray, x: np.ndarray, lines: int, counts: np.ndarray
 ) -> np.ndarray | None:
-    """The continuum with its fine structure, or None if noise or misshapen peaks explain that."""
-    channels, lines = peaks.shape
-    matrix = np.hstack([peaks, smooth])
+    """The continuum with its fine structure, or None if noise or misshapen peaks explain that.
+
+    `matrix` holds the peaks of `lines` and then the smooth columns, and `x` fits it to `counts`.
+    """
+    channels, peaks, smooth = len(matrix), matrix[:, :lines], matrix[:, lines:]
     width = max(peak_width(peaks), 2)
     fine = splines(channels, min(round(channels / width / _FINE_SPACING) + 3, _MOST_FINE_SPLINES))
-    x = likeliest(matrix, counts)
     in_peaks = peaks @ x[:lines]
-    expected = _expectation(matrix @ x, counts) + _LOWEST_LEVEL * counts.mean() + 0.1
+    expected = np.maximum(matrix @ x, _least_expected(counts)) + _LOWEST_LEVEL * counts.mean() + 0.1
 
     # Near a peak the counts say little of the continuum, and less the worse the peaks fit.
     misfit = np.abs(counts - matrix @ x) @ (in_peaks / expected) / (np.abs(in_peaks).sum() + 1)
@@ -171,9 +177,11 @@ def _rough_continuum(
 
     # The prior on the fine splines settles what a row of adjacent peaks leaves undetermined.
     spread = _ROUGHNESS * (np.maximum(level, np.percentile(expected, 5)) @ fine) / fine.sum(axis=0)
-    both = np.hstack([matrix, fine * spread]) / deviation[:, None]
+    both = np.hstack([matrix, fine])
+    both[:, matrix.shape[1] :] *= spread
+    both *= 1 / deviation[:, None]
     prior = np.arange(both.shape[1]) >= matrix.shape[1]
-    change = _least_squares(both, (counts - matrix @ x) / deviation, prior)
+    change = signed(both, (counts - matrix @ x) / deviation, prior)
     freedom = max(fine.shape[1] - smooth.shape[1], 1)
     if ((both @ change) ** 2).sum() < freedom + 2.5 * np.sqrt(2 * freedom):
         return None
@@ -183,29 +191,21 @@ def _rough_continuum(
     # Pixels are weighted by their noise alone, and the splines can cancel the column's smooth part.
     whole = np.column_stack([matrix, shape])
     wary, trusting = (
-        _least_squares(whole / by[:, None], counts / by)[-1] for by in (deviation, expected**0.5)
+        signed(whole / by[:, None], counts / by)[-1] for by in (deviation, expected**0.5)
     )
     return shape if trusting < _OVERUSED * wary else None
 
 
-def _least_squares(
-    matrix: np.ndarray, side: np.ndarray, prior: np.ndarray | float = 0.0
-) -> np.ndarray:
-    """Signed coefficients. `prior` is the inverse of the variance that each has around 0."""
-    gram = matrix.T @ matrix
-    gram[np.diag_indices_from(gram)] += prior + 1e-12 * np.diag(gram)
-    return np.linalg.solve(gram, side @ matrix)
-
-
-def _expectation(fitted: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The fitted curve, raised where the counts are far above it, as under an unlisted line.
+def _least_expected(counts: np.ndarray) -> np.ndarray:
+    """What a fitted curve is raised to where counts are far above it, as under an unlisted line.
 
     Unlike the counts themselves it hardly follows their noise, which would bias a weighted fit.
     """
     width = 5
     local = _smoothed(np.maximum(counts, 0), width)
-    return np.maximum(np.maximum(fitted, local - 3 * np.sqrt(local / width)), 0)
+    return np.maximum(local - 3 * np.sqrt(local / width), 0)
 
 
 def _smoothed(spectrum: np.ndarray, width: int) -> np.ndarray:
-    return np.convolve(np.pad(spectrum, width // 2, mode="edge"), np.ones(width) / width, "valid")
+    continued = spectrum.take(np.arange(-(width // 2), len(spectrum) + width // 2), mode="clip")
+    return np.convolve(continued, np.ones(width) / width, "valid")

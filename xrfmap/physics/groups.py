@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from xrfmap.errors import InputError, unknown
 
@@ -78,6 +79,7 @@ def parse_group(text: str) -> Group:
     return Group(symbol, family)
 
 
+@lru_cache(maxsize=1024)
 def parts(name: str) -> tuple[Group, ...]:
     """The groups whose photons add up in an entry of `lines`: one, unless it is a pile-up."""
     # A hyphen joins a pile-up as PyXRF writes it (Fe_Ka1-Fe_Ka1), and a family otherwise (Fe-K).

@@ -9,6 +9,7 @@ from xrfmap.kernels import problems
 from xrfmap.ops.base import Arrays
 from xrfmap.ops.fit.templates import Template
 from xrfmap.physics import continuum
+from xrfmap.physics.least_squares import non_negative
 
 
 class Method(ABC):
@@ -32,7 +33,10 @@ class Method(ABC):
     @staticmethod
     @abstractmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        """The maps and the tallies, from the kernel's rows summed over detectors."""
+        """The maps and the tallies, from the kernel's rows summed over detectors.
+
+        It may overwrite `rows`.
+        """
 
 
 class Nnls(Method):
@@ -49,7 +53,7 @@ class Nnls(Method):
 
     def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         background = continuum.snip(total, self.problem.neighbours)
-        return self.peaks @ continuum.non_negative(self.peaks, total - background), background
+        return self.peaks @ non_negative(self.peaks, total - background), background
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
@@ -89,10 +93,11 @@ class _WithContinuum(Method):
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        misfit, expected = np.maximum(rows[2 * lines : 2 * lines + 2], 0)
+        np.maximum(rows[lines:], 0, out=rows[lines:])
+        variances, (misfit, expected) = rows[lines : 2 * lines], rows[2 * lines : 2 * lines + 2]
         return {
             "data": rows[:lines],
-            "sigma": np.sqrt(np.maximum(rows[lines : 2 * lines], 0)),
+            "sigma": np.sqrt(variances, out=variances),
             # Where noise explains nothing, as in an empty spectrum, the misfit stands by itself.
             "chi2": misfit / np.where(expected == 0, 1, expected),
         }

@@ -26,6 +26,8 @@ class FitStage(Stage):
         self.fits: tuple[Method, ...] = ()
         self.per_detector = len(setup.templates) > 1
         self.sampled = kind.sampled
+        starts, stops = zip(*(template.channels for template in setup.templates), strict=True)
+        self.channels = (min(starts), max(stops))
         self.resolved = setup.resolved
         self.warnings = setup.warnings
         if background and kind.sampled:
@@ -118,8 +120,10 @@ class FitStage(Stage):
 
 
 def _lost_in_continuum(names: tuple[str, ...], peaks: np.ndarray) -> tuple[str, ...]:
-    smooth, _ = np.linalg.qr(continuum.smooth_columns(peaks))
-    distinct = 1 - ((smooth.T @ peaks) ** 2).sum(axis=0) / (peaks**2).sum(axis=0)
+    smooth = continuum.smooth_columns(peaks)
+    overlaps = smooth.T @ peaks
+    shared = (overlaps * np.linalg.solve(smooth.T @ smooth, overlaps)).sum(axis=0)
+    distinct = 1 - shared / np.einsum("ij,ij->j", peaks, peaks)
     if len(peaks) < len(names) + smooth.shape[1]:
         distinct[:] = 0
     if lost := [name for name, share in zip(names, distinct, strict=True) if share < _SMOOTH]:

@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from dataclasses import field as default
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xrfmap.errors import InputError
-from xrfmap.fields import Calibration, Field
+from xrfmap.fields import Calibration, Detector, Field
 from xrfmap.physics import columns, continuum
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import load_model, model_keys
@@ -64,20 +65,11 @@ def from_model(
     detectors = field.detectors if own and field.detectors else (None,)
     names = [detector.name for detector in field.detectors]
     shared = field.calibration or _any_calibration(model, field)
-    designs = [
-        columns.design(
-            model,
-            field.depth,
-            calibration=shared,
-            incident_energy=field.incident_energy,
-            detector=detector,
-            pyxrf=pyxrf,
-        )
-        for detector in detectors
-    ]
-    first = designs[0]
+    keys = _Keyed(model.model_dump_json(), model)
+    designs = _designs(keys, field.depth, shared, field.incident_energy, tuple(detectors), pyxrf)
+    first, *others = designs
     alike = all(
-        d.channels == first.channels and np.array_equal(d.matrix, first.matrix) for d in designs
+        d.channels == first.channels and np.array_equal(d.matrix, first.matrix) for d in others
     )
     templates = tuple(
         Template(d.channels, d.matrix, d.calibration, d.background_width, name)
@@ -95,9 +87,34 @@ def from_model(
         {"model": model_keys(model.changed(**filled))},
         (*warnings, *first.warnings, *_detector_warnings(model, field, templates[0])),
         first.lines,
-        {"sensitivity": first.sensitivity},
+        {"sensitivity": dict(first.sensitivity)},
         tuple(name for name in names if model.detectors and name not in model.detectors),
     )
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A model that can be hashed."""
+
+    text: str
+    model: Model = default(compare=False)
+
+
+@lru_cache(maxsize=4)
+def _designs(
+    keyed: _Keyed,
+    depth: int,
+    calibration: Calibration | None,
+    energy: float | None,
+    detectors: tuple[Detector | None, ...],
+    pyxrf: bool,
+) -> tuple[columns.Design, ...]:
+    """The maps of a batch share their columns."""
+    known: dict[str, Any] = {"calibration": calibration, "incident_energy": energy, "pyxrf": pyxrf}
+    designs = tuple(columns.design(keyed.model, depth, detector=d, **known) for d in detectors)
+    for design in designs:
+        design.matrix.flags.writeable = False
+    return designs
 
 
 def _any_calibration(model: Model, field: Field) -> Calibration | None:
@@ -155,7 +172,7 @@ def from_basis(
             raise InputError(f"{name!r} in {where} has no counts in the channels {lo} to {hi}")
         if not signed and column.min() < 0:
             raise InputError(f"{name!r} in {where} has negative values; use method: weighted")
-    peaks = np.ascontiguousarray(peaks / peaks.sum(axis=0))
+    peaks = np.asfortranarray(peaks / peaks.sum(axis=0))
     digest = hashlib.sha256(spectra.astype("<f8").tobytes()).hexdigest()
     return Setup(
         names,
