@@ -13,10 +13,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+# Six running sums of this many float32 values keep the multipliers busy, and fit in the registers.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE = 2 * LANES if "+avx512f" in _FEATURES else LANES
 
 # Fusing a multiply with an add is the only liberty taken: NaN and infinity keep their meaning.
 _FUSED = ("contract",)
@@ -37,33 +40,36 @@ internal = njit(
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: types.Type) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: types.Type, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, LANES))
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
 def _as(vector: Vector, context: Any, builder: Any, value: Any, given: types.Type) -> Any:
-    """A scalar, or a vector of either precision, as the type `vector`."""
+    """A scalar, or a vector of any dtype, as the type `vector`."""
     target = context.get_value_type(vector)
     if given == vector:
         return value
+    if isinstance(given, Vector) and isinstance(given.dtype, types.Integer):
+        return (builder.sitofp if given.dtype.signed else builder.uitofp)(value, target)
     if isinstance(given, Vector):
         return (builder.fpext if vector.dtype == types.float64 else builder.fptrunc)(value, target)
     scalar = context.cast(builder, value, given, vector.dtype)
     first = builder.insert_element(target(ir.Undefined), scalar, cgutils.int32_t(0))
-    return builder.shuffle_vector(first, first, _INTEGERS(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, vector.lanes)(None))
 
 
 def _lanewise(emit: Callable[..., Any], *given: types.Type, dtype: Any = None) -> Any:
     """An intrinsic's signature and code: `emit(builder, *operands)`, all of one vector type."""
-    vector = Vector(dtype) if dtype else next(g for g in given if isinstance(g, Vector))
+    first = next((g for g in given if isinstance(g, Vector)), Vector(dtype))
+    vector = Vector(dtype or first.dtype, first.lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(values, signature.args, strict=True)
@@ -100,24 +106,45 @@ def _element(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.gep(array.data, [offset])
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    vector = context.get_value_type(Vector(signature.args[0].dtype))
-    return builder.bitcast(_element(context, builder, signature, values), vector.as_pointer())
+def _address(vector: Vector, context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    pointer = context.get_value_type(vector).as_pointer()
+    return builder.bitcast(_element(context, builder, signature, values), pointer)
+
+
+def _loading(lanes: int, array: Any, offset: Any) -> Any:
+    vector = Vector(array.dtype, lanes)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(vector, context, builder, signature, values), align=1)
+
+    return vector(array, offset), generate
 
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
+    return _loading(LANES, array, offset)
 
-    return Vector(array.dtype)(array, offset), generate
+
+@intrinsic
+def load_wide(_: Any, array: Any, offset: Any) -> Any:
+    """A vector of WIDE lanes, which mixes only with scalars and others of its kind."""
+    return _loading(WIDE, array, offset)
+
+
+@intrinsic
+def wide(_: Any, value: Any) -> Any:
+    """A scalar in WIDE lanes of its own dtype."""
+    vector = Vector(value, WIDE)
+    return vector(value), lambda context, builder, _, x: _as(vector, context, builder, x[0], value)
 
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    vector = Vector(array.dtype, value.lanes if isinstance(value, Vector) else LANES)
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = _as(Vector(array.dtype), context, builder, values[2], signature.args[2])
-        builder.store(vector, _address(context, builder, signature, values), align=4)
+        converted = _as(vector, context, builder, values[2], signature.args[2])
+        builder.store(converted, _address(vector, context, builder, signature, values), align=4)
         return context.get_dummy_value()
 
     return types.none(array, offset, value), generate

@@ -1,163 +1,158 @@
 """SNIP background and non-negative least squares, with one pixel in each vector lane."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
-from xrfmap.kernels.cpu._pivoting import new_tableau, solve, start
-from xrfmap.kernels.cpu._tiles import aligned, fit_tiles, padded
+from xrfmap.kernels.cpu._lanes import into_lanes
+from xrfmap.kernels.cpu._pivoting import new_tableau, solve, start, sweep
+from xrfmap.kernels.cpu._snip import Passes, arranged, subtract_background
+from xrfmap.kernels.cpu._tiles import aligned, padded, uniform
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     Vector,
     compiled,
     double,
-    exponent,
     if_less,
     internal,
     item,
     load,
-    power_of_two,
     single,
     store,
 )
 from xrfmap.kernels.problems import NnlsProblem
 
-# ln 2 in two parts, the first of which multiplies a small whole number without rounding.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
-_ROUNDER = 1.5 * 2**23
+# A column with less of its squared length outside the columns before it does not start out free,
+# since sweeping it in and out again would cost digits.
+_DISTINCT = 1e-3
+_PANEL = 128
+
+_passes: WeakKeyDictionary[NnlsProblem, Passes] = WeakKeyDictionary()
 
 
 def fit(
     problem: NnlsProblem, spectra: np.ndarray, valid: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The maps and the sum spectrum that `xrfmap.kernels.problems` describes."""
+    if (passes := _passes.get(problem)) is None:
+        passes = _passes[problem] = arranged(problem.neighbours)
     columns = problem.columns
     size, channels = columns.values.shape
-    net, clipped, spare = aligned(3, padded(channels) + 1, LANES)
-    gram, tableau = new_tableau(size), new_tableau(size)
-    gram[:size, :size] = problem.gram
-    sides, x = aligned(size, LANES, dtype=np.float64), np.zeros(padded(size))
-    arguments = (columns.values, columns.spans, problem.areas, problem.neighbours, gram)
-
-    def fit_tile(tile: np.ndarray, pixels: int, out: np.ndarray) -> None:
-        _fit(tile, pixels, out, *arguments, net, clipped, spare, tableau, sides, x)
-
-    return fit_tiles(fit_tile, problem.channels, problem.rows, spectra, valid)
-
-
-@internal
-def _log1p(x: Vector) -> Vector:
-    power = exponent((x + 1.0) * 2**0.5)
-    # Near 0, x itself is the mantissa less 1, with the digits that x + 1 would lose.
-    f = if_less(power * power, 0.5, x, (x + 1.0) * power_of_two(0.0 - power) - 1.0)
-    s = f / (f + 2.0)
-    z = s * s
-    log = s * (2.0 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9)))))
-    return if_less(-1.0, x, log + power * _LN2_LOW + power * _LN2_HIGH, np.nan)
-
-
-@internal
-def _expm1(x: Vector) -> Vector:
-    x = if_less(x, -80.0, -80.0, x)
-    power = (x * 1.4426950408889634 + _ROUNDER) - _ROUNDER
-    r = x - power * _LN2_HIGH - power * _LN2_LOW
-    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    scale = power_of_two(power)
-    return (r + r * r * series) * scale + (scale - 1.0)
-
-
-@internal
-def _subtract_background(
-    net: np.ndarray, neighbours: np.ndarray, clipped: np.ndarray, spare: np.ndarray
-) -> Vector:
-    """Take SNIP's background off `net` (channel, lane), and return its sum."""
-    end = neighbours.shape[1] * LANES
-    # The logarithms have a loop each: one long chain of dependent steps would stall the core.
-    before = single(0.0)
-    for at in range(0, end, LANES):
-        here = load(net, at)
-        store(clipped, at, _log1p((before + here + load(net, at + LANES)) * (1 / 3)))
-        before = here
-    for at in range(0, end, LANES):
-        store(clipped, at, _log1p(load(clipped, at)))
-    for step in range(len(neighbours)):
-        for channel in range(neighbours.shape[1]):
-            pair = 2 * (step * neighbours.shape[1] + channel)
-            left = load(clipped, item(neighbours, pair) * LANES)
-            mean = (left + load(clipped, item(neighbours, pair + 1) * LANES)) * 0.5
-            here = load(clipped, channel * LANES)
-            store(spare, channel * LANES, if_less(mean, here, mean, here))
-        clipped, spare = spare, clipped
-    for at in range(0, end, LANES):
-        store(clipped, at, _expm1(load(clipped, at)))
-    total = double(0.0)
-    for at in range(0, end, LANES):
-        background = _expm1(load(clipped, at))
-        background = if_less(background, np.inf, background, 0.0)
-        store(net, at, load(net, at) - background)
-        total += background
-    return total
-
-
-@internal
-def _absolute_sum(values: np.ndarray, channels: int) -> Vector:
-    total = double(0.0)
-    for channel in range(channels):
-        value = load(values, channel * LANES)
-        total += if_less(value, 0.0, 0.0 - value, value)
-    return total
+    source, kept = uniform(spectra, valid)
+    maps, total = np.empty((problem.rows, padded(len(spectra))), np.float32), np.zeros(channels)
+    square, net = aligned(LANES, LANES), aligned(padded(channels) + 2, LANES)
+    level = aligned(passes.origins[0] + channels * LANES)
+    swept, tableau = new_tableau(size), new_tableau(size)
+    swept[:size, :size] = problem.gram
+    sides, amounts = aligned(2, size, LANES, dtype=np.float64)
+    model = (columns.values, columns.spans, problem.areas, passes)
+    scratch = (level, swept, tableau, sides, amounts, np.zeros(padded(size)))
+    _fit(source, kept, problem.channels[0], square, net, model, scratch, maps, total)
+    maps = maps[:, : len(spectra)]
+    if valid is not None:
+        maps[:, ~kept] = np.nan
+    return maps, total
 
 
 @compiled
 def _fit(
-    tile: np.ndarray,
-    pixels: int,
-    out: np.ndarray,
-    columns: np.ndarray,
-    spans: np.ndarray,
-    areas: np.ndarray,
-    neighbours: np.ndarray,
-    gram: np.ndarray,
+    spectra: np.ndarray,
+    valid: np.ndarray,
+    lo: int,
+    square: np.ndarray,
     net: np.ndarray,
-    clipped: np.ndarray,
-    spare: np.ndarray,
-    tableau: np.ndarray,
-    sides: np.ndarray,
-    x: np.ndarray,
+    model: tuple,
+    scratch: tuple,
+    maps: np.ndarray,
+    total: np.ndarray,
 ) -> None:
+    """Only this loop is compiled for each dtype."""
+    for first in range(0, len(spectra), LANES):
+        for at in range(0, len(total), LANES):
+            into_lanes(spectra, valid, first, lo, at, total, square, net, (at + 1) * LANES)
+        _fit_lanes(net, model, scratch, maps, first)
+
+
+@internal
+def _absolute_sum(net: np.ndarray, start: int, stop: int) -> Vector:
+    total = double(0.0)
+    for channel in range(start + 1, stop + 1):
+        value = load(net, channel * LANES)
+        total += if_less(value, 0.0, 0.0 - value, value)
+    return total
+
+
+@internal
+def _solve(
+    swept: np.ndarray, tableau: np.ndarray, sides: np.ndarray, amounts: np.ndarray, x: np.ndarray
+) -> None:
+    """Most pixels need few pivots, or none, from the solution in which the columns are free."""
+    size, diagonal = len(sides), len(sides) + 2
+    for column in range(size):
+        amount = double(0.0) if swept[diagonal, column] < -0.5 else load(sides, column * LANES)
+        for other in range(size):
+            if swept[diagonal, other] < -0.5:
+                amount -= load(sides, other * LANES) * swept[column, other]
+        store(amounts, column * LANES, amount)
+    for lane in range(LANES):
+        settled = True
+        for column in range(size):
+            settled &= (amounts[column, lane] >= 0) & (swept[diagonal, column] < -0.5)
+        if settled:
+            continue
+        for at in range(0, swept.size, LANES):
+            store(tableau, at, load(swept, at))
+        for column in range(size):
+            tableau[size, column], x[column] = amounts[column, lane], 0
+        solve(tableau, size, x)
+        for column in range(size):
+            amounts[column, lane] = x[column]
+
+
+@compiled
+def _fit_lanes(net: np.ndarray, model: tuple, scratch: tuple, maps: np.ndarray, first: int) -> None:
+    columns, spans, areas, passes = model
+    level, swept, tableau, sides, amounts, x = scratch
     size, channels = columns.shape
-    stride = out.shape[1]
-    for first in range(0, pixels, LANES):
-        for corner in range(0, channels, LANES):
-            for lane in range(LANES):
-                for offset in range(LANES):
-                    net[corner + offset, lane] = tile[first + lane, corner + offset]
-        background = double(0.0)
-        if len(neighbours):
-            background = _subtract_background(net, neighbours, clipped, spare)
-        store(out, size * stride + first, background)
-        store(out, (size + 2) * stride + first, _absolute_sum(net, channels))
-
-        # In float64, as collinear columns would amplify the rounding of these sums.
+    stride = maps.shape[1]
+    if first == 0:
+        start(swept, size, x)
         for column in range(size):
-            side = double(0.0)
-            for channel in range(spans[column, 0], spans[column, 1]):
-                side += double(load(net, channel * LANES)) * item(
-                    columns, column * channels + channel
-                )
+            if swept[column, column] > _DISTINCT:
+                sweep(swept, size, column, 1.0)
+    background = double(0.0)
+    if len(passes.lags):
+        background = subtract_background(net, passes, level)
+    store(maps, size * stride + first, background)
+
+    # In float64, as collinear columns would amplify the rounding of these sums.
+    magnitude = double(0.0)
+    for column in range(size):
+        store(sides, column * LANES, 0.0)
+    for low in range(0, channels, _PANEL):
+        high = min(low + _PANEL, channels)
+        magnitude += _absolute_sum(net, low, high)
+        for column in range(size):
+            side = load(sides, column * LANES)
+            for channel in range(max(spans[column, 0], low), min(spans[column, 1], high)):
+                value = double(load(net, (channel + 1) * LANES))
+                side += value * item(columns, column * channels + channel)
             store(sides, column * LANES, side)
-        for lane in range(LANES):
-            for at in range(0, gram.size, LANES):
-                store(tableau, at, load(gram, at))
-            for column in range(size):
-                tableau[size, column] = sides[column, lane]
-            start(tableau, size, x)
-            solve(tableau, size, x)
-            for column in range(size):
-                sides[column, lane] = x[column]
+    store(maps, (size + 2) * stride + first, magnitude)
 
+    _solve(swept, tableau, sides, amounts, x)
+    for column in range(size):
+        store(maps, column * stride + first, single(load(amounts, column * LANES)) * areas[column])
+    residual = double(0.0)
+    for low in range(0, channels, _PANEL):
+        high = min(low + _PANEL, channels)
         for column in range(size):
-            amount = single(load(sides, column * LANES))
-            store(out, column * stride + first, amount * areas[column])
-            for channel in range(spans[column, 0], spans[column, 1]):
-                fitted = amount * item(columns, column * channels + channel)
-                store(net, channel * LANES, load(net, channel * LANES) - fitted)
-        store(out, (size + 1) * stride + first, _absolute_sum(net, channels))
+            amount = single(load(amounts, column * LANES))
+            for channel in range(max(spans[column, 0], low), min(spans[column, 1], high)):
+                at, fitted = (
+                    (channel + 1) * LANES,
+                    amount * item(columns, column * channels + channel),
+                )
+                store(net, at, load(net, at) - fitted)
+        residual += _absolute_sum(net, low, high)
+    store(maps, (size + 1) * stride + first, residual)

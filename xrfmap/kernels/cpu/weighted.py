@@ -1,51 +1,99 @@
-"""Signed least squares with fixed weights.
+"""Signed least squares with fixed weights, with one pixel in each vector lane.
 
-Most columns are narrow, and four spectra at a time never leave the first cache, so this is faster
-than BLAS; and it holds the GIL once for a whole block.
+It is a matrix product that skips the zeros of the narrow columns, and converts and sums the
+spectra while they are in the first cache. That makes it faster than BLAS.
 """
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from xrfmap.kernels.cpu._tiles import (
-    CACHE_LINE,
-    Matrix,
-    aligned,
-    copy_tile,
-    in_vectors,
-    padded,
-    uniform,
-)
+from xrfmap.grid import ceil_div, rounded_up
+from xrfmap.kernels.cpu._lanes import fetch_ahead, into_lanes
+from xrfmap.kernels.cpu._tiles import aligned, uniform
 from xrfmap.kernels.cpu._vectors import (
     LANES,
+    WIDE,
     compiled,
     double,
-    lane_sum,
-    load,
-    prefetch,
-    single,
+    internal,
+    item,
+    load_wide,
     store,
+    wide,
 )
 from xrfmap.kernels.problems import WeightedProblem
 
-_TOGETHER = 4
+# The channels that are converted at a time, and the columns that are multiplied with them at once.
+_PANEL, _GROUP = 64, 6
+
+
+class _Packed(NamedTuple):
+    """A problem in the order in which the kernel reads it.
+
+    Attributes
+    ----------
+    starts
+        The first group of each panel, and the number of all groups.
+    members, factors
+        (group, member) columns, and their (group, channel, member) values. A group that is short of
+        members is filled up with a spare column.
+    mixing
+        (result, column), with an even number of results for the lines and for the directions.
+    """
+
+    weights: np.ndarray
+    starts: np.ndarray
+    members: np.ndarray
+    factors: np.ndarray
+    mixing: np.ndarray
+
+
+_packed: WeakKeyDictionary[WeightedProblem, _Packed] = WeakKeyDictionary()
 
 
 def fit(
     problem: WeightedProblem, spectra: np.ndarray, valid: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The maps and the sum spectrum that `xrfmap.kernels.problems` describes."""
-    (lo, hi), (rank, mixed) = problem.channels, problem.mixing.shape
+    if (packed := _packed.get(problem)) is None:
+        packed = _packed[problem] = _pack(problem)
+    lo, hi = problem.channels
     source, kept = uniform(spectra, valid)
-    weights, mixing = aligned(padded(hi - lo)), aligned(rank, padded(mixed), dtype=np.float64)
-    weights[: hi - lo], mixing[:, :mixed] = problem.weights, problem.mixing
-    maps, total = np.empty((problem.rows, len(spectra)), np.float32), np.zeros(hi - lo)
-    tile = aligned(_TOGETHER, len(weights))
-    products = np.zeros((len(problem.sums.values), _TOGETHER))
-    results = np.zeros((_TOGETHER, padded(mixed)))
-    sums = in_vectors(problem.sums)
-    _fit(source, kept, lo, weights, sums, mixing, tile, products, results, maps, total)
-    maps[:, ~kept] = np.nan
+    maps = np.empty((problem.rows, rounded_up(len(spectra), WIDE)), np.float32)
+    total = np.zeros(hi - lo)
+    square, panel = aligned(LANES, LANES), aligned(_PANEL, WIDE)
+    products = aligned(len(problem.sums.values) + 1, WIDE)
+    precise = aligned(len(problem.mixing), WIDE, dtype=np.float64)
+    _fit(source, kept, lo, *packed, square, panel, products, precise, maps, total)
+    maps = maps[:, : len(spectra)]
+    if valid is not None:
+        maps[:, ~kept] = np.nan
     return maps, total
+
+
+def _pack(problem: WeightedProblem) -> _Packed:
+    size, channels = problem.sums.values.shape
+    panels = ceil_div(channels, _PANEL)
+    values = np.zeros((size + 1, panels, _PANEL), np.float32)
+    values.reshape(size + 1, -1)[:size, :channels] = problem.sums.values
+    used = values.any(axis=2).T
+    groups = -(-used.sum(axis=1) // _GROUP)
+    starts = np.concatenate([[0], np.cumsum(groups)])
+    panel, column = np.nonzero(used)
+    members = np.full((starts[-1], _GROUP), size)
+    members.reshape(-1)[starts[panel] * _GROUP + np.cumsum(used, axis=1)[used] - 1] = column
+    factors = values[members, np.repeat(np.arange(panels), groups)[:, None]].transpose(0, 2, 1)
+    weights = np.pad(problem.weights, (0, -channels % _PANEL))
+    parts = np.split(problem.mixing.T, [problem.lines])
+    mixing = np.vstack([np.pad(part, ((0, len(part) % 2), (0, 0))) for part in parts])
+    return _Packed(weights, starts, members, factors.copy(), mixing.copy())
+
+
+@internal
+def _add(products: np.ndarray, column: int, value: float) -> None:
+    store(products, column * WIDE, load_wide(products, column * WIDE) + value)
 
 
 @compiled
@@ -54,62 +102,78 @@ def _fit(
     valid: np.ndarray,
     lo: int,
     weights: np.ndarray,
-    sums: Matrix,
+    starts: np.ndarray,
+    members: np.ndarray,
+    factors: np.ndarray,
     mixing: np.ndarray,
-    tile: np.ndarray,
+    square: np.ndarray,
+    panel: np.ndarray,
     products: np.ndarray,
-    results: np.ndarray,
+    precise: np.ndarray,
     maps: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    values, spans = sums
-    width, (rank, mixed) = len(weights), mixing.shape
-    lines = len(values) - rank - 1
-    depth, per_line = spectra.shape[1], CACHE_LINE // spectra.itemsize
-    fetches = width // (per_line * len(values)) + 1
-    for first in range(0, len(spectra), _TOGETHER):
-        copy_tile(spectra, valid, first, lo, tile, total)
-        for column in range(len(values)):
-            # The next spectra arrive from memory, a little with each column, while these are used.
-            for ahead in range(first + _TOGETHER, first + 2 * _TOGETHER):
-                for line in range(fetches):
-                    prefetch(spectra, ahead * depth + lo + (column * fetches + line) * per_line)
-            a = b = c = d = single(0.0)
-            for at in range(spans[column, 0], spans[column, 1], LANES):
-                factor = load(values, column * width + at)
-                a += factor * load(tile, at)
-                b += factor * load(tile, width + at)
-                c += factor * load(tile, 2 * width + at)
-                d += factor * load(tile, 3 * width + at)
-            products[column, 0], products[column, 1] = lane_sum(a), lane_sum(b)
-            products[column, 2], products[column, 3] = lane_sum(c), lane_sum(d)
-        for at in range(0, mixed, LANES):
-            e = f = g = h = double(0.0)
-            for column in range(rank):
-                share = load(mixing, column * mixed + at)
-                e += share * products[column, 0]
-                f += share * products[column, 1]
-                g += share * products[column, 2]
-                h += share * products[column, 3]
-            store(results, at, e)
-            store(results, mixed + at, f)
-            store(results, 2 * mixed + at, g)
-            store(results, 3 * mixed + at, h)
+    rank, lines, stride = len(precise), len(maps) // 2 - 1, maps.shape[1]
+    zero, hi = wide(np.float32(0)), lo + len(total)
+    fetched = len(total) * WIDE // max(len(members), 1) + LANES
+    for first in range(0, len(spectra), WIDE):
+        for column in range(len(products)):
+            store(products, column * WIDE, zero)
+        squares, coming, ahead = double(zero), first + WIDE, lo
+        for index in range(len(starts) - 1):
+            for at in range(0, _PANEL, LANES):
+                for lane in range(0, WIDE, LANES):
+                    channel, place = index * _PANEL + at, at * WIDE + lane
+                    into_lanes(
+                        spectra, valid, first + lane, lo, channel, total, square, panel, place
+                    )
+            for at in range(0, _PANEL, LANES):
+                part = zero
+                for channel in range(at, at + LANES):
+                    counts = load_wide(panel, channel * WIDE)
+                    part += counts * item(weights, index * _PANEL + channel) * counts
+                squares += part
+            for group in range(starts[index], starts[index + 1]):
+                # The next spectra arrive from memory, a little with each group.
+                fetch_ahead(spectra, coming, ahead, min(ahead + fetched, hi))
+                ahead += fetched
+                if ahead >= hi:
+                    coming, ahead = coming + 1, lo
+                a = b = c = d = e = f = zero
+                for channel in range(_PANEL):
+                    counts, at = (
+                        load_wide(panel, channel * WIDE),
+                        (group * _PANEL + channel) * _GROUP,
+                    )
+                    a += counts * item(factors, at)
+                    b += counts * item(factors, at + 1)
+                    c += counts * item(factors, at + 2)
+                    d += counts * item(factors, at + 3)
+                    e += counts * item(factors, at + 4)
+                    f += counts * item(factors, at + 5)
+                _add(products, members[group, 0], a)
+                _add(products, members[group, 1], b)
+                _add(products, members[group, 2], c)
+                _add(products, members[group, 3], d)
+                _add(products, members[group, 4], e)
+                _add(products, members[group, 5], f)
 
-        for row in range(_TOGETHER):
-            pixel = first + row
-            if pixel == len(spectra):
-                break
-            # The residual's squared length is the spectrum's less that of its fitted part.
-            squares = double(0.0)
-            for at in range(0, width, LANES):
-                counts = load(tile, row * width + at)
-                squares += counts * load(weights, at) * counts
-            misfit = lane_sum(squares)
-            for direction in range(lines, lines + rank):
-                misfit -= results[row, direction] * results[row, direction]
-            for line in range(lines):
-                maps[line, pixel] = results[row, line]
-                maps[lines + line, pixel] = products[rank + line, row]
-            maps[2 * lines, pixel] = misfit
-            maps[2 * lines + 1, pixel] = products[rank + lines, row]
+        for column in range(rank):
+            store(precise, column * WIDE, load_wide(products, column * WIDE))
+        for row in range(0, len(mixing), 2):
+            g = h = double(zero)
+            for column in range(rank):
+                product = load_wide(precise, column * WIDE)
+                g += product * item(mixing, row * rank + column)
+                h += product * item(mixing, (row + 1) * rank + column)
+            if row < lines:
+                # A spare last row is overwritten with the first variance.
+                store(maps, row * stride + first, g)
+                store(maps, (row + 1) * stride + first, h)
+            else:
+                # The residual's squared length is the spectrum's less that of its fitted part.
+                squares -= g * g + h * h
+        for line in range(lines):
+            store(maps, (lines + line) * stride + first, load_wide(products, (rank + line) * WIDE))
+        store(maps, 2 * lines * stride + first, squares)
+        store(maps, (2 * lines + 1) * stride + first, load_wide(products, (rank + lines) * WIDE))
