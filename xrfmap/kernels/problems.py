@@ -17,6 +17,8 @@ _NEGLIGIBLE = 1e-9
 _BINNING_LOSS = 0.01
 _WIDEST_BIN = 8
 _LEAST_OWN_PART, _WORST_CONDITION = 0.25, 30
+# A Gram matrix squares the condition number, and this one still leaves it ten digits.
+_WORST_CONDITION_FOR_GRAM = 1e3
 
 
 class PoissonSettings(NamedTuple):
@@ -57,11 +59,12 @@ class Columns:
     @classmethod
     def of(cls, matrix: np.ndarray) -> "Columns":
         """From a (channel, column) matrix."""
-        size = np.abs(matrix.T)
+        values = np.array(matrix.T, dtype=np.float32, order="C")
+        size = np.abs(values)
         seen = size > _NEGLIGIBLE * size.max(axis=1, keepdims=True)
         first, last = seen.argmax(axis=1), len(matrix) - seen[:, ::-1].argmax(axis=1)
         spans = np.stack([first, last], axis=1) * seen.any(axis=1, keepdims=True)
-        values = np.ascontiguousarray(np.where(seen, matrix.T, 0), dtype=np.float32)
+        values *= seen
         return cls(values, spans.astype(np.int32))
 
 
@@ -139,14 +142,18 @@ class WeightedProblem:
         """The first `lines` columns of `matrix` are reported; the others are continuum."""
         weights = weights.astype(np.float32)
         root = np.sqrt(weights, dtype=np.float64)[:, None]
-        basis, solution = orthonormalised(matrix * root, rcond)
-        spanning = _mostly_banded(matrix * root, basis)
-        coordinates = np.linalg.inv(basis.T @ spanning)
-        variances = (basis * root @ solution[:, :lines]) ** 2
-        expected = root**2 * (1 - (basis**2).sum(axis=1, keepdims=True))
-        sums = Columns.of(np.hstack([spanning * root, variances, expected]))
+        weighed = matrix * root
+        basis, solution = orthonormalised(weighed, rcond)
+        spanning, coordinates = _mostly_banded(weighed, basis)
+        rank = len(coordinates)
+        sums = np.empty((rank + lines + 1, len(matrix)), np.float32).T
+        np.multiply(spanning, root, out=sums[:, :rank])
+        responses = (solution[:, :lines].T @ basis.T).T
+        responses *= root
+        np.square(responses, out=sums[:, rank:-1])
+        sums[:, -1] = weights * (1 - np.einsum("ij,ij->i", basis, basis))
         mixing = np.hstack([coordinates @ solution[:, :lines], coordinates])
-        return cls(channels, lines, weights, sums, np.ascontiguousarray(mixing))
+        return cls(channels, lines, weights, Columns.of(sums), np.ascontiguousarray(mixing))
 
     @property
     def rows(self) -> int:
@@ -193,22 +200,38 @@ def orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.nd
 
     Columns are scaled to one length first, so that `rcond` judges their shapes alone.
     """
-    lengths = np.linalg.norm(matrix, axis=0)
+    gram = matrix.T @ matrix
+    lengths = np.sqrt(np.diag(gram))
     lengths[lengths == 0] = 1
+    gram = gram / lengths / lengths[:, None]
+    least, most = np.linalg.eigvalsh(gram)[[0, -1]]
+    if least > most * max(rcond, 1 / _WORST_CONDITION_FOR_GRAM) ** 2:
+        # No direction is dropped, so any orthonormal basis will do, and this is far faster.
+        solution = np.linalg.inv(np.linalg.cholesky(gram)) / lengths
+        return (solution @ matrix.T).T, solution
     basis, singular, directions = np.linalg.svd(matrix / lengths, full_matrices=False)
     kept = singular > rcond * singular[0]
     return basis[:, kept], directions[kept] / singular[kept, None] / lengths
 
 
-def _mostly_banded(matrix: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def _mostly_banded(matrix: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Columns that span what the orthonormal `basis` does, and are fit for float32.
 
     Those of `matrix` are narrow, and so cheap. One that others nearly make up is replaced by the
-    part that is its own, which is wide.
+    part that is its own, which is wide. The second result takes a spectrum's products with these
+    columns to its coordinates in `basis`.
     """
     if basis.shape != matrix.shape:
-        return basis
-    unit = matrix / np.linalg.norm(matrix, axis=0)
-    own, triangle = np.linalg.qr(unit)
-    columns = np.where(np.abs(np.diag(triangle)) < _LEAST_OWN_PART, own, unit)
-    return columns if np.linalg.cond(columns) < _WORST_CONDITION else basis
+        return basis, np.eye(basis.shape[1])
+    inside = basis.T @ matrix
+    lengths = np.linalg.norm(inside, axis=0)
+    inside /= lengths
+    own, triangle = np.linalg.qr(inside)
+    crowded = np.abs(np.diag(triangle)) < _LEAST_OWN_PART
+    inside[:, crowded] = own[:, crowded]
+    least, most = np.linalg.eigvalsh(inside.T @ inside)[[0, -1]]
+    if most >= least * _WORST_CONDITION**2:
+        return basis, np.eye(len(inside))
+    columns = matrix / lengths
+    columns[:, crowded] = basis @ own[:, crowded]
+    return columns, np.linalg.inv(inside)
