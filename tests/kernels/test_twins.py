@@ -6,7 +6,8 @@ import pytest
 from xrfmap import kernels
 
 FOLDER = Path(kernels.__file__).parent
-TOPICS = sorted({path.stem for path in FOLDER.glob("[cg]pu/[a-z]*.py")} - {"cuda"})
+# The twin of `inflate` is libdeflate, in io.hdf5.decode.
+TOPICS = sorted({path.stem for path in FOLDER.glob("[cg]pu/[a-z]*.py")} - {"cuda", "inflate"})
 
 
 def public_functions(device, topic):

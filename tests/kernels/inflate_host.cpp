@@ -1,0 +1,140 @@
+// The GPU's gzip decoder built for the host, where sanitizers can watch it. The warp is a loop.
+//
+// Reads cases from standard input: four int32 (stored size, decoded size, gzip, fletcher32) and the
+// stored bytes. Writes for each its outcome as an int32 and, if that is 0, the decoded bytes.
+
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+
+using uint8 = uint8_t;
+using int16 = int16_t;
+using uint16 = uint16_t;
+using int32 = int32_t;
+using uint32 = uint32_t;
+using int64 = int64_t;
+using uint64 = uint64_t;
+using std::max, std::min;
+
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define DEVICE inline
+
+constexpr int WARP = 32;
+constexpr struct { int x = 0; } blockIdx;
+
+// The lanes take their turns in another order in each case, so that none can rely on the order.
+static int turns[WARP];
+#define EACH_LANE for (const int lane : turns)
+
+template <class T>
+struct Lanes {
+    T values[WARP];
+    T& operator[](int lane) { return values[lane]; }
+    T operator[](int lane) const { return values[lane]; }
+};
+
+void synchronise() {}
+
+uint32 ballot(const Lanes<bool>& holds) {
+    uint32 mask = 0;
+    EACH_LANE mask |= uint32(holds[lane]) << lane;
+    return mask;
+}
+
+int of_lane(const Lanes<int>& values, int source) { return values[source]; }
+
+Lanes<int> gather(const Lanes<int>& values, const Lanes<int>& sources) {
+    Lanes<int> gathered;
+    EACH_LANE gathered[lane] = values[sources[lane]];
+    return gathered;
+}
+
+Lanes<uint32> peers(const Lanes<int>& values) {
+    uint32 by_value[16] = {};
+    Lanes<uint32> masks;
+    EACH_LANE by_value[values[lane]] |= 1u << lane;
+    EACH_LANE masks[lane] = by_value[values[lane]];
+    return masks;
+}
+
+Lanes<int> running_sum(Lanes<int> values) {
+    for (int lane = 1; lane < WARP; ++lane) values[lane] += values[lane - 1];
+    return values;
+}
+
+uint32 mask_of(const Lanes<int>& places) {
+    uint32 mask = 0;
+    EACH_LANE if (uint32(places[lane]) < 32) mask |= 1u << places[lane];
+    return mask;
+}
+
+int count_ones(uint32 bits) { return __builtin_popcount(bits); }
+int lowest_one(uint32 bits) { return __builtin_ffs(bits) - 1; }
+
+uint32 reversed(uint32 bits) {
+    bits = __builtin_bswap32(bits);
+    bits = (bits & 0x0f0f0f0f) << 4 | (bits >> 4 & 0x0f0f0f0f);
+    bits = (bits & 0x33333333) << 2 | (bits >> 2 & 0x33333333);
+    return (bits & 0x55555555) << 1 | (bits >> 1 & 0x55555555);
+}
+
+uint32 funnel(uint32 low, uint32 high, uint32 shift) {
+    return (uint64(high) << 32 | low) >> shift % 32;
+}
+
+uint32 dot(uint32 a, uint32 b, uint32 sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+    return sum;
+}
+
+void increment(int& counter) { ++counter; }
+void prefetch(const uint8* address) { *static_cast<const volatile uint8*>(address); }
+
+#include "inflate.cu"
+
+static std::mt19937 chance;
+
+// Shared memory starts with whatever the block before left there.
+template <class... Memory>
+void spoil(Memory&... memory) {
+    (memset(&memory, chance(), sizeof memory), ...);
+}
+
+int main() {
+    for (int lane = 0; lane < WARP; ++lane) turns[lane] = lane;
+    for (int32 header[4]; fread(header, sizeof header, 1, stdin);) {
+        const auto [size, chunk_bytes, gzip, fletcher32] = header;
+        std::shuffle(turns, turns + WARP, chance);
+        spoil(staged, letter_table, distance_table, work, ring, batch);
+
+        // Both buffers end where the decoder must stop: at the word's end, and at the chunk's.
+        const int start = chance() % 4, packed_bytes = (start + size + 3) / 4 * 4;
+        uint8* packed = static_cast<uint8*>(malloc(packed_bytes));
+        memset(packed, chance(), packed_bytes);
+        if (fread(packed + start, 1, size, stdin) != size_t(size)) return 2;
+        const int skew = chance() % 16;
+        const uint8 neighbour = chance();
+        uint8* out = static_cast<uint8*>(malloc(skew + chunk_bytes));
+        memset(out, neighbour, skew + chunk_bytes);
+        ASAN_POISON_MEMORY_REGION(out, skew);
+
+        const Chunk chunk = {start, size, 0, out + skew};
+        int32 outcome = -1;
+        inflate(packed, start + size, &chunk, chunk_bytes, gzip, fletcher32, &outcome);
+
+        // AddressSanitizer guards eight bytes at a time.
+        ASAN_UNPOISON_MEMORY_REGION(out, skew);
+        if (std::count(out, out + skew, neighbour) != skew) abort();
+        fwrite(&outcome, sizeof outcome, 1, stdout);
+        if (outcome == DECODED) fwrite(out + skew, 1, chunk_bytes, stdout);
+        free(packed);
+        free(out);
+    }
+}

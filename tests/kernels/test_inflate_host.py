@@ -1,0 +1,80 @@
+"""The GPU's gzip decoder, built for the host and fuzzed against zlib under sanitizers.
+
+For a longer campaign, set XRFMAP_FUZZ_ROUNDS (each is 3,600 streams) and pass --timeout=0.
+"""
+
+import io
+import os
+import re
+import shutil
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+import deflate
+import numpy as np
+import pytest
+
+from tests.kernels.deflate_streams import STRATEGIES, Case, crafted_cases, expected, random_cases
+from xrfmap.kernels.gpu import cuda
+
+SANITIZERS = ("-fsanitize=address,undefined,bounds-strict", "-fno-sanitize-recover=all")
+OUTCOMES = re.findall(r"^    ([A-Z_\d]+),$", (cuda.FOLDER / "inflate_chunk.cuh").read_text(), re.M)
+
+
+@pytest.fixture(scope="module")
+def decode(tmp_path_factory):
+    """Takes cases, and gives for each the name of its outcome and its bytes or None."""
+    if not shutil.which("g++") or not Path("/proc").exists():
+        pytest.skip("needs g++ on Linux")
+    program = tmp_path_factory.mktemp("inflate") / "inflate"
+    source = Path(__file__).with_name("inflate_host.cpp")
+    options = ("-std=c++17", "-O1", "-g1", *SANITIZERS, f"-I{cuda.FOLDER}")
+    subprocess.run(["g++", *options, source, "-o", program], check=True)
+
+    def results(cases):
+        given = b"".join(struct.pack("4i", len(c.stored), *c[1:]) + c.stored for c in cases)
+        # The leak checker needs ptrace, which containers often forbid.
+        environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run(program, input=given, capture_output=True, env=environment)
+        assert (done.returncode, done.stderr.decode()) == (0, "")
+        answer = io.BytesIO(done.stdout)
+        for case in cases:
+            (outcome,) = struct.unpack("i", answer.read(4))
+            yield OUTCOMES[outcome], None if outcome else answer.read(case.size)
+
+    return lambda cases: list(results(cases))
+
+
+def test_each_kind_of_damage_is_named(decode):
+    names, cases = zip(*crafted_cases(), strict=True)
+    outcomes, decoded = zip(*decode(cases), strict=True)
+    assert outcomes == names
+    # Those two are about the table of chunks, not about a stream.
+    assert set(OUTCOMES) - set(names) == {"OUTSIDE_INPUT", "TOO_LARGE"}
+    for name, case, data in zip(names, cases, decoded, strict=True):
+        assert name == "TOO_MANY_BLOCKS" or data == expected(case), name
+
+
+def test_spectra_decode_at_every_level_and_strategy(decode):
+    means = np.where(np.arange(2048) < 900, 0.6, 0) + 40 * (np.arange(2048) // 20 == 30)
+    data = np.random.default_rng(0).poisson(means, (6, 2048)).astype(np.uint32).tobytes()
+    packers = [zlib.compressobj(level, strategy=s) for level in range(10) for s in STRATEGIES]
+    streams = [packer.compress(data) + packer.flush() for packer in packers]
+    streams += [bytes(deflate.zlib_compress(data, level)) for level in range(13)]
+    assert set(decode([Case(stream, len(data)) for stream in streams])) == {("DECODED", data)}
+
+
+def test_the_checksum_holds_for_a_large_chunk_of_large_bytes(decode):
+    data = b"\xff" * 40_000_000
+    assert decode([Case(zlib.compress(data), len(data))]) == [("DECODED", data)]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("XRFMAP_FUZZ_ROUNDS", 1))))
+def test_random_streams_decode_exactly_when_zlib_takes_them(decode, seed):
+    cases = list(random_cases(seed, 400))
+    results = decode(cases)
+    for number, (case, (outcome, data)) in enumerate(zip(cases, results, strict=True)):
+        assert data == expected(case), (number, outcome)
+    assert len({outcome for outcome, _ in results}) >= 15

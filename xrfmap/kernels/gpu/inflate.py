@@ -1,0 +1,104 @@
+"""Undoing HDF5's gzip, shuffle and Fletcher-32 on the card. `io.hdf5.decode` does it on the CPU."""
+
+import math
+
+import numpy as np
+
+from xrfmap.grid import ceil_div
+from xrfmap.kernels.device import Array
+from xrfmap.kernels.gpu import cuda
+
+# The stored bytes are read as aligned words, the last of which may reach past them.
+PADDING = 4
+
+_GZIP, _SHUFFLE, _FLETCHER32 = 1, 2, 3
+_RANK = 4
+_WARP = 32
+_ALIGNMENT = 16
+_PLACE_THREADS, _PLACE_BYTES, _MOST_PLACE_BLOCKS = 256, 32768, 65535
+_GEOMETRY = np.dtype([("rows", np.int64, (4 * _RANK,))])
+
+
+def handles(filters: tuple[int, ...]) -> bool:
+    """Whether `decode` can undo these filters, given in the order applied."""
+    return list(filters) == [code for code in (_SHUFFLE, _GZIP, _FLETCHER32) if code in filters]
+
+
+def decode(
+    packed: Array,
+    table: np.ndarray,
+    corners: np.ndarray,
+    chunks: tuple[int, ...],
+    filters: tuple[int, ...],
+    out: Array,
+) -> Array:
+    """Enqueue the decoding of chunks into `out` on the current stream.
+
+    Parameters
+    ----------
+    packed
+        The stored bytes, on the card, with `PADDING` more after the last chunk.
+    table
+        A row for each chunk: its start in `packed`, its size, and the mask of skipped filters.
+    corners
+        Each chunk's origin relative to `out`. What lies outside `out` is dropped.
+    chunks
+        The shape of a chunk, of one to four axes.
+    filters
+        HDF5's codes in the order applied, for which `handles` holds.
+    out
+        On the card, with any positive strides.
+
+    Returns
+    -------
+    Each chunk's outcome, on the card: 0 if it was decoded and its checksums hold. Any other chunk
+    may have spoilt its own part of `out`. It is either damaged, or one of the two kinds left to the
+    CPU: larger than 1 GiB, or with more than a deflate block for every 64 bytes.
+    """
+    import cupy
+
+    if not handles(filters):
+        raise ValueError(f"the filters {filters} cannot be undone on the GPU")
+    count, rank = len(table), len(chunks)
+    outcomes = cupy.empty(count, np.int32)
+    if not count:
+        return outcomes
+    gzip, shuffle, fletcher32 = (
+        1 << filters.index(code) if code in filters else 0
+        for code in (_GZIP, _SHUFFLE, _FLETCHER32)
+    )
+    shuffle = shuffle if out.itemsize > 1 else 0
+    chunk_bytes = math.prod(chunks) * out.itemsize
+    steps = [math.prod(chunks[axis + 1 :]) for axis in range(rank)]
+    # The last axis is the one that is written in sequence.
+    order = sorted(range(rank), key=lambda axis: (chunks[axis] > 1, -out.strides[axis]))
+
+    # The columns are the members of Chunk in inflate_chunk.cuh.
+    rows = np.zeros((count, 5 + _RANK), np.int64)
+    rows[:, :3] = table
+    rows[:, -rank:] = corners[:, order]
+    if not shuffle and all(
+        size == 1 or stride == step * out.itemsize
+        for size, step, stride in zip(chunks, steps, out.strides, strict=True)
+    ):
+        rows[:, 3] = out.data.ptr + corners @ out.strides
+        rows[:, 4] = ((corners >= 0) & (corners + chunks <= out.shape)).all(axis=1)
+    away = np.flatnonzero(rows[:, 4] == 0)
+    if len(away):
+        # The pool gives this memory out again only to later work on the same stream.
+        room = ceil_div(chunk_bytes, _ALIGNMENT) * _ALIGNMENT
+        scratch = cupy.empty(len(away) * room, np.uint8)
+        rows[away, 3] = scratch.data.ptr + room * np.arange(len(away))
+
+    listed = cupy.asarray(rows)
+    arguments = (packed, packed.size, listed, chunk_bytes, gzip, fletcher32, outcomes)
+    cuda.kernel("inflate", "inflate")((count,), (_WARP,), arguments)
+    if len(away):
+        geometry = np.ones((4, _RANK), np.int64)
+        geometry[:, -rank:] = np.array([chunks, steps, out.shape, out.strides])[:, order]
+        cuda.kernel("inflate_place", "place", T=np.dtype(f"u{out.itemsize}"))(
+            (count, min(ceil_div(chunk_bytes, _PLACE_BYTES), _MOST_PLACE_BLOCKS)),
+            (_PLACE_THREADS,),
+            (listed, outcomes, geometry.reshape(-1).view(_GEOMETRY), shuffle, out),
+        )
+    return outcomes
