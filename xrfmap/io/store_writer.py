@@ -4,17 +4,18 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import zarr
-from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.io.chunks import ChunkWriter
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.store_claim import write_root
+
+if TYPE_CHECKING:
+    import zarr
 
 _LARGEST_CHUNK_BYTES = 8_000_000
 _LONGEST_CHUNK_SIDE = 1024
@@ -99,8 +100,11 @@ class StoreWriter:
         everything = (slice(None),) * len(field.shape)
         self.chunk_writer(group, name, field).write(everything, np.reshape(values, field.shape))
 
-    def array(self, group: str, name: str) -> zarr.Array:
+    def array(self, group: str, name: str) -> "zarr.Array":
         """For reading."""
+        import zarr
+        from zarr.storage import LocalStore
+
         store = LocalStore(self.path, read_only=True)
         return zarr.open_array(store, path=f"{group}/{name}", mode="r", zarr_format=3)
 
