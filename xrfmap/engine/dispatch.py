@@ -7,7 +7,7 @@ import pickle
 import queue
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 
 from xrfmap.engine.sharing import Slots
 from xrfmap.engine.task import Assignment, BlockReport, run_block
+from xrfmap.engine.work import Role
 from xrfmap.errors import RunError
 
 _POLL_SECONDS = 0.1
@@ -46,9 +47,16 @@ def run_blocks(
             if stop.is_set():
                 raise Stopped
             dispatcher.submit_more()
+            assignment.work.start_preparing()
             yield from dispatcher.finished()
     finally:
         dispatcher.close()
+
+
+def _unpacked(packed: bytes) -> Assignment:
+    assignment: Assignment = pickle.loads(packed)
+    assignment.work.start_preparing()
+    return assignment
 
 
 def _run_or_give_up(assignment: Assignment, block: int, parts: Any) -> BlockReport | RunError:
@@ -103,10 +111,22 @@ class _Dispatcher:
         self._count_workers()
         if self._suspects:
             if worker := self._slots.take(self, alone=True):
-                self._submit(self._suspects.popleft(), worker, alone=True)
-        else:
-            while not self._recount and self._has_ready() and (worker := self._slots.take(self)):
-                self._submit(self._ready.popleft(), worker, alone=False)
+                self._submit([self._suspects.popleft()], worker, alone=True)
+            return
+        batches: dict[str, list[int]] = defaultdict(list)
+        while not self._recount and self._has_ready() and (worker := self._slots.take(self)):
+            if self._work.in_memory():
+                # Sending pixels takes long, so each block starts as soon as its own are there.
+                self._submit([self._ready.popleft()], worker, alone=False)
+            else:
+                batches[worker].append(self._ready.popleft())
+        try:
+            while batches:
+                worker, blocks = batches.popitem()
+                self._submit(blocks, worker, alone=False)
+        finally:
+            for worker, blocks in batches.items():
+                self._slots.give_back(self, worker, len(blocks))
 
     def _count_workers(self) -> None:
         with contextlib.suppress(OSError):
@@ -116,38 +136,54 @@ class _Dispatcher:
                 return
         raise RunError("the connection to the Dask scheduler was lost; run again to go on")
 
-    def _submit(self, block: int, worker: str, alone: bool) -> None:
+    def _submit(self, blocks: list[int], worker: str, alone: bool) -> None:
         try:
-            parts = self._work.parts_in_memory(block)
-            future = self._client.submit(
-                _run_or_give_up,
-                self._assignment(),
-                block,
-                {role: self._sent(part, worker) for role, part in parts.items()},
-                key=(f"{self._name}-{self._run}", block, next(self._attempts)),
-                # Left alone, Dask sends the first blocks all to the worker with the assignment.
-                workers=[worker],
-                allow_other_workers=True,
-            )
+            parts = [
+                {role: self._sent(part, worker) for role, part in held.items()}
+                for held in map(self._work.parts_in_memory, blocks)
+            ]
+            futures = self._client.sync(self._submit_together, blocks, parts, worker)
         except BaseException as error:
-            self._slots.give_back(self, worker)
+            self._slots.give_back(self, worker, len(blocks))
             # Scattering to a worker that has just gone raises any of these.
             if not isinstance(error, OSError | KeyError | distributed.CancelledError):
                 raise
             if worker in self._client.nthreads():
-                self._try_again(block, alone, error)
+                for block in blocks:
+                    self._try_again(block, alone, error)
             else:
                 self._recount = True
-                (self._suspects if alone else self._ready).appendleft(block)
+                (self._suspects if alone else self._ready).extendleft(reversed(blocks))
             return
-        self._in_flight[block] = _Flight(block, worker, alone, future)
-        self._client.loop.add_callback(self._collect, block, future)
+        for block, future in zip(blocks, futures, strict=True):
+            self._in_flight[block] = _Flight(block, worker, alone, future)
+            self._client.loop.add_callback(self._collect, block, future)
+
+    async def _submit_together(
+        self, blocks: list[int], parts: list[dict[Role, distributed.Future]], worker: str
+    ) -> list[distributed.Future]:
+        """As one graph, since the scheduler spends more on a graph than on a task.
+
+        From the client's loop, the blocks leave in the assignment's message and not 10 ms later.
+        """
+        return self._client.map(
+            _run_or_give_up,
+            [self._assignment()] * len(blocks),
+            blocks,
+            parts,
+            key=[(f"{self._name}-{self._run}", block, next(self._attempts)) for block in blocks],
+            pure=False,
+            # Left alone, Dask sends the first blocks all to the worker with the assignment.
+            workers=[worker],
+            allow_other_workers=True,
+        )
 
     def _assignment(self) -> distributed.Future:
-        # As a task, unlike scattered data, it is made again when its worker dies.
+        # As a task, unlike scattered data, it is made again when its worker dies. It names no
+        # worker, or Dask would not hand it to the one that joins in that worker's place.
         if self._unpacked is None or self._unpacked.status in ("cancelled", "error"):
             key = (f"prepare-{self._run}", next(self._attempts))
-            self._unpacked = self._client.submit(pickle.loads, self._packed, key=key, priority=1)
+            self._unpacked = self._client.submit(_unpacked, self._packed, key=key, priority=1)
         return self._unpacked
 
     def _sent(self, part: Any, worker: str) -> distributed.Future:

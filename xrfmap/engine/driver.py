@@ -107,7 +107,8 @@ class _Run:
         findings = Findings(self.plan)
         for pass_ in self.plan.passes:
             work = self._work(pass_, findings)
-            findings.add(work, self._run_pass(work, stop))
+            merged = self._run_pass(work, stop)
+            findings.add(work.ready(), merged)
         findings.write(self.store, record)
 
     def _progress_so_far(self) -> Progress:
@@ -133,7 +134,7 @@ class _Run:
 
         tiling = self.tilings[pass_.number]
         work = gather_work(self.plan, pass_, tiling, self.capacity.device, output)
-        return work.prepared(findings.statistics, work.samples())
+        return work.preparing(findings.statistics)
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {

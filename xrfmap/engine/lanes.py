@@ -35,7 +35,7 @@ class Lane:
     def active(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
-    def upload(self, array: np.ndarray) -> Array:
+    def upload(self, array: Array) -> Array:
         return array
 
     def release_cached_memory(self) -> None:
@@ -58,7 +58,9 @@ class _GpuLane(Lane):
     def active(self) -> Any:
         return self._stream
 
-    def upload(self, array: np.ndarray) -> Array:
+    def upload(self, array: Array) -> Array:
+        if not isinstance(array, np.ndarray):
+            return array
         on_card = self._cupy.empty(array.shape, array.dtype)
         on_card.set(np.ascontiguousarray(array), stream=self._stream)
         self._done.record(self._stream)

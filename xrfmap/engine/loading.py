@@ -16,20 +16,21 @@ from xrfmap.ops.base import Arrays, Block, Resampler
 
 
 @dataclass(frozen=True)
-class HostPiece:
-    """`values` has the detectors first. `kept` and `measured` are (y, x)."""
+class RawPiece:
+    """`values` has the detectors first, and may be on the GPU already. The masks are (y, x)."""
 
     window: Window
-    values: np.ndarray
+    values: Array
     kept: np.ndarray | None
     measured: np.ndarray | None
     extras: dict[Role, np.ndarray]
 
 
-def read_piece(work: Work, core: Window, lane: Lane) -> HostPiece:
+def read_piece(work: Work, core: Window, lane: Lane) -> RawPiece:
     window = work.pass_.reads(core)
     source = work.sources[DATA]
-    values = lane.buffer(source.buffer_shape(window), source.field.dtype)
+    allocate = lane.buffer if work.tiling.route == "host" else work.device.xp.empty
+    values = allocate(source.buffer_shape(window), source.field.dtype)
     kept = read_mask(work.sources[MASK], window) if MASK in work.sources else None
     if kept is None or kept.any():
         measured = source.read(window, values)
@@ -43,13 +44,13 @@ def read_piece(work: Work, core: Window, lane: Lane) -> HostPiece:
             extras[role] = read_scaler(other, window)
         elif role[0] == "beside":
             extras[role] = read_window(other, window)[0][0]
-    return HostPiece(window, values, kept, measured, extras)
+    return RawPiece(window, values, kept, measured, extras)
 
 
 class DevicePiece:
     """A piece on the device. `tally` counts the core's pixels that are left out, by cause."""
 
-    def __init__(self, work: Work, core: Window, piece: HostPiece, lane: Lane) -> None:
+    def __init__(self, work: Work, core: Window, piece: RawPiece, lane: Lane) -> None:
         self.work, self.core, self.window, self.lane = work, core, piece.window, lane
         field = work.pass_.field
         detectors = lane.upload(piece.values)

@@ -69,6 +69,14 @@ class Pass:
     def halo(self) -> Shape:
         return (max(s.stage.halo[0] for s in self.steps), max(s.stage.halo[1] for s in self.steps))
 
+    @property
+    def channels(self) -> tuple[int, int] | None:
+        """The range that these steps look at; None is all."""
+        ranges = [step.stage.channels for step in self.steps if step.stage.channels]
+        if len(ranges) < len(self.steps):
+            return None
+        return (min(lo for lo, _ in ranges), max(hi for _, hi in ranges))
+
     def reads(self, core: Window) -> Window:
         """The input pixels that these steps need for `core`."""
         if self.resampler:

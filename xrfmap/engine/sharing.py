@@ -59,10 +59,10 @@ class Slots:
             self._by_worker[worker] += 1
             return worker
 
-    def give_back(self, job: object, worker: str) -> None:
+    def give_back(self, job: object, worker: str, blocks: int = 1) -> None:
         with self._lock:
-            self._by_job -= Counter([job])
-            self._by_worker -= Counter([worker])
+            self._by_job -= Counter({job: blocks})
+            self._by_worker -= Counter({worker: blocks})
 
     def leave(self, job: object) -> None:
         """`job` no longer needs the cluster to itself."""

@@ -71,6 +71,7 @@ def compute_block(
     parts: Mapping[Role, np.ndarray],
     before_each_piece: Callable[[], None] = lambda: None,
 ) -> "ComputedBlock":
+    work.start_preparing()
     computed = ComputedBlock(work.with_parts(block, parts), block)
     computed.fill(computed.window, work.tiling.piece, before_each_piece)
     return computed
@@ -120,11 +121,11 @@ class ComputedBlock:
         lane = lane_for(work.device)
         with lane.active():
             with self.timed("read"), self._blamed("reading"):
-                host = read_piece(work, core, lane)
+                raw = read_piece(work, core, lane)
             with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
-                piece = DevicePiece(work, core, host, lane)
+                piece = DevicePiece(work, core, raw, lane)
             partials = {TALLY: piece.tally}
-            for step in work.pass_.steps:
+            for step in work.ready().pass_.steps:
                 with self.timed("compute"), self._blamed(f"step {step.name!r}"):
                     if partial := self._compute_step(step, piece):
                         partials[step.name] = partial

@@ -11,16 +11,19 @@ from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
+from xrfmap.io.source import Route
 from xrfmap.io.store_writer import chunk_shape
+from xrfmap.kernels.device import GPU
 
 MB = 2**20
 MAX_BLOCKS = 2_000_000
 
 # Each piece holds the GIL for a few milliseconds, which must be little beside its work.
-_PIECE_INPUT_BYTES = {"cpu": 16 * MB, "gpu": 128 * MB}
-_MEMORY_OF_ALL_THREADS = {"cpu": 1024 * MB, "gpu": 8192 * MB}
+# The card inflates at full speed only with thousands of chunks at once.
+_PIECE_INPUT_BYTES = {"cpu": 16 * MB, "gpu": 128 * MB, "streamed": 128 * MB, "inflated": 512 * MB}
+_MEMORY_OF_ALL_THREADS = {"cpu": 1024 * MB, "gpu": 24576 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
-_MOST_MEMORY_OF_A_THREAD = 1024 * MB
+_MOST_MEMORY_OF_A_THREAD = {"cpu": 1024 * MB, "gpu": 1536 * MB}
 _LONGEST_ROW_READ_WHOLE = 64 * MB
 _BLOCK_INPUT_BYTES = {"cpu": (16 * MB, 256 * MB), "gpu": (16 * MB, 512 * MB)}
 _BLOCK_OUTPUT_BYTES = 16 * MB
@@ -37,6 +40,7 @@ class Tiling:
     blocks: Grid
     piece: Shape
     thread_bytes: int
+    route: Route
 
 
 def tile_passes(
@@ -49,7 +53,9 @@ def tile_passes(
         block = blocks[pass_.number] if isinstance(blocks, list) else blocks
         stored = plan.scan.source.field if pass_.input is None else pass_.field
         input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
-        tilings.append(_Sizer(pass_, input_bytes, capacity).tile(chunks_of[pass_.input], block))
+        to_card = pass_.input is None and capacity.device == GPU
+        sizer = _Sizer(pass_, input_bytes, capacity, plan.scan.source.route if to_card else "host")
+        tilings.append(sizer.tile(chunks_of[pass_.input], block))
         for step in pass_.steps:
             if (data := step.stage.outputs["data"]).is_map:
                 owned = tilings[-1].blocks[0].shrunk(step.stage.shrink).shape
@@ -84,8 +90,9 @@ def halved(pass_: Pass, piece: Shape) -> Shape | None:
 
 
 class _Sizer:
-    def __init__(self, pass_: Pass, input_bytes: int, capacity: Capacity) -> None:
+    def __init__(self, pass_: Pass, input_bytes: int, capacity: Capacity, route: Route) -> None:
         self.pass_ = pass_
+        self.route = route
         self.capacity = capacity
         self.map_shape = pass_.map_shape
         self.input_bytes = input_bytes
@@ -125,7 +132,7 @@ class _Sizer:
                 f"{block[0]}x{block[1]} pixels, more than a worker has; choose a smaller --block, "
                 "window or region"
             )
-        return Tiling(blocks, piece, needed)
+        return Tiling(blocks, piece, needed, self.route)
 
     def _clipped(self, ny: int, nx: int) -> Shape:
         return (min(ny, self.map_shape[0]), min(nx, self.map_shape[1]))
@@ -146,9 +153,10 @@ class _Sizer:
         unit = map(math.lcm, chunks, pixel_multiple(self.pass_))
         least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
         piece = self._clipped(*map(rounded_up, least, unit))
-        pixels = min(_PIECE_INPUT_BYTES[device] / self.input_bytes, preferred / self.pixel_bytes)
+        input_bytes = _PIECE_INPUT_BYTES[device if self.route == "host" else self.route]
+        pixels = min(input_bytes / self.input_bytes, preferred / self.pixel_bytes)
         piece = self._grown(piece, pixels)
-        limit = min(available, _MOST_MEMORY_OF_A_THREAD)
+        limit = min(available, _MOST_MEMORY_OF_A_THREAD[device])
         while self._piece_bytes(piece) > limit and (smaller := halved(self.pass_, piece)):
             piece = smaller
         return piece

@@ -1,11 +1,13 @@
 """One pass as the workers receive it, with the sources that it reads."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from xrfmap.engine.background import Background
 from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import sample_spectra
 from xrfmap.engine.tiling import Tiling
@@ -27,31 +29,35 @@ TALLY, SWATCHES = "", "/"
 
 @dataclass(frozen=True)
 class Work:
-    """Everything that the blocks of a pass have in common."""
+    """Everything that the blocks of a pass have in common.
+
+    While there is a `preparation`, only the reading may begin; `ready` gives the stages to run.
+    """
 
     pass_: Pass
     tiling: Tiling
     device: Device
     sources: Mapping[Role, Source]
+    preparation: Background[Pass] | None = None
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
         """What a block reads of the arrays that the caller holds."""
         window = self.pass_.reads(self.tiling.blocks[block])
-        return {role: source.part(window) for role, source in self._in_memory().items()}
+        return {role: source.part(window) for role, source in self.in_memory().items()}
 
     def without_arrays(self) -> "Work":
-        emptied = {role: source.holding(None) for role, source in self._in_memory().items()}
+        emptied = {role: source.holding(None) for role, source in self.in_memory().items()}
         return replace(self, sources={**self.sources, **emptied})
 
     def with_parts(self, block: int, parts: Mapping[Role, np.ndarray]) -> "Work":
         window = self.pass_.reads(self.tiling.blocks[block])
         filled = {
             role: source.holding(parts[role], (window.y0, window.x0))
-            for role, source in self._in_memory().items()
+            for role, source in self.in_memory().items()
         }
         return replace(self, sources={**self.sources, **filled})
 
-    def _in_memory(self) -> dict[Role, ArraySource]:
+    def in_memory(self) -> dict[Role, ArraySource]:
         return {r: source for r, source in self.sources.items() if isinstance(source, ArraySource)}
 
     def masks_of(self, step: Step) -> list[Source]:
@@ -76,8 +82,31 @@ class Work:
         )
         return replace(self, pass_=replace(self.pass_, steps=steps))
 
+    def preparing(self, statistics: Mapping[str, Arrays]) -> "Work":
+        """As `prepared`, but where a GPU would idle meanwhile, it happens during the first reads.
+
+        Each process then takes the sample for itself. They all arrive at the same one.
+        """
+        sampled = any(step.stage.sampled for step in self.pass_.steps)
+        if not sampled or self.tiling.route == "host" or self.in_memory():
+            return self.prepared(statistics, self.samples())
+        prepare = functools.partial(self._prepared_pass, dict(statistics))
+        return replace(self, preparation=Background(prepare))
+
+    def _prepared_pass(self, statistics: Mapping[str, Arrays]) -> Pass:
+        return self.prepared(statistics, self.samples()).pass_
+
+    def start_preparing(self) -> None:
+        if self.preparation:
+            self.preparation.start()
+
+    def ready(self) -> "Work":
+        if self.preparation is None:
+            return self
+        return replace(self, pass_=self.preparation.start().result(), preparation=None)
+
     def merged(self, first: Partials, second: Partials) -> Partials:
-        stages = {step.name: step.stage for step in self.pass_.steps}
+        stages = {step.name: step.stage for step in self.ready().pass_.steps}
         merged = first | second
         for name in first.keys() & second.keys():
             if name == TALLY:
@@ -110,6 +139,9 @@ def gather_work(
 ) -> Work:
     """Collect a pass's sources. `output(step, array)` gives those that earlier passes made."""
     sources = {DATA: output(pass_.input, "data") if pass_.input else plan.scan.source}
+    # On the other routes whole spectra move faster than parts of them.
+    if pass_.channels and tiling.route == "host":
+        sources[DATA] = sources[DATA].narrowed(pass_.channels)
     if pass_.input is None and plan.scan.mask is not None:
         sources[MASK] = plan.scan.mask
     for step in pass_.steps:

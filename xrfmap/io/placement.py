@@ -1,5 +1,6 @@
 """Stored arrays laid out as a map: any order of axes, lists of points, snakes, missing pixels."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.grid import Shape, Window
 from xrfmap.io.readers.base import Array, DamagedChunks
+from xrfmap.io.readers.raw import SMALL_GAP_IN_A_LOOP_BYTES
 from xrfmap.io.readers.unpacked import Unpacked, has_large_tiles
 from xrfmap.io.readers.views import Folded
 
@@ -70,6 +72,20 @@ class Placement:
         self.dims = CUBE if "channel" in axes else STACK if "component" in axes else IMAGE
         self._runs = _runs(chosen)
         self._skip_bad_chunks = skip_bad_chunks
+        self._channels: slice | None = None
+
+    def narrowed(self, channels: tuple[int, int]) -> "Placement":
+        """One that reads only these channels, if the storage lets it skip the others."""
+        array, axis = self.arrays[0], self.axes.index("channel")
+        if array.chunks is None:
+            unwanted = (array.shape[axis] - (channels[1] - channels[0])) * array.dtype.itemsize
+            varies_fastest = axis == (0 if array.fortran else len(self.axes) - 1)
+            worthwhile = not varies_fastest or unwanted >= SMALL_GAP_IN_A_LOOP_BYTES
+        else:
+            worthwhile = array.chunks[axis] < array.shape[axis]
+        narrow = copy.copy(self)
+        narrow._channels = slice(*channels) if worthwhile else None
+        return narrow
 
     @property
     def chunks(self) -> Shape:
@@ -94,7 +110,7 @@ class Placement:
                 mirror_measured = measured
             measured[first_odd::2] = mirror_measured[first_odd::2, ::-1]
             for y in range(first_odd, window.shape[0], 2):
-                self._pixels(out)[y] = self._pixels(backwards)[y, ::-1]
+                self._pixels(out)[y] = self._pixels(backwards)[y, ::-1].copy()
         if measured.all():
             return None
         self._pixels(out)[~measured] = 0
@@ -108,6 +124,8 @@ class Placement:
         measured = np.ones(window.shape, bool)
         if (lengths := self.raster.row_lengths) is not None:
             measured = np.arange(window.x0, window.x1) < lengths[window.y0 : window.y1, None]
+        if self._channels:
+            out = out[..., self._channels]
         if "detector" in self.axes:
             parts = [(self.arrays[0], stored, out[place]) for stored, place in self._runs]
         else:
@@ -118,7 +136,7 @@ class Placement:
             if rows <= 0:
                 continue
             wanted = {"y": slice(window.y0, window.y0 + rows), "x": window.slices[1]}
-            wanted["detector"] = detectors
+            wanted |= {"detector": detectors, "channel": self._channels or slice(0, out.shape[-1])}
             box = tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes.items())
             try:
                 array.read(box, self._in_stored_order(target, rows))

@@ -1,10 +1,12 @@
 """A rectangle of a source, seen as a map of its own."""
 
+from functools import cached_property
+
 import numpy as np
 
 from xrfmap.grid import Window
 from xrfmap.io.arrays import ArraySource
-from xrfmap.io.source import Source
+from xrfmap.io.source import Route, Source
 
 
 class _Region(Source):
@@ -15,8 +17,15 @@ class _Region(Source):
         self.field = whole.field.cropped(region)
         self.chunks = (min(whole.chunks[0], region.shape[0]), min(whole.chunks[1], region.shape[1]))
 
+    @cached_property
+    def route(self) -> Route:
+        return self.whole.route
+
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.whole.read(window.shifted(self.region.y0, self.region.x0), out)
+
+    def narrowed(self, channels: tuple[int, int]) -> Source:
+        return _Region(self.whole.narrowed(channels), self.region)
 
     def scaler(self, name: str) -> Source:
         return cropped(self.whole.scaler(name), self.region)

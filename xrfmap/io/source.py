@@ -1,13 +1,18 @@
 """What the engine asks of any input."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.fields import Field
 from xrfmap.grid import Shape, Window
+
+# How values reach a GPU: from host memory; streamed from the file as they are stored; or as
+# compressed chunks, to be inflated there.
+Route = Literal["host", "streamed", "inflated"]
 
 
 class Source(ABC):
@@ -38,6 +43,11 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()
     nan_is_gap: bool = False
 
+    @cached_property
+    def route(self) -> Route:
+        """Unless it is "host", `read` also fills an array on the GPU, on the current stream."""
+        return "host"
+
     def buffer_shape(self, window: Window) -> tuple[int, ...]:
         """The shape that `read` fills: the detectors (at least one), then the field's dims."""
         return (max(len(self.field.detectors), 1), *self.field.shape_of(window.shape))
@@ -50,6 +60,10 @@ class Source(ABC):
         were; the others may hold anything. Raises RunError, naming the file and the pixels,
         on data that cannot be read.
         """
+
+    def narrowed(self, channels: tuple[int, int]) -> "Source":
+        """This source, free to leave the other channels of `out` as they are if that is faster."""
+        return self
 
     def scaler(self, name: str) -> "Source":
         """An image source of one number a pixel, on this map's grid.

@@ -1,8 +1,10 @@
 """The one Source of all files: a scan, read as the options say."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,11 @@ from xrfmap.io.description import describe
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
 from xrfmap.io.raster import settle_raster
-from xrfmap.io.readers.base import Array
+from xrfmap.io.readers.base import Array, common_route
 from xrfmap.io.readers.views import Computed, Listed
 from xrfmap.io.scalers import Pixels, by_detector, locate, mean
 from xrfmap.io.scan import DETECTOR_ROLES, ROLES, Scaler, Scan
-from xrfmap.io.source import Source
+from xrfmap.io.source import Route, Source
 from xrfmap.io.stamps import stamps
 
 
@@ -94,11 +96,23 @@ class ScanSource(PlacedSource):
         }
         super().__init__(placement, field, choices, warnings)
 
+    @cached_property
+    def route(self) -> Route:
+        return "host" if self.nan_is_gap else common_route(self.placement.arrays)
+
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         measured = super().read(window, out)
         if self.nan_is_gap and (present := not_all_nan(out[0], self.field)) is not None:
             return present if measured is None else present & measured
         return measured
+
+    def narrowed(self, channels: tuple[int, int]) -> Source:
+        # A NaN or a bad chunk in any channel makes its pixel a gap.
+        if self.field.dtype.kind == "f" or self._pixels.skip_bad_chunks:
+            return self
+        narrow = copy.copy(self)
+        narrow.placement = self.placement.narrowed(channels)
+        return narrow
 
     def scaler(self, name: str) -> Source:
         scaler = self._find(name)

@@ -9,6 +9,8 @@ import numpy as np
 # A numpy array on the CPU, a CuPy array on the GPU.
 Array: TypeAlias = Any
 
+_LARGEST_PINNED_BYTES = 2**24
+
 
 @dataclass(frozen=True)
 class Device:
@@ -26,7 +28,13 @@ class Device:
         return importlib.import_module(f"xrfmap.kernels.{self.name}.{topic}")
 
     def to_host(self, array: Array) -> np.ndarray:
-        return np.asarray(array) if self.name == "cpu" else self.xp.asnumpy(array)
+        if self.name == "cpu" or not isinstance(array, self.xp.ndarray):
+            return np.asarray(array)
+        if not 0 < array.nbytes <= _LARGEST_PINNED_BYTES:
+            return self.xp.asnumpy(array)
+        # Other threads' copies would queue behind one into pageable memory.
+        pinned = np.frombuffer(self.xp.cuda.alloc_pinned_memory(array.nbytes), np.uint8)
+        return array.get(out=pinned[: array.nbytes].view(array.dtype).reshape(array.shape))
 
 
 CPU = Device("cpu")

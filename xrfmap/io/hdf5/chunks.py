@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,7 +13,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.io.readers.base import Box
 from xrfmap.io.readers.raw import SMALL_GAP_BYTES, read_exactly
 
-_MANY_CHUNKS = 16_384
+_MANY_CHUNKS = 2048
 _RECORDS_AT_ONCE = 512
 
 
@@ -38,19 +39,26 @@ class StoredChunks:
     skipped: np.ndarray
     complete: bool
 
-    def fetch(self, file: io.RawIOBase) -> tuple[np.ndarray, np.ndarray]:
-        """The stored bytes, in few reads, and where each chunk starts among them."""
+    def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The offsets and sizes of few reads, and where each chunk starts in their joined bytes."""
         ends = self.offsets + self.sizes
         gaps = self.offsets[1:] - ends[:-1]
         opens_run = np.append(True, (gaps > SMALL_GAP_BYTES) | (gaps < 0))
         run_offsets = self.offsets[opens_run]
         run_sizes = ends[np.append(opens_run[1:], True)] - run_offsets
         run_starts = np.cumsum(run_sizes) - run_sizes
-        packed = np.empty(run_sizes.sum(), np.uint8)
-        target = packed.data
-        for offset, start, size in np.column_stack([run_offsets, run_starts, run_sizes]).tolist():
-            read_exactly(file, offset, target[start : start + size])
-        return packed, self.offsets + (run_starts - run_offsets)[np.cumsum(opens_run) - 1]
+        starts = self.offsets + (run_starts - run_offsets)[np.cumsum(opens_run) - 1]
+        return run_offsets, run_sizes, starts
+
+    def fetch(self, file: io.RawIOBase) -> tuple[np.ndarray, np.ndarray]:
+        """The stored bytes, and where each chunk starts among them."""
+        offsets, sizes, starts = self.runs()
+        packed = np.empty(sizes.sum(), np.uint8)
+        left = packed.data
+        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+            read_exactly(file, offset, left[:size])
+            left = left[size:]
+        return packed, starts
 
 
 class ChunkIndex:
@@ -95,6 +103,17 @@ class ChunkIndex:
         return StoredChunks(
             origins, self._offsets[rows], self._sizes[rows], self._skipped[rows], complete
         )
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """All that reading a dataset's chunks takes without HDF5."""
+
+    path: Path
+    index: ChunkIndex
+    filters: tuple[int, ...]
+    stored: np.dtype
+    fill: np.generic
 
 
 def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,6 @@ import functools
 import io
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -13,9 +12,10 @@ import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
-from xrfmap.io.hdf5.chunks import ChunkIndex, StoredChunks
+from xrfmap.io.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
 from xrfmap.io.hdf5.files import open_file, reach
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
+from xrfmap.io.hdf5.on_card import decode_on_card, likely_route
 from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open, shortfall
 from xrfmap.io.metadata import unapplied_encoding
@@ -31,21 +31,11 @@ from xrfmap.io.readers.base import (
     within,
 )
 from xrfmap.io.readers.raw import RawArray, read_box
+from xrfmap.io.source import Route
 
 # From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
 _LARGE_PLAIN_CHUNK_BYTES = 2**18
 _STREAMED_CHUNK_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class Chunked:
-    """All that reading a dataset's chunks takes without HDF5."""
-
-    path: Path
-    index: ChunkIndex
-    filters: tuple[int, ...]
-    stored: np.dtype
-    fill: np.generic
 
 
 class Hdf5Array(Array):
@@ -62,12 +52,22 @@ class Hdf5Array(Array):
         self.chunks = dataset.chunks
         self.compression = filter_names(dataset)
         self._direct = direct
+        self._virtual = dataset.is_virtual
+        self._route = likely_route(dataset, self.compression) if direct else "host"
         self._files_seen: list[Path] = []
         self._storage: PerProcess[Array | Chunked | None] = PerProcess()
 
     @property
     def decodes_whole_chunks(self) -> bool:
         return self.compression is not None
+
+    @property
+    def route(self) -> Route:
+        # Whatever is wrong with the sources, the first read reports.
+        with contextlib.suppress(OSError):
+            if self._virtual and isinstance(mosaic := self.storage(), Array):
+                return mosaic.route
+        return self._route
 
     def check(self) -> None:
         try:
@@ -105,10 +105,13 @@ class Hdf5Array(Array):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         storage = self.storage()
-        if storage is None:
-            self._read_with_h5py(box, out)
-        elif isinstance(storage, Array):
+        if isinstance(storage, Array):
             storage.read(box, out)
+        elif not isinstance(out, np.ndarray):
+            if storage is None or not decode_on_card(storage, box, out):
+                self.read_via_host(box, out)
+        elif storage is None:
+            self._read_with_h5py(box, out)
         else:
             self._read_chunks(storage, box, out)
 

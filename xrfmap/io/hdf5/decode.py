@@ -9,20 +9,16 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from xrfmap.io.hdf5.chunks import StoredChunks
 from xrfmap.io.hdf5.filters import FLETCHER32, GZIP, MAX_DIRECT_RANK
 from xrfmap.io.hdf5.libdeflate import inflater
+from xrfmap.io.native import call, copy, pointer
 from xrfmap.io.readers.base import Box
 
 # HDF5 may still read a doubtful chunk: it knows an old checksum, and edges left unfiltered.
 DECODED, DOUBTFUL, DAMAGED = 0, 1, 2
 _CHECKSUM_BYTES = 4
-_BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
 def decode(
@@ -61,35 +57,6 @@ def decode(
     return outcomes
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], _BYTE_POINTER)
-
-    return types.CPointer(types.uint8)(types.int64), emit
-
-
-@intrinsic
-def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target, source = (builder.inttoptr(value, _BYTE_POINTER) for value in values[:2])
-        cgutils.raw_memcpy(builder, target, source, values[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def _call(_: Any, function: Any, arguments: Any) -> Any:
-    """Call a C function that takes pointers and sizes and returns an int."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        words = cgutils.unpack_tuple(builder, values[1])
-        kind = ir.FunctionType(ir.IntType(32), [word.type for word in words])
-        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
-
-    return types.int32(types.int64, arguments), emit
-
-
 @numba.njit(nogil=True, cache=True)
 def _decode(
     table: Any,
@@ -122,7 +89,7 @@ def _decode(
                 target, limit = home, chunk_bytes
             if filters[stage] == GZIP:
                 size_address = np.int64(written.ctypes.data)
-                if _call(zlib[0], (zlib[1], source, size, target, limit, size_address)):
+                if call(zlib[0], (zlib[1], source, size, target, limit, size_address)):
                     outcome = DOUBTFUL if table[chunk, 1] == chunk_bytes else DAMAGED
                     break
                 size = written[0]
@@ -165,18 +132,18 @@ def _place(source: int, corner: Any, geometry: Any, out: int, itemsize: int) -> 
                 src = source + i * geometry[1, 0] + j * geometry[1, 1] + k * geometry[1, 2]
                 dst = out + i * geometry[3, 0] + j * geometry[3, 1] + k * geometry[3, 2]
                 if from_step == itemsize and to_step == itemsize:
-                    _copy(dst, src, n3 * itemsize)
+                    copy(dst, src, n3 * itemsize)
                     continue
                 # A copy of constant size compiles to one move.
                 for _ in range(n3):
                     if itemsize == 4:
-                        _copy(dst, src, 4)
+                        copy(dst, src, 4)
                     elif itemsize == 2:
-                        _copy(dst, src, 2)
+                        copy(dst, src, 2)
                     elif itemsize == 8:
-                        _copy(dst, src, 8)
+                        copy(dst, src, 8)
                     else:
-                        _copy(dst, src, 1)
+                        copy(dst, src, 1)
                     src += from_step
                     dst += to_step
 
@@ -184,7 +151,7 @@ def _place(source: int, corner: Any, geometry: Any, out: int, itemsize: int) -> 
 @numba.njit(nogil=True)
 def _unshuffle(source: int, target: int, size: int, itemsize: int) -> None:
     count = size // itemsize
-    src, dst = _pointer(source), _pointer(target)
+    src, dst = pointer(source), pointer(target)
     # With a constant width the compiler turns these loops into vector shuffles.
     if itemsize == 2:
         for i in range(count):
@@ -201,13 +168,13 @@ def _unshuffle(source: int, target: int, size: int, itemsize: int) -> None:
     else:
         count = 0
     done = count * itemsize
-    _copy(target + done, source + done, size - done)
+    copy(target + done, source + done, size - done)
 
 
 @numba.njit(nogil=True)
 def _checksum_holds(source: int, size: int) -> bool:
     """HDF5's Fletcher-32: big-endian words, and the sums little-endian after the data."""
-    data = _pointer(source)
+    data = pointer(source)
     low = high = stored = np.int64(0)
     for block in range(0, size, 8192):
         for i in range(block, min(block + 8192, size), 2):

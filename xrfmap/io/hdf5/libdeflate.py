@@ -8,6 +8,8 @@ from ctypes import c_int, c_size_t, c_void_p
 
 import deflate
 
+from xrfmap.io.native import address_of
+
 # decompressor, input, its size, output, its room, where to put the size written; 0 is success.
 _SIGNATURE = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p)
 
@@ -40,15 +42,11 @@ def _library() -> ctypes.PyDLL | None:
 def inflater() -> Iterator[tuple[int, int]]:
     """The addresses of `libdeflate_zlib_decompress` and of a decompressor for one thread."""
     if (library := _library()) is None:
-        yield _address(_through_python), 0
+        yield address_of(_through_python), 0
         return
     if not (decompressor := library.libdeflate_alloc_decompressor()):
         raise MemoryError
     try:
-        yield _address(library.libdeflate_zlib_decompress), decompressor
+        yield address_of(library.libdeflate_zlib_decompress), decompressor
     finally:
         library.libdeflate_free_decompressor(decompressor)
-
-
-def _address(function: object) -> int:
-    return ctypes.cast(function, c_void_p).value or 0  # type: ignore[arg-type]

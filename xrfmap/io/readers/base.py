@@ -5,13 +5,15 @@ import math
 import operator
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from xrfmap.io import limits
+from xrfmap.io.source import Route
+from xrfmap.kernels.device import GPU
 
 Box = tuple[slice, ...]
 T = TypeVar("T")
@@ -56,8 +58,21 @@ class Array(ABC):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which has the box's shape, this dtype and any positive strides.
 
-        Raises DamagedChunks, or OSError if the file as a whole cannot be read.
+        `out` may be on the GPU if `route` is not "host". Raises DamagedChunks, or OSError if the
+        file as a whole cannot be read.
         """
+
+    @property
+    def route(self) -> Route:
+        return "host"
+
+    def read_via_host(self, box: Box, on_card: Any) -> None:
+        """For what the card cannot read, or not as fast. Every error comes from here."""
+        values = np.empty(on_card.shape, on_card.dtype)
+        try:
+            self.read(box, values)
+        finally:
+            on_card[...] = GPU.xp.asarray(values)
 
     def check(self) -> None:
         """Look closely, once this array is chosen: complete `files` and `warnings`, or refuse."""
@@ -102,6 +117,11 @@ class PerProcess(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (type(self), ())
+
+
+def common_route(arrays: Iterable[Array]) -> Route:
+    routes = {array.route for array in arrays}
+    return "host" if "host" in routes else "inflated" if "inflated" in routes else "streamed"
 
 
 def delivered(stored: np.dtype) -> np.dtype:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrfmap.io.readers.base import Array, Box, extent, overlap, within
+from xrfmap.io.readers.base import Array, Box, common_route, extent, overlap, within
 from xrfmap.io.readers.views import DamageLog
+from xrfmap.io.source import Route
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Mosaic(Array):
         self._patches, self._fill = patches, fill
         bounds = [[(part.start, part.stop) for part in patch.place] for patch in patches]
         self._bounds = np.array(bounds, np.int64).reshape(len(patches), len(self.shape), 2)
+
+    @property
+    def route(self) -> Route:
+        return common_route(patch.source for patch in self._patches)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         starts, stops = np.array([(part.start, part.stop) for part in box]).T

@@ -2,15 +2,32 @@
 
 import io
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from xrfmap.errors import InputError
-from xrfmap.io.readers.base import Array, Box, chunks_in, delivered, slab_shape, whole, within
+from xrfmap.io.readers.base import (
+    Array,
+    Box,
+    chunks_in,
+    delivered,
+    extent,
+    slab_shape,
+    whole,
+    within,
+)
+from xrfmap.io.source import Route
+from xrfmap.kernels.device import GPU
 
 # Reading through a gap of this size costs about as much as one more system call.
 SMALL_GAP_BYTES = 16_384
+# The same where a compiled loop makes the calls, which pays from this many runs on.
+SMALL_GAP_IN_A_LOOP_BYTES, _RUNS_WORTH_A_LOOP = 6144, 128
+HAS_PREAD = hasattr(os, "pread")
 _STAGING_BYTES = 2**21
 
 
@@ -38,13 +55,20 @@ class RawArray(Array):
                 f"and its shape {self.shape} needs {needed:,}"
             )
 
+    @property
+    def route(self) -> Route:
+        return "streamed" if HAS_PREAD and self._stored == self.dtype else "host"
+
     def read(self, box: Box, out: np.ndarray) -> None:
+        shape, part, target = self.shape, box, out
+        if self.fortran:
+            shape, part, target = shape[::-1], box[::-1], out.T
         # A handle for each read: threads share no file position, and none is left open.
         with io.FileIO(self.files[0]) as file:
-            if self.fortran:
-                read_box(file, self._offset, self.shape[::-1], self._stored, box[::-1], out.T)
-            else:
-                read_box(file, self._offset, self.shape, self._stored, box, out)
+            if isinstance(out, np.ndarray):
+                read_box(file, self._offset, shape, self._stored, part, target)
+            elif self.route == "host" or not _stream(file, self._offset, shape, part, target):
+                self.read_via_host(box, out)
 
 
 def read_exactly(file: io.RawIOBase, offset: int, into: memoryview) -> None:
@@ -65,6 +89,8 @@ def read_box(
     out: np.ndarray,
 ) -> None:
     """Read part of the C-ordered array at `offset`, straight into `out` if their orders agree."""
+    if stored == out.dtype and _scatter(file, offset, shape, box, out):
+        return
     wide = _without_small_gaps(box, shape, stored.itemsize)
     if wide == box and out.flags.c_contiguous and stored.itemsize == out.itemsize:
         _read_runs(file, offset, shape, box, out)
@@ -97,15 +123,60 @@ def _without_small_gaps(box: Box, shape: tuple[int, ...], itemsize: int) -> Box:
     return tuple(wide)
 
 
+def _lattice(first: int, counts: tuple[int, ...], steps: Sequence[int]) -> np.ndarray:
+    places = np.array([first])
+    for count, step in zip(counts, steps, strict=True):
+        places = np.add.outer(places, np.arange(count) * step).ravel()
+    return places
+
+
+def _runs(offset: int, shape: tuple[int, ...], itemsize: int, box: Box) -> tuple[np.ndarray, int]:
+    """Where the runs of bytes that make up `box` start, and the length that they all have."""
+    steps = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+    sizes = extent(box)
+    cut = max((axis for axis, size in enumerate(shape) if sizes[axis] < size), default=0)
+    first = offset + sum(part.start * step for part, step in zip(box, steps, strict=True))
+    return _lattice(first, sizes[:cut], steps[:cut]), sizes[cut] * steps[cut]
+
+
 def _read_runs(
     file: io.RawIOBase, offset: int, shape: tuple[int, ...], box: Box, out: np.ndarray
 ) -> None:
-    steps = [math.prod(shape[axis + 1 :]) * out.itemsize for axis in range(len(shape))]
-    cut = max((axis for axis, size in enumerate(shape) if out.shape[axis] < size), default=0)
-    starts = np.array([offset + box[cut].start * steps[cut]])
-    for axis in range(cut):
-        starts = np.add.outer(starts, np.arange(box[axis].start, box[axis].stop) * steps[axis])
-    run = out.shape[cut] * steps[cut]
+    starts, run = _runs(offset, shape, out.itemsize, box)
     target = out.reshape(-1).view(np.uint8).data
-    for number, start in enumerate(starts.ravel().tolist()):
+    for number, start in enumerate(starts.tolist()):
         read_exactly(file, start, target[number * run : (number + 1) * run])
+
+
+def _scatter(
+    file: io.RawIOBase, offset: int, shape: tuple[int, ...], box: Box, out: np.ndarray
+) -> bool:
+    """Read many parts of the last axis, such as a range of each spectrum, and none of the gaps."""
+    if not (
+        HAS_PREAD
+        and (shape[-1] - out.shape[-1]) * out.itemsize >= SMALL_GAP_IN_A_LOOP_BYTES
+        and out.strides[-1] == out.itemsize
+        and math.prod(out.shape[:-1]) >= _RUNS_WORTH_A_LOOP
+    ):
+        return False
+    from xrfmap.io.readers.runs import scatter
+
+    addresses = _lattice(out.ctypes.data, out.shape[:-1], out.strides[:-1])
+    return scatter(file, *_runs(offset, shape, out.itemsize, box), addresses)
+
+
+def _stream(file: io.RawIOBase, offset: int, shape: tuple[int, ...], box: Box, out: Any) -> bool:
+    """As `read_box`, onto the GPU. False if the host must do it."""
+    from xrfmap.io.readers.card import gather
+
+    wide = _without_small_gaps(box, shape, out.itemsize)
+    if math.prod(extent(wide)) > 2 * out.size:
+        return False
+    direct = wide == box and out.flags.c_contiguous
+    values = out if direct else GPU.xp.empty(extent(wide), out.dtype)
+    starts, run = _runs(offset, shape, out.itemsize, wide)
+    if not gather(file, starts, np.full_like(starts, run), values):
+        return False
+    if not direct:
+        out[...] = values[within(box, wide)]
+    return True

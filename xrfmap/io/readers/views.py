@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.readers.base import Array, Box, DamagedChunks
+from xrfmap.io.readers.base import Array, Box, DamagedChunks, common_route
+from xrfmap.io.source import Route
 
 
 def _replaced(values: tuple, axis: int, *new: object, count: int = 1) -> tuple:
@@ -36,6 +37,10 @@ class Picked(View):
         self._axis, self._index = axis, index
         self.shape = _replaced(base.shape, axis)
         self.chunks = base.chunks and _replaced(base.chunks, axis)
+
+    @property
+    def route(self) -> Route:
+        return self.base.route
 
     def read(self, box: Box, out: np.ndarray) -> None:
         picked = _replaced(box, self._axis, slice(self._index, self._index + 1), count=0)
@@ -107,6 +112,10 @@ class Folded(View):
             tile = (1, points) if divides else (ceil_div(points, self._width), self._width)
             self.chunks = _replaced(base.chunks, axis, *tile)
 
+    @property
+    def route(self) -> Route:
+        return self.base.route
+
     def read(self, box: Box, out: np.ndarray) -> None:
         axis, width = self._axis, self._width
         rows, columns = box[axis : axis + 2]
@@ -144,6 +153,10 @@ class Rows(View):
         self._rows, self._axis = rows, axis
         self.shape = (len(rows), *_replaced(first.shape, axis, width))
         self.chunks = first.chunks and (1, *first.chunks)
+
+    @property
+    def route(self) -> Route:
+        return common_route(row for row in self._rows if row is not None)
 
     def check(self) -> None:
         present = [row for row in self._rows if row is not None]

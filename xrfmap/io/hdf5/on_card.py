@@ -1,0 +1,60 @@
+"""Sending a dataset's chunks to the GPU as they are stored, and when that beats the host."""
+
+import io
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+
+from xrfmap.grid import rounded_up
+from xrfmap.io.hdf5.chunks import Chunked
+from xrfmap.io.readers.base import Box
+from xrfmap.io.readers.raw import HAS_PREAD
+from xrfmap.io.source import Route
+from xrfmap.kernels.device import GPU
+
+# A stream is decoded in sequence, and a core does that many times faster than a warp. The card
+# wins by taking many chunks at once.
+FEWEST_CHUNKS = 32
+_LARGEST_CHUNK_BYTES = 2**23
+_INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32")
+
+
+def likely_route(dataset: h5py.Dataset, compression: str | None) -> Route:
+    """Judged without listing the chunks. Where it errs, reads go through the host after all."""
+    if not HAS_PREAD or not dataset.dtype.isnative or dataset.is_virtual:
+        return "host"
+    if dataset.chunks is None:
+        return "streamed"
+    if math.prod(dataset.chunks) * dataset.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+        return "host"
+    return "streamed" if compression is None else "inflated" if compression in _INFLATED else "host"
+
+
+def decode_on_card(storage: Chunked, box: Box, out: Any) -> bool:
+    """Fill `out`. False if the host must do it: it is faster, or a chunk was refused."""
+    from xrfmap.io.readers.card import gather
+
+    inflate, stored = GPU.kernels("inflate"), storage.index.locate(box)
+    chunks = storage.index.chunks
+    if (
+        len(stored.offsets) < (FEWEST_CHUNKS if storage.filters else 1)
+        or not inflate.handles(storage.filters)
+        or not storage.stored.isnative
+        # Whole chunks take memory on the card, however little of them is wanted.
+        or len(stored.offsets) * math.prod(chunks) > max(2 * out.size, _LARGEST_CHUNK_BYTES)
+    ):
+        return False
+    offsets, sizes, starts = stored.runs()
+    # Few sizes, so that CuPy's pool serves every piece from the same memory.
+    packed = GPU.xp.empty(rounded_up(int(sizes.sum()) + inflate.PADDING, 2**23), np.uint8)
+    with io.FileIO(storage.path) as file:
+        if not gather(file, offsets, sizes, packed):
+            return False
+    if not stored.complete:
+        out[...] = storage.fill
+    table = np.column_stack([starts, stored.sizes, stored.skipped])
+    corners = stored.origins - [part.start for part in box]
+    outcomes = inflate.decode(packed, table, corners, chunks, storage.filters, out)
+    return not GPU.to_host(outcomes).any()
