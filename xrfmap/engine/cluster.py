@@ -16,6 +16,7 @@ import threadpoolctl
 from distributed.utils import format_dashboard_link, silence_logging_cmgr
 
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
+from xrfmap.engine.dashboard import DashboardOnDemand
 from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
@@ -101,6 +102,7 @@ def local_cluster_options() -> dict[str, Any]:
         taken = probe.connect_ex((LOOPBACK, _USUAL_DASHBOARD_PORT)) == 0
     return {
         "dashboard_address": f"{LOOPBACK}:{0 if taken else _USUAL_DASHBOARD_PORT}",
+        "scheduler_kwargs": {"dashboard": False, "plugins": [DashboardOnDemand()]},
         # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
         "memory_limit": 0,
         "silence_logs": logging.CRITICAL,
