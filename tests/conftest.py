@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@functools.cache
 def has_gpu():
     try:
         import cupy

@@ -5,9 +5,11 @@ import pickle
 import h5py
 import numpy as np
 
+from tests.conftest import has_gpu
 from xrfmap.grid import Grid, Window
 from xrfmap.io.opening import open_source
 from xrfmap.io.options import ReadOptions
+from xrfmap.kernels.device import GPU
 
 
 def counts(*shape, dtype="uint16", seed=0):
@@ -41,6 +43,8 @@ def by_detector(source, block=(2, 3)):
     for window in Grid(everything, block):
         out = np.full(source.buffer_shape(window), 111, source.field.dtype)
         measured = source.read(window, out)
+        if has_gpu() and source.route != "host":
+            _assert_same_on_card(source, window, out, measured)
         if measured is not None:
             assert source.field.gaps
             out = np.where(
@@ -48,6 +52,13 @@ def by_detector(source, block=(2, 3)):
             )
         values[:, *source.field.index(window)] = out
     return values
+
+
+def _assert_same_on_card(source, window, expected, measured):
+    """So on a machine with a GPU, every layout and format is read onto it as well."""
+    out = GPU.xp.full(expected.shape, 111, expected.dtype)
+    np.testing.assert_array_equal(source.read(window, out), measured)
+    np.testing.assert_array_equal(out.get(), expected)
 
 
 def summed(source):

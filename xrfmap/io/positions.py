@@ -57,7 +57,7 @@ def turns_back(position: np.ndarray, length: int) -> bool:
 
 def first_rows(position: Placement, count: int = _LINES_SAMPLED) -> np.ndarray:
     ny, nx = position.raster.shape
-    return _sample(position, Window(0, min(count, ny, max(POINTS_INSPECTED // nx, 1)), 0, nx))
+    return positions_in(position, Window(0, min(count, ny, max(POINTS_INSPECTED // nx, 1)), 0, nx))
 
 
 def profile(position: Placement, dim: str) -> np.ndarray:
@@ -71,10 +71,10 @@ def profile(position: Placement, dim: str) -> np.ndarray:
         central = min(max(POINTS_INSPECTED // ny, 1), _LINES_SAMPLED, nx)
         width = nx if ny * nx <= _MOST_POINTS_READ_WHOLE else central
         x0 = (nx - width) // 2
-        return np.nanmedian(_sample(position, Window(0, ny, x0, x0 + width)), axis=1)
+        return np.nanmedian(positions_in(position, Window(0, ny, x0, x0 + width)), axis=1)
 
 
-def _sample(position: Placement, window: Window) -> np.ndarray:
+def positions_in(position: Placement, window: Window) -> np.ndarray:
     values = np.empty((1, *window.shape))
     measured = position.read(window, values)
     return values[0] if measured is None else np.where(measured, values[0], np.nan)

@@ -6,8 +6,9 @@ import numpy as np
 
 from xrfmap.errors import InputError, RunError
 from xrfmap.fields import IMAGE, Coordinate
+from xrfmap.grid import Window
 from xrfmap.io.placement import Placement, Raster
-from xrfmap.io.positions import as_coordinate, profile, span
+from xrfmap.io.positions import as_coordinate, positions_in, profile, span
 from xrfmap.io.readers.base import Array
 from xrfmap.io.readers.views import Computed, Picked, Spread
 from xrfmap.io.scan import Scaler
@@ -98,6 +99,15 @@ def mean(*values: np.ndarray) -> np.ndarray:
     return sum(values[1:], values[0]) / len(values)
 
 
+def _profiles(placed: Placement, pixels: Pixels, position: Scaler) -> dict[str, np.ndarray]:
+    if position.along is None or not isinstance(placed.arrays[0], Spread):
+        return {dim: profile(placed, dim) for dim in IMAGE}
+    ny, nx = placed.raster.shape
+    if pixels.axes[position.along] == "y":
+        return {"y": positions_in(placed, Window(0, ny, 0, 1))[:, 0], "x": np.zeros(nx)}
+    return {"y": np.zeros(ny), "x": positions_in(placed, Window(0, 1, 0, nx))[0]}
+
+
 def locate(
     positions: tuple[Scaler | None, Scaler | None], pixels: Pixels, warnings: list[str]
 ) -> tuple[dict[str, Scaler], dict[str, Coordinate]]:
@@ -109,7 +119,7 @@ def locate(
         if position is not None:
             try:
                 placed = pixels.place(position.arrays, position, problems)
-                profiles = {dim: profile(placed, dim) for dim in IMAGE}
+                profiles = _profiles(placed, pixels, position)
             except (InputError, RunError) as error:
                 problems.append(f"{error}; the map has pixel coordinates instead")
         found.append((position, profiles) if position and profiles else None)

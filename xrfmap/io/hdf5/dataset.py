@@ -159,6 +159,8 @@ class Hdf5Array(Array):
             yield dataset
 
     def _inspect(self) -> Array | Chunked | None:
+        if not (self._direct or self._virtual or self.compression or self.files[1:]):
+            return None
         with self._opened() as dataset:
             self._files_seen = files_behind(dataset)
             path, stored = self._files_seen[0], dataset.dtype

@@ -51,6 +51,8 @@ class Tree:
         self._file = file
         self._held = contextlib.ExitStack()
         self._nodes: dict[str, Any] = {}
+        self._members: dict[str, list[str]] = {}
+        self._attrs: dict[tuple[str, str], Any] = {}
 
     def close(self) -> None:
         """Let go of everything, also in the files that links lead to."""
@@ -96,8 +98,10 @@ class Tree:
         """The paths of the members whose names match, in natural order."""
         if not self.is_group(group):
             return []
-        names = [name for name in self.get(group) if isinstance(name, str)]
-        paths = [join(group, n) for n in sorted(names, key=natural) if re.fullmatch(pattern, n)]
+        if group not in self._members:
+            names = (name for name in self.get(group) if isinstance(name, str))
+            self._members[group] = sorted(names, key=natural)
+        paths = [join(group, name) for name in self._members[group] if re.fullmatch(pattern, name)]
         return [path for path in paths if self.get(path) is not None]
 
     def entries(self, pattern: str = ".*") -> list[str]:
@@ -137,9 +141,17 @@ class Tree:
         return [name for name in names if first.setdefault(self.identity(name), name) == name]
 
     def attr(self, name: str, key: str) -> Any:
+        if (name, key) not in self._attrs:
+            self._attrs[name, key] = self._read_attr(name, key)
+        return self._attrs[name, key]
+
+    def _read_attr(self, name: str, key: str) -> Any:
         try:
-            return None if (node := self.get(name)) is None else node.attrs.get(key)
-        except (OSError, TypeError, ValueError):
+            # Most attributes that layouts ask for are absent, and h5py is slow to raise.
+            if (node := self.get(name)) is None or not h5py.h5a.exists(node.id, key.encode()):
+                return None
+            return node.attrs[key]
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError):
             return None
 
     def values(self, name: str) -> np.ndarray | None:

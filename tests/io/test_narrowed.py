@@ -1,0 +1,55 @@
+"""Reading only the channels that the steps need."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests.io.reading import counts, opened, write
+from xrfmap.errors import RunError
+from xrfmap.grid import Window
+
+UNREAD, LO, HI = 111, 100, 400
+
+
+def read(source, window):
+    out = np.full(source.buffer_shape(window), UNREAD, source.field.dtype)
+    source.narrowed((LO, HI)).read(window, out)
+    return out
+
+
+@pytest.mark.parametrize("window", [Window(0, 12, 0, 20), Window(1, 11, 3, 19)], ids=str)
+@pytest.mark.parametrize(
+    ("axes", "keys"),
+    [
+        ("y,x,channel", {}),
+        ("y,x,channel", {"dtype": ">u4"}),
+        ("x,y,channel", {}),
+        ("channel,y,x", {}),
+        ("y,x,channel", {"chunks": (4, 4, 128), "compression": "gzip"}),
+    ],
+)
+def test_the_range_is_read_and_nothing_else(tmp_path, axes, keys, window):
+    cube = counts(12, 20, 2048, dtype="u4")
+    stored = cube.transpose([["y", "x", "channel"].index(axis) for axis in axes.split(",")])
+    out = read(
+        opened(write(tmp_path / "f.h5", {"data": {"data": stored, **keys}}), axes=axes), window
+    )
+    expected = np.full_like(out[0], UNREAD)
+    expected[..., LO:HI] = cube[*window.slices, LO:HI]
+    assert_array_equal(out[0], expected)
+
+
+def test_floats_are_read_whole_since_a_nan_anywhere_makes_a_gap(tmp_path):
+    cube = counts(12, 20, 2048, dtype="f4")
+    assert_array_equal(
+        read(opened(write(tmp_path / "f.h5", {"d": cube})), Window(0, 12, 0, 20))[0], cube
+    )
+
+
+def test_a_file_that_was_cut_short(tmp_path):
+    np.save(path := tmp_path / "f.npy", counts(12, 20, 2048, dtype="u4"))
+    source = opened(path)
+    with path.open("r+b") as file:
+        file.truncate(10**6)
+    with pytest.raises(RunError, match="truncated"):
+        read(source, Window(0, 12, 0, 20))
