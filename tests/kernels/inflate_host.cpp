@@ -107,8 +107,22 @@ void spoil(Memory&... memory) {
     (memset(&memory, chance(), sizeof memory), ...);
 }
 
+// A bad row in the table of chunks is refused before any memory is touched.
+void refuses(int64 packed_bytes, Chunk chunk, int64 chunk_bytes, Outcome expected) {
+    int32 outcome = -1;
+    inflate(nullptr, packed_bytes, &chunk, chunk_bytes, 1, 2, &outcome);
+    if (outcome != expected) abort();
+}
+
 int main() {
     for (int lane = 0; lane < WARP; ++lane) turns[lane] = lane;
+    refuses(9, {-1, 5}, 1, OUTSIDE_INPUT);
+    refuses(9, {0, -1}, 1, OUTSIDE_INPUT);
+    refuses(9, {5, 5}, 1, OUTSIDE_INPUT);
+    refuses(9, {INT64_MAX, INT64_MAX}, 1, OUTSIDE_INPUT);
+    refuses(9, {0, 9}, int64(1) << 32, TOO_LARGE);
+    refuses(INT64_MAX, {0, int64(1) << 32}, 1, TOO_LARGE);
+
     for (int32 header[4]; fread(header, sizeof header, 1, stdin);) {
         const auto [size, chunk_bytes, gzip, fletcher32] = header;
         std::shuffle(turns, turns + WARP, chance);

@@ -51,7 +51,7 @@ def test_each_kind_of_damage_is_named(decode):
     names, cases = zip(*crafted_cases(), strict=True)
     outcomes, decoded = zip(*decode(cases), strict=True)
     assert outcomes == names
-    # Those two are about the table of chunks, not about a stream.
+    # Those two are not about a stream. The program tries them when it starts.
     assert set(OUTCOMES) - set(names) == {"OUTSIDE_INPUT", "TOO_LARGE"}
     for name, case, data in zip(names, cases, decoded, strict=True):
         assert name == "TOO_MANY_BLOCKS" or data == expected(case), name
