@@ -145,3 +145,16 @@ def test_a_calibration_replaces_the_inputs():
 def test_an_image_has_no_channels():
     with pytest.raises(InputError, match="no channels"):
         Reduce("sum", over="channel").bind(image(np.ones((2, 2))))
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "float32"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_sums_of_long_spectra_take_every_valid_pixel_once(device, dtype, masked):
+    data = random_values(dtype, (7, 9, 777))
+    valid = random_mask((7, 9)) if masked else np.ones((7, 9), bool)
+    source = cube(data, valid if masked else None)
+    counts = run(Reduce("sum", "channel"), source, device).data
+    spectrum = run(Reduce("sum", "pixels"), source, device).data
+    expected = np.where(valid, data.sum(axis=2, dtype=float), np.nan)
+    np.testing.assert_allclose(counts, expected, rtol=1e-13, atol=1e-9)
+    np.testing.assert_allclose(spectrum, data[valid].sum(0, dtype=float), rtol=1e-13, atol=1e-9)

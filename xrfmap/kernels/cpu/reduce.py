@@ -9,6 +9,8 @@ import numba
 import numpy as np
 
 _MIN, _MAX, _ABSMAX = range(3)
+# Memory delivers four rows of this length side by side faster than one after another.
+_LONG_ROW = 512
 
 # Reassociation lets a sum use the vector lanes; NaN and infinity keep their meaning.
 _jit = numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
@@ -25,7 +27,11 @@ def finite_spectra(cube: np.ndarray) -> np.ndarray:
 def sums(matrix: np.ndarray, axis: int, keep: np.ndarray | None, dtype: Any) -> np.ndarray:
     """The sums along `axis`, accumulated in the 64-bit `dtype`."""
     total = np.zeros(matrix.shape[1 - axis], dtype)
-    (_sum_rows if axis else _sum_columns)(matrix, *_masks(matrix, keep), None, total)
+    rows, cells = _masks(matrix, keep)
+    if cells is None and matrix.shape[1] >= _LONG_ROW:
+        (_sum_long_rows if axis else _sum_long_columns)(matrix, np.flatnonzero(rows), total)
+    else:
+        (_sum_rows if axis else _sum_columns)(matrix, rows, cells, None, total)
     return total
 
 
@@ -98,6 +104,33 @@ def _sum_columns(matrix: Any, rows: Any, cells: Any, centres: Any, total: Any) -
                 if cells is not None:
                     term = term if cells[row, column] else total.dtype.type(0)
                 total[column] += term
+
+
+@_jit
+def _sum_long_rows(matrix: Any, rows: Any, total: Any) -> None:
+    wide, last = total.dtype.type, len(rows) - 1
+    for at in range(0, len(rows), 4):
+        # The last row is repeated, so that every sum of floats rounds in the same way.
+        i, j = rows[at], rows[min(at + 1, last)]
+        k, m = rows[min(at + 2, last)], rows[min(at + 3, last)]
+        a = b = c = d = wide(0)
+        for column in range(matrix.shape[1]):
+            a, b = a + wide(matrix[i, column]), b + wide(matrix[j, column])
+            c, d = c + wide(matrix[k, column]), d + wide(matrix[m, column])
+        total[i], total[j], total[k], total[m] = a, b, c, d
+
+
+@_jit
+def _sum_long_columns(matrix: Any, rows: Any, total: Any) -> None:
+    wide, spare = total.dtype.type, len(rows) % 4
+    for row in rows[:spare]:
+        for column in range(matrix.shape[1]):
+            total[column] += wide(matrix[row, column])
+    for at in range(spare, len(rows), 4):
+        i, j, k, m = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
+        for column in range(matrix.shape[1]):
+            half = wide(matrix[i, column]) + wide(matrix[j, column])
+            total[column] += half + wide(matrix[k, column]) + wide(matrix[m, column])
 
 
 @_jit
