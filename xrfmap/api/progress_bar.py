@@ -1,11 +1,14 @@
 """What a job shows on standard error while it runs."""
 
+import math
 import sys
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from xrfmap.engine.cluster import dashboard_link
+from xrfmap.fields import CUBE, Field
+from xrfmap.kernels.device import GPU
 
 if TYPE_CHECKING:
     import distributed
@@ -14,12 +17,20 @@ if TYPE_CHECKING:
     from xrfmap.engine.driver import Progress
 
 _SECONDS_BETWEEN_LINES_OF_A_LOG = 10
+# Two cores fit this many values with any method before a GPU's cluster is up.
+_SMALL_CUBE = 100_000_000
 
 
 def announce(client: "distributed.Client", capacity: "Capacity") -> None:
     print(f"Device: {capacity}", file=sys.stderr)
     if link := dashboard_link(client):
         print(f"Dashboard: {link}", file=sys.stderr)
+
+
+def suggest_the_cpu(field: Field, capacity: "Capacity") -> None:
+    """For a job that started a cluster of its own, and left the choice of the device to us."""
+    if capacity.device == GPU and field.dims == CUBE and math.prod(field.shape) <= _SMALL_CUBE:
+        print("For a map this small, --device cpu is usually done sooner.", file=sys.stderr)
 
 
 class ProgressBar:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import distributed
 
-from xrfmap.api.progress_bar import ProgressBar, announce
+from xrfmap.api.progress_bar import ProgressBar, announce, suggest_the_cpu
 from xrfmap.api.result import Result
 from xrfmap.engine.capacity import check_choice, cluster_capacity, local_capacity
 from xrfmap.engine.cluster import connected
@@ -91,12 +91,15 @@ def run(
         if progress:
             print(f"{output} already holds this job's result", file=sys.stderr)
     else:
+        chosen_here = device == "auto" and client is None and scheduler is None
         with (
             connected(client or scheduler, device, workers) as (client, capacity),
             contextlib.closing(ProgressBar(path.name, progress)) as bar,
         ):
             if progress:
                 announce(client, capacity)
+                if chosen_here:
+                    suggest_the_cpu(plan.scan.field, capacity)
             drive(plan, path, client, capacity, block=block, overwrite=overwrite, on_progress=bar)
     result = Result(path)
     _warn(note for note in result.attrs["warnings"] if note not in plan.warnings)
