@@ -71,7 +71,8 @@ def _gather(
     run = done = turn = 0
     while run < len(runs):
         address, event = slots[turn % len(slots), 0], slots[turn % len(slots), 1]
-        if status := call(wait, (event,)):
+        status = call(wait, (event,))
+        if status:
             return status
         filled = 0
         while run < len(runs) and filled < slot_bytes:
@@ -81,7 +82,8 @@ def _gather(
             filled, done = filled + size, done + size
             if done == runs[run, 1]:
                 run, done = run + 1, 0
-        if status := call(send, (target, address, filled, stream)) or call(record, (event, stream)):
+        status = max(call(send, (target, address, filled, stream)), call(record, (event, stream)))
+        if status:
             return status
         target, turn = target + filled, turn + 1
     return 0
