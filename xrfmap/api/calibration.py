@@ -17,7 +17,7 @@ from xrfmap.report.destination import new_files, target_path
 if TYPE_CHECKING:
     from xrfmap.physics.calibration.procedure import Calibrated
 
-# The matrices are too small for BLAS's threads, whose number is one for the whole process.
+# Calibrations that run side by side would only take turns at the GIL.
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -115,16 +115,15 @@ def calibrate_from(
     fit_follows: bool = False,
 ) -> tuple[CalibratedModel, tuple[str, ...]]:
     """`calibrate`, with its warnings returned, less those that a fit which follows will give."""
-    from threadpoolctl import threadpool_limits
-
     from xrfmap.api.sum_spectra import sum_spectra
+    from xrfmap.physics.blas import one_blas_thread
     from xrfmap.physics.calibration import procedure
 
     start = overridden(start, lines, energy, tube)  # refuses a typo before the map is read
     sums = sum_spectra(source, keys)
     if not (start.incident_energy or start.tube or start.beam):
         start = overridden(start, lines, sums.incident_energy, None)
-    with _ONE_AT_A_TIME, threadpool_limits(1):
+    with _ONE_AT_A_TIME, one_blas_thread():
         fit = procedure.calibrate(
             sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration
         )

@@ -12,7 +12,6 @@ from typing import Any
 
 import dask.config
 import distributed
-import threadpoolctl
 from distributed.utils import format_dashboard_link, silence_logging_cmgr
 
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
@@ -20,6 +19,7 @@ from xrfmap.engine.dashboard import DashboardOnDemand
 from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
+from xrfmap.physics.blas import one_blas_thread
 
 LOOPBACK = "127.0.0.1"
 WORKER_CONFIG = {
@@ -44,7 +44,7 @@ def connected(
         if scheduler is None:
             capacity = local_capacity(device, workers)
             # The workers' threads have every core; idle BLAS threads would spin on them.
-            stack.enter_context(threadpoolctl.threadpool_limits(1))
+            stack.enter_context(one_blas_thread())
             start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
             client = stack.enter_context(connect(stack.enter_context(start(capacity)), own=True))
             device = capacity.device.name

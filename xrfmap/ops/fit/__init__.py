@@ -75,6 +75,7 @@ class Fit(Op):
         # These load scipy and xraylib.
         from xrfmap.ops.fit.stage import FitStage
         from xrfmap.ops.fit.templates import from_basis, from_model
+        from xrfmap.physics.blas import one_blas_thread
 
         field = upstream.field
         if field.dims != CUBE:
@@ -83,8 +84,9 @@ class Fit(Op):
             raise InputError(
                 f"channels: {list(self.channels)} is out of range; the spectra have {field.depth}"
             )
-        if self.model is not None:
-            setup = from_model(self.model, field, self.channels, pyxrf=self.method == "nnls")
-        else:
-            setup = from_basis(self.basis, field, self.channels, signed=self.method != "poisson")
-        return FitStage(field, setup, self.method, self.background, self.rcond)
+        with one_blas_thread():
+            if self.model is not None:
+                setup = from_model(self.model, field, self.channels, pyxrf=self.method == "nnls")
+            else:
+                setup = from_basis(self.basis, field, self.channels, self.method != "poisson")
+            return FitStage(field, setup, self.method, self.background, self.rcond)

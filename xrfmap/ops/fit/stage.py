@@ -11,6 +11,7 @@ from xrfmap.ops.base import Arrays, Block, Stage, Summary, Survey
 from xrfmap.ops.fit.methods import METHODS, Method
 from xrfmap.ops.fit.templates import Setup, Template
 from xrfmap.physics import agreement, continuum
+from xrfmap.physics.blas import one_blas_thread
 
 _SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 # A column with less than this share of its squared length outside the continuum is part of it.
@@ -47,6 +48,7 @@ class FitStage(Stage):
             **dict.fromkeys(_SPECTRA, spectrum),
         }
 
+    @one_blas_thread()
     def prepare(self, survey: Survey) -> Stage:
         # Without a sample, every sum below is 0.
         totals = survey.sample() if self.sampled else np.zeros((len(self.setup.templates), 0))
@@ -75,6 +77,7 @@ class FitStage(Stage):
         results |= {"pixels": known.sum(), "quality": quality.sum(where=known, dtype=np.float64)}
         return results | {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
 
+    @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
         kind, first, pixels = METHODS[self.method], self.setup.templates[0], int(merged["pixels"])
         spectra = np.zeros((len(_SPECTRA), len(first.peaks)))
