@@ -28,14 +28,14 @@ def peak_memory(command: Sequence[object]) -> tuple[int, float]:
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError):
             family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(map(_most_resident, family)))
+            peak = max(peak, sum(map(most_resident, family)))
         time.sleep(0.02)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, str(command))
     return peak, time.perf_counter() - start
 
 
-def _most_resident(process: psutil.Process) -> int:
+def most_resident(process: psutil.Process) -> int:
     """Linux records the peak, so that no spike is missed. getrusage would add the parent's."""
     status = Path(f"/proc/{process.pid}/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None

@@ -31,8 +31,9 @@ def plan(
 
     from xrfmap.engine.capacity import local_capacity
     from xrfmap.engine.cluster import connected
+    from xrfmap.engine.memory import worker_memory
     from xrfmap.engine.plan import make_plan
-    from xrfmap.engine.tiling import tile_passes, worker_bytes
+    from xrfmap.engine.tiling import tile_passes
     from xrfmap.engine.workflow import as_workflow
 
     keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
@@ -58,7 +59,9 @@ def plan(
                 print(f"  {step.name}/{name}: {_described(field)}")
             if not step.stored:
                 print(f"  a statistic for {step.name.partition('/')[0]}")
-    print(f"Memory: about {format_bytes(worker_bytes(tilings, capacity))} a worker")
+    memory = worker_memory(planned, tilings, capacity)
+    on_card = f", and {format_bytes(memory.card)} on its GPU" if memory.card else ""
+    print(f"Memory: up to {format_bytes(memory.host)} a worker{on_card}")
 
 
 def _size(shape: tuple[int, ...]) -> str:

@@ -27,7 +27,6 @@ _MOST_MEMORY_OF_A_THREAD = {"cpu": 1024 * MB, "gpu": 1536 * MB}
 _LONGEST_ROW_READ_WHOLE = 64 * MB
 _BLOCK_INPUT_BYTES = {"cpu": (16 * MB, 256 * MB), "gpu": (16 * MB, 512 * MB)}
 _BLOCK_OUTPUT_BYTES = 16 * MB
-_BYTES_OF_AN_IDLE_WORKER = {"cpu": 600 * MB, "gpu": 1500 * MB}
 # On a GPU, blocks take equally long and their fixed cost shows, so there are fewer.
 _BLOCKS_A_THREAD = {"cpu": 4, "gpu": 1}
 _CORE_TO_HALO = 8
@@ -35,11 +34,14 @@ _CORE_TO_HALO = 8
 
 @dataclass(frozen=True)
 class Tiling:
-    """`thread_bytes` estimates the memory that one thread needs for a block."""
+    """`input_bytes` is a piece as it is read, halo included. `step_bytes` is what the steps add
+    while one thread works on a block: their scratch memory and outputs.
+    """
 
     blocks: Grid
     piece: Shape
-    thread_bytes: int
+    input_bytes: int
+    step_bytes: int
     route: Route
 
 
@@ -62,14 +64,6 @@ def tile_passes(
                 sizes = dict(zip(data.dims, chunk_shape(data, owned), strict=True))
                 chunks_of[step.name] = (sizes["y"], sizes["x"])
     return tilings
-
-
-def worker_bytes(tilings: list[Tiling], capacity: Capacity) -> int:
-    """An estimate of one worker's peak memory."""
-    return _BYTES_OF_AN_IDLE_WORKER[capacity.device.name] + max(
-        tiling.thread_bytes * min(capacity.threads_a_worker, len(tiling.blocks))
-        for tiling in tilings
-    )
 
 
 def pixel_multiple(pass_: Pass) -> Shape:
@@ -103,7 +97,7 @@ class _Sizer:
             for output in stage.outputs.values()
             if output.is_map
         )
-        working = pass_.field.depth * pass_.field.dtype.itemsize
+        self.working_bytes = working = pass_.field.depth * pass_.field.dtype.itemsize
         # One copy for summed detectors, a wider dtype or decoding; one for each cropped halo.
         copies = 1 + any(stage.halo != pass_.halo for stage in stages)
         extras = sum(8 * len(s.scalers) + 8 * pass_.field.depth * len(s.beside) for s in stages)
@@ -132,7 +126,9 @@ class _Sizer:
                 f"{block[0]}x{block[1]} pixels, more than a worker has; choose a smaller --block, "
                 "window or region"
             )
-        return Tiling(blocks, piece, needed, self.route)
+        pixels = round(self._piece_bytes(piece) / self.pixel_bytes)
+        read = pixels * self.input_bytes
+        return Tiling(blocks, piece, read, needed - read - pixels * self.working_bytes, self.route)
 
     def _clipped(self, ny: int, nx: int) -> Shape:
         return (min(ny, self.map_shape[0]), min(nx, self.map_shape[1]))

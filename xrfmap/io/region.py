@@ -12,7 +12,7 @@ from xrfmap.io.source import Route, Source
 class _Region(Source):
     def __init__(self, whole: Source, region: Window) -> None:
         self.whole = whole
-        self.region = region
+        self.region, self.placement = region, whole.placement
         self.warnings, self.nan_is_gap = whole.warnings, whole.nan_is_gap
         self.field = whole.field.cropped(region)
         self.chunks = (min(whole.chunks[0], region.shape[0]), min(whole.chunks[1], region.shape[1]))

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.fields import Field
 from xrfmap.grid import Shape, Window
+
+if TYPE_CHECKING:
+    from xrfmap.io.placement import Placement
 
 # How values reach a GPU: from host memory; streamed from the file as they are stored; or as
 # compressed chunks, to be inflated there.
@@ -35,6 +38,8 @@ class Source(ABC):
         What the user should know about this input.
     nan_is_gap
         Whether a pixel that is NaN throughout counts as not measured, as in a step's output.
+    placement
+        The stored arrays behind a source that reads files.
     """
 
     field: Field
@@ -42,6 +47,7 @@ class Source(ABC):
     identity: dict[str, Any]
     warnings: tuple[str, ...] = ()
     nan_is_gap: bool = False
+    placement: "Placement | None" = None
 
     @cached_property
     def route(self) -> Route:

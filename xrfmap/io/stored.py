@@ -27,6 +27,8 @@ from xrfmap.io.stamps import stamps
 
 
 class PlacedSource(Source):
+    placement: Placement
+
     def __init__(
         self, placement: Placement, field: Field, choices: dict[str, Any], warnings: Iterable[str]
     ) -> None:
