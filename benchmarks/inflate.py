@@ -21,6 +21,7 @@ from measuring import median_seconds, print_table, processor
 from xrfmap.grid import Window
 from xrfmap.io.hdf5.decode import decode
 from xrfmap.io.hdf5.filters import GZIP, SHUFFLE
+from xrfmap.kernels.device import GPU
 from xrfmap.kernels.gpu import inflate
 from xrfmap.physics.phantom import Phantom
 
@@ -91,7 +92,7 @@ class Chunks:
         outcomes = inflate.decode(
             self.packed, table, corners, self.storage.chunks, self.filters, self.out
         )
-        assert not outcomes.get().any()
+        assert not GPU.to_host(outcomes).any()
 
     def seconds(self, count: int) -> float:
         self.decode(0, count)
@@ -109,11 +110,11 @@ class Chunks:
         return median_seconds(lambda: list(POOL.map(part, range(STREAMS))))
 
     def host_rate(self) -> float:
-        """Through the CPU path of the reader, a strip for each core."""
-        count = len(self.streams)
+        """Through the CPU path of the reader, a quarter of the strip for each core."""
+        sample = slice(0, len(self.streams), 4)
         packed = np.frombuffer(b"".join(self.streams), np.uint8)
-        starts, sizes, skipped = self.table[:count].T
-        stored = SimpleNamespace(origins=self.corners[:count], sizes=sizes, skipped=skipped)
+        starts, sizes, skipped = self.table[sample].T.copy()
+        stored = SimpleNamespace(origins=self.corners[sample], sizes=sizes, skipped=skipped)
         box = tuple(slice(0, size) for size in self.strip.shape)
         outs = [np.empty_like(self.strip) for _ in range(CORES)]
 
@@ -122,7 +123,8 @@ class Chunks:
             assert not decode(stored, packed, starts, chunks, self.filters, box, out).any()
 
         list(POOL.map(part, outs))
-        return CORES * self.strip.nbytes / median_seconds(lambda: list(POOL.map(part, outs)), 1)
+        seconds = median_seconds(lambda: list(POOL.map(part, outs)), repeats=1)
+        return CORES * len(starts) * self.chunk_bytes / seconds
 
     def check(self) -> None:
         assert (self.out.reshape(-1, *self.strip.shape) == cupy.asarray(self.strip)).all()

@@ -22,12 +22,13 @@ using uint64 = uint64_t;
 using std::max, std::min;
 
 #define __global__
+#define __device__
 #define __shared__ static
 #define __launch_bounds__(...)
 #define DEVICE inline
 
 constexpr int WARP = 32;
-constexpr struct { int x = 0; } blockIdx;
+constexpr struct { int x; } blockIdx = {0}, gridDim = {1};
 
 // The lanes take their turns in another order in each case, so that none can rely on the order.
 static int turns[WARP];
@@ -95,7 +96,6 @@ uint32 dot(uint32 a, uint32 b, uint32 sum) {
 }
 
 void increment(int& counter) { ++counter; }
-void prefetch(const uint8* address) { *static_cast<const volatile uint8*>(address); }
 
 #include "inflate.cu"
 
@@ -107,21 +107,27 @@ void spoil(Memory&... memory) {
     (memset(&memory, chance(), sizeof memory), ...);
 }
 
-// A bad row in the table of chunks is refused before any memory is touched.
-void refuses(int64 packed_bytes, Chunk chunk, int64 chunk_bytes, Outcome expected) {
+int32 outcome_of(const uint8* packed, int64 packed_bytes, int64 start, int64 size, uint8* out,
+                 int64 chunk_bytes, bool gzip, bool fletcher32) {
+    const int64 table[5 + RANK] = {start, size, 0, int64(out)};
     int32 outcome = -1;
-    inflate(nullptr, packed_bytes, &chunk, chunk_bytes, 1, 2, &outcome);
-    if (outcome != expected) abort();
+    inflate(packed, packed_bytes, table, chunk_bytes, gzip, fletcher32, &outcome);
+    return outcome;
+}
+
+// A bad entry in the table of chunks is refused before any memory is touched.
+void refuses(int64 packed_bytes, int64 start, int64 size, int64 chunk_bytes, Outcome expected) {
+    if (outcome_of(0, packed_bytes, start, size, 0, chunk_bytes, true, true) != expected) abort();
 }
 
 int main() {
     for (int lane = 0; lane < WARP; ++lane) turns[lane] = lane;
-    refuses(9, {-1, 5}, 1, OUTSIDE_INPUT);
-    refuses(9, {0, -1}, 1, OUTSIDE_INPUT);
-    refuses(9, {5, 5}, 1, OUTSIDE_INPUT);
-    refuses(9, {INT64_MAX, INT64_MAX}, 1, OUTSIDE_INPUT);
-    refuses(9, {0, 9}, int64(1) << 32, TOO_LARGE);
-    refuses(INT64_MAX, {0, int64(1) << 32}, 1, TOO_LARGE);
+    refuses(9, -1, 5, 1, OUTSIDE_INPUT);
+    refuses(9, 0, -1, 1, OUTSIDE_INPUT);
+    refuses(9, 5, 5, 1, OUTSIDE_INPUT);
+    refuses(9, INT64_MAX, INT64_MAX, 1, OUTSIDE_INPUT);
+    refuses(9, 0, 9, int64(1) << 32, TOO_LARGE);
+    refuses(INT64_MAX, 0, int64(1) << 32, 1, TOO_LARGE);
 
     for (int32 header[4]; fread(header, sizeof header, 1, stdin);) {
         const auto [size, chunk_bytes, gzip, fletcher32] = header;
@@ -139,9 +145,8 @@ int main() {
         memset(out, neighbour, skew + chunk_bytes);
         ASAN_POISON_MEMORY_REGION(out, skew);
 
-        const Chunk chunk = {start, size, 0, out + skew};
-        int32 outcome = -1;
-        inflate(packed, start + size, &chunk, chunk_bytes, gzip, fletcher32, &outcome);
+        const int32 outcome = outcome_of(packed, start + size, start, size, out + skew, chunk_bytes,
+                                         gzip, fletcher32);
 
         // AddressSanitizer guards eight bytes at a time.
         ASAN_UNPOISON_MEMORY_REGION(out, skew);

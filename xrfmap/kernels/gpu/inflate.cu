@@ -1,4 +1,4 @@
-// Undoes Fletcher-32 and gzip (a zlib stream, RFC 1950 and 1951): a block is one warp, for one chunk.
+// Undoes Fletcher-32 and gzip (a zlib stream, RFC 1950 and 1951), with one warp for each chunk.
 //
 // The stored bytes may be anything. A chunk is DECODED only if zlib would give the same bytes, and
 // nothing is written outside its `decoded` bytes.
@@ -32,9 +32,9 @@ DEVICE Outcome decode_stored(Input& input, Window& window) {
 }
 
 DEVICE Outcome decode_blocks(Input& input, Window& window) {
-    // A block costs tens of microseconds even if it is empty. No compressor makes this many, and
-    // a stream of nothing else would hold the card for minutes.
-    for (int left = 256 + (window.stop - window.first) / 64; left > 0; --left) {
+    // A block costs tens of microseconds even if it is empty. No compressor makes this many for so
+    // little, and a stream of nothing else would hold the card for minutes.
+    for (int blocks = 0; blocks < 256 + (window.position - window.first) / 64; ++blocks) {
         if (input.position + 3 > input.end) return TRUNCATED;
         int bit = input.stage<HEADER_WORDS>();
         const bool last = peek(bit) & 1;
@@ -69,14 +69,11 @@ DEVICE Outcome decode(const uint8* bytes, int size, bool gzip, bool fletcher32, 
     return adler32 == expected ? DECODED : BAD_ADLER32;
 }
 
-#ifndef BLOCKS
-#define BLOCKS 24
-#endif
 // `gzip` and `fletcher32` are those filters' bits in `skipped`, or 0 for one that is not used.
-extern "C" __global__ void __launch_bounds__(WARP, BLOCKS)
-    inflate(const uint8* packed, int64 packed_bytes, const Chunk* chunks, int64 chunk_bytes,
+extern "C" __global__ void __launch_bounds__(WARP)
+    inflate(const uint8* packed, int64 packed_bytes, const int64* table, int64 chunk_bytes,
             int64 gzip, int64 fletcher32, int32* outcomes) {
-    const Chunk& chunk = chunks[blockIdx.x];
+    const Chunk chunk = chunk_of_block(table);
     Outcome outcome;
     if (chunk.start < 0 || chunk.size < 0 || chunk.size > packed_bytes - chunk.start)
         outcome = OUTSIDE_INPUT;

@@ -73,27 +73,30 @@ def decode(
     # The last axis is the one that is written in sequence.
     order = sorted(range(rank), key=lambda axis: (chunks[axis] > 1, -out.strides[axis]))
 
-    # The columns are the members of Chunk in inflate_chunk.cuh.
-    rows = np.zeros((count, 5 + _RANK), np.int64)
-    rows[:, :3] = table
-    rows[:, -rank:] = corners[:, order]
+    # The rows are the members of Chunk in inflate_chunk.cuh.
+    members = np.empty((5 + _RANK, count), np.int64)
+    members[:3], members[3:] = table.T, 0
+    decoded, at_home, origins = members[3], members[4], members[-rank:]
+    for origin, axis in zip(origins, order, strict=True):
+        origin[:] = corners[:, axis]
     if not shuffle and all(
         size == 1 or stride == step * out.itemsize
         for size, step, stride in zip(chunks, steps, out.strides, strict=True)
     ):
-        rows[:, 3] = out.data.ptr + corners @ out.strides
-        rows[:, 4] = ((corners >= 0) & (corners + chunks <= out.shape)).all(axis=1)
-    away = np.flatnonzero(rows[:, 4] == 0)
-    if len(away):
+        decoded[:], at_home[:] = out.data.ptr, True
+        for origin, axis in zip(origins, order, strict=True):
+            decoded += origin * out.strides[axis]
+            at_home &= (origin >= 0) & (origin <= out.shape[axis] - chunks[axis])
+    if away := count - int(np.count_nonzero(at_home)):
         # The pool gives this memory out again only to later work on the same stream.
         room = ceil_div(chunk_bytes, _ALIGNMENT) * _ALIGNMENT
-        scratch = cupy.empty(len(away) * room, np.uint8)
-        rows[away, 3] = scratch.data.ptr + room * np.arange(len(away))
+        scratch = cupy.empty(away * room, np.uint8)
+        decoded[at_home == 0] = scratch.data.ptr + room * np.arange(away)
 
-    listed = cupy.asarray(rows)
+    listed = cupy.asarray(members)
     arguments = (packed, packed.size, listed, chunk_bytes, gzip, fletcher32, outcomes)
     cuda.kernel("inflate", "inflate")((count,), (_WARP,), arguments)
-    if len(away):
+    if away:
         geometry = np.ones((4, _RANK), np.int64)
         geometry[:, -rank:] = np.array([chunks, steps, out.shape, out.strides])[:, order]
         cuda.kernel("inflate_place", "place", T=np.dtype(f"u{out.itemsize}"))(

@@ -10,6 +10,15 @@ struct Chunk {
     int64 corner[RANK];
 };
 
+// Each member is a row of the table, which is how numpy fills it fastest.
+__device__ inline Chunk chunk_of_block(const int64* table) {
+    const auto member = [=](int64 row) { return table[row * gridDim.x + blockIdx.x]; };
+    uint8* decoded = reinterpret_cast<uint8*>(member(3));
+    Chunk chunk = {member(0), member(1), member(2), decoded, member(4)};
+    for (int axis = 0; axis < RANK; ++axis) chunk.corner[axis] = member(5 + axis);
+    return chunk;
+}
+
 enum Outcome : int {
     DECODED,
     OUTSIDE_INPUT,

@@ -27,10 +27,11 @@ __shared__ uint16 distance_table[DISTANCE_ROOM];
 __shared__ union {
     struct {
         uint8 lengths[FIXED_LETTERS + FIXED_DISTANCES];
-        uint16 sorted[FIXED_LETTERS];    // the entries in the order of their codes
-        int slots[LONGEST_CODE + 1];     // by length: how many codes, then the next slot in `sorted`
-        uint16 limits[LONGEST_CODE + 1];  // by length: the first code, as 15 bits, that is longer
-        int16 offsets[LONGEST_CODE + 1];  // by length: a code's slot less the code
+        uint16 sorted[FIXED_LETTERS];  // the entries in the order of their codes
+        // The rest is by code length.
+        int slots[LONGEST_CODE + 1];      // how many codes, and then the next slot in `sorted`
+        uint16 limits[LONGEST_CODE + 1];  // the first code, as 15 bits, that is longer
+        int16 offsets[LONGEST_CODE + 1];  // a code's slot less the code
     } header;
     uint32 starts[ROUND_WORDS];  // afterwards: a bit for each staged bit at which a token starts
 } work;

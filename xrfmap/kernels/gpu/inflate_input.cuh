@@ -1,11 +1,8 @@
 // A chunk's stored bytes. Whatever is read by the bit is read from a copy in shared memory, which
 // repeats the chunk's last word: running past the end is harmless, and is found afterwards.
 
-#ifndef SEGMENT_WORDS
-#define SEGMENT_WORDS 13
-#endif
 // A round is a segment for each lane. An odd segment spreads the lanes over the memory banks.
-constexpr int SEGMENT_BITS = 32 * SEGMENT_WORDS;
+constexpr int SEGMENT_WORDS = 13, SEGMENT_BITS = 32 * SEGMENT_WORDS;
 constexpr int ROUND_WORDS = WARP * SEGMENT_WORDS, ROUND_BITS = 32 * ROUND_WORDS;
 constexpr int STAGED_WORDS = ROUND_WORDS + 2;  // a token that starts in the round may end after it
 

@@ -53,9 +53,9 @@ __device__ __forceinline__ Group load(const uint8* chunk, uint32 index, uint32 s
 }
 
 // blockIdx.x is the chunk, whose `decoded` is aligned. `shuffle` is that filter's bit in `skipped`.
-extern "C" __global__ void place(const Chunk* chunks, const int32* outcomes, Geometry geometry,
+extern "C" __global__ void place(const int64* table, const int32* outcomes, Geometry geometry,
                                  int64 shuffle, uint8* out) {
-    const Chunk chunk = chunks[blockIdx.x];
+    const Chunk chunk = chunk_of_block(table);
     if (chunk.at_home || outcomes[blockIdx.x] != DECODED) return;
     uint32 kept[RANK], origin = 0, values = 1, groups = 1;
 #pragma unroll

@@ -78,8 +78,4 @@ DEVICE uint32 dot(uint32 a, uint32 b, uint32 sum) { return __dp4a(a, b, sum); }
 
 DEVICE void increment(int& counter) { atomicAdd(&counter, 1); }
 
-DEVICE void prefetch(const uint8* address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 #endif

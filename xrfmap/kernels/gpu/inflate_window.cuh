@@ -1,18 +1,9 @@
 // The output. Its latest bytes are in a ring in shared memory, from which they leave in whole
 // aligned lines and are summed for Adler-32. Matches that reach further read the output itself.
 
-#ifndef RING_BYTES
-#define RING_BYTES 2048
-#endif
-#ifndef ROWS_AT_ONCE
-#define ROWS_AT_ONCE 4
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-constexpr int RING = RING_BYTES;
+constexpr int RING = 2048;
 constexpr int LINE = 16 * WARP;
-constexpr int ROWS = ROWS_AT_ONCE;  // of a byte a lane, whose sources are sought together
+constexpr int ROWS = 4;  // of a byte a lane, whose sources are sought together
 constexpr int STRIDE = ROWS * WARP;
 constexpr int NEAR = RING - STRIDE;  // a stride may overshoot, which spoils the ring's oldest bytes
 static_assert(NEAR >= LINE + STRIDE, "what is not near must have left the ring");
@@ -54,7 +45,6 @@ struct Window {
         const int last = of_lane(end, WARP - 1);
         if (ballot(too_far)) return TOO_FAR;
         if (last > stop) return TOO_LONG;
-        EACH_LANE if (PREFETCH && source[lane] > NEAR) prefetch(base + uint32(start[lane] - source[lane]));
 
         // Most of a spectrum may be one run of zeros, stored as long matches of one distance.
         for (uint32 longs = ballot(is_long);;) {
@@ -78,7 +68,8 @@ struct Window {
             EACH_LANE {
 #pragma unroll
                 for (int row = 0; row < LINE / WARP; ++row)
-                    values[row][lane] = bytes[min(position + row * WARP + lane, until - 1) - origin];
+                    values[row][lane] =
+                        bytes[min(position + row * WARP + lane, until - 1) - origin];
 #pragma unroll
                 for (int row = 0; row < LINE / WARP; ++row)
                     if (const int at = position + row * WARP + lane; at < until)
