@@ -8,8 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from xrfmap.kernels.cpu._tiles import CACHE_LINE
-from xrfmap.kernels.cpu._vectors import LANES, double, internal, item, load, prefetch, store
+from xrfmap.kernels.cpu._vectors import LANES, double, internal, item, load, store
 
 
 @intrinsic
@@ -77,17 +76,3 @@ def into_lanes(
     if whole:
         store(total, at, load(total, at) + added)
     _transpose(square, target, offset, target.shape[1])
-
-
-@intrinsic
-def _per_line(_: Any, array: Any) -> Any:
-    """Elements in a cache line, as a constant: `itemsize` is not one, and would cost a division."""
-    count = cgutils.intp_t(8 * CACHE_LINE // array.dtype.bitwidth)
-    return types.intp(array), lambda *_: count
-
-
-@internal
-def fetch_ahead(spectra: np.ndarray, pixel: int, start: int, stop: int) -> None:
-    """Start to bring channels of a spectrum, which need not exist, into the cache."""
-    for channel in range(start, stop, _per_line(spectra)):
-        prefetch(spectra, pixel * spectra.shape[1] + channel)

@@ -29,7 +29,7 @@ _EXPONENT_BIAS = 127
 
 compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 # For functions that only other compiled functions call, whose cached code then holds them. numba
-# watches only the caller's file, so after editing one of these, touch that file too.
+# watches only the caller's file, so after editing one of these, delete __pycache__.
 internal = njit(
     error_model="numpy",
     no_cfunc_wrapper=True,
@@ -225,17 +225,3 @@ def item(_: Any, array: Any, offset: Any) -> Any:
         return builder.load(_element(context, builder, signature, values))
 
     return array.dtype(array, offset), generate
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to bring an element into the second cache. Any offset is harmless."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.bitcast(_element(context, builder, signature, values), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [address, *map(cgutils.int32_t, (0, 2, 1))])
-        return context.get_dummy_value()
-
-    return types.none(array, offset), generate

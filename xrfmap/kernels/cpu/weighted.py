@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from xrfmap.grid import ceil_div, rounded_up
-from xrfmap.kernels.cpu._lanes import fetch_ahead, into_lanes
+from xrfmap.kernels.cpu._lanes import into_lanes
 from xrfmap.kernels.cpu._tiles import aligned, uniform
 from xrfmap.kernels.cpu._vectors import (
     LANES,
@@ -114,12 +114,11 @@ def _fit(
     total: np.ndarray,
 ) -> None:
     rank, lines, stride = len(precise), len(maps) // 2 - 1, maps.shape[1]
-    zero, hi = wide(np.float32(0)), lo + len(total)
-    fetched = len(total) * WIDE // max(len(members), 1) + LANES
+    zero = wide(np.float32(0))
     for first in range(0, len(spectra), WIDE):
         for column in range(len(products)):
             store(products, column * WIDE, zero)
-        squares, coming, ahead = double(zero), first + WIDE, lo
+        squares = double(zero)
         for index in range(len(starts) - 1):
             for at in range(0, _PANEL, LANES):
                 for lane in range(0, WIDE, LANES):
@@ -134,11 +133,6 @@ def _fit(
                     part += counts * item(weights, index * _PANEL + channel) * counts
                 squares += part
             for group in range(starts[index], starts[index + 1]):
-                # The next spectra arrive from memory, a little with each group.
-                fetch_ahead(spectra, coming, ahead, min(ahead + fetched, hi))
-                ahead += fetched
-                if ahead >= hi:
-                    coming, ahead = coming + 1, lo
                 a = b = c = d = e = f = zero
                 for channel in range(_PANEL):
                     counts, at = (
