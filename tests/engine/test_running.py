@@ -67,7 +67,7 @@ def test_blocks_do_not_change_the_result(run, block):
 
 
 def test_a_block_of_many_pieces(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(tiling, "_PIECE_INPUT_BYTES", {"cpu": 600, "gpu": 600})
+    monkeypatch.setattr(tiling._Sizer, "_wanted_piece_bytes", lambda _: 600)
     steps = STEPS | {"probe": Probe(folder=str(tmp_path)), "planes": ops.Median((1, 3))}
     result = run(saved(tmp_path, "gzip"), steps, block=(11, 13))
     assert len(calls(tmp_path)) > 4

@@ -1,7 +1,5 @@
 """Reading onto the GPU. `tests.io.reading` adds every layout and format."""
 
-import ctypes
-import io
 
 import h5py
 import numpy as np
@@ -16,10 +14,7 @@ from xrfmap.api.simulation import simulate
 from xrfmap.errors import RunError, XrfmapWarning
 from xrfmap.grid import Window
 from xrfmap.io.hdf5 import on_card
-from xrfmap.io.native import address_of
-from xrfmap.io.readers import card
 from xrfmap.io.readers.base import Array, whole
-from xrfmap.io.readers.runs import pread_address
 from xrfmap.kernels.device import GPU
 
 needs_gpu = pytest.mark.skipif(not has_gpu(), reason="no GPU")
@@ -52,50 +47,6 @@ def never_via_host(monkeypatch):
 def test_the_route_follows_the_storage(tmp_path, keys, route):
     dataset = {"data": np.ones((64, 64, 1024), "u4"), **keys}
     assert opened(write(tmp_path / "f.h5", {"data": dataset})).route == route
-
-
-class LateDriver:
-    """Stands in for CUDA, and makes each copy only when its event is waited for."""
-
-    def __init__(self):
-        self.queued, self.recorded = [], {}
-        calls = [(self.wait, 1), (self.send, 4), (self.record, 2)]
-        self._held = [ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * n)(f) for f, n in calls]
-        self.addresses = tuple(map(address_of, self._held))
-
-    def send(self, target, source, size, stream):
-        self.queued.append((target, source, size))
-        return 0
-
-    def record(self, event, stream):
-        self.recorded[event], self.queued = self.queued, []
-        return 0
-
-    def wait(self, event):
-        for copy in self.recorded.pop(event, []):
-            ctypes.memmove(*copy)
-        return 0
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_ring_reuses_no_buffer_before_it_was_sent(tmp_path, seed):
-    rng = np.random.default_rng(seed)
-    content = rng.integers(0, 256, 5000, np.uint8)
-    content.tofile(tmp_path / "bytes")
-    runs = np.column_stack([rng.integers(0, 4000, 30), rng.integers(1, 300, 30)])
-    ring, target, driver = (
-        np.empty((3, 64), np.uint8),
-        np.zeros(runs[:, 1].sum(), "u1"),
-        LateDriver(),
-    )
-    slots = np.array([(slot.ctypes.data, event) for event, slot in enumerate(ring)])
-    with io.FileIO(tmp_path / "bytes") as file:
-        source, rest = (pread_address(), file.fileno()), (slots, 64, driver.addresses, 0)
-        assert card._gather(source, runs, *rest, target.ctypes.data) == 0
-        for event in range(len(ring)):
-            driver.wait(event)
-        assert card._gather(source, np.array([[4990, 20]]), *rest, 0) == card._UNREADABLE
-    assert_array_equal(target, np.concatenate([content[at : at + size] for at, size in runs]))
 
 
 @needs_gpu

@@ -55,7 +55,7 @@ def run_blocks(
 
 def _unpacked(packed: bytes) -> Assignment:
     assignment: Assignment = pickle.loads(packed)
-    assignment.work.start_preparing()
+    assignment.work.open_ahead()
     return assignment
 
 

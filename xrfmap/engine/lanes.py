@@ -1,17 +1,26 @@
-"""What each worker thread keeps between pieces: a read buffer and, on a GPU, a stream."""
+"""What a worker's threads keep between pieces: a read buffer and, on a GPU, a stream."""
 
 import contextlib
 import math
+import queue
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from xrfmap.io.source import Route
 from xrfmap.kernels.device import CPU, GPU, Array, Device
 
 # A rare larger piece must not pin its memory for the life of the worker.
 _LARGEST_KEPT_BYTES = 256 * 2**20
+# Where the readers fill the card, this many pieces keep both busy.
+_SHARED_LANES = 6
 _of_this_thread = threading.local()
+# Last in, first out: CuPy keeps freed memory for the stream that used it.
+_shared: "queue.LifoQueue[Lane | None]" = queue.LifoQueue()
+for _ in range(_SHARED_LANES):
+    _shared.put(None)
 
 
 class Lane:
@@ -49,8 +58,6 @@ class _GpuLane(Lane):
         super().__init__()
         self._cupy = GPU.xp
         self._stream = self._cupy.cuda.Stream(non_blocking=True)
-        # A thread that sleeps while it waits leaves its core to the threads that read.
-        self._done = self._cupy.cuda.Event(block=True, disable_timing=True)
 
     def _allocate(self, size: int) -> np.ndarray:
         return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8)
@@ -63,16 +70,29 @@ class _GpuLane(Lane):
             return array
         on_card = self._cupy.empty(array.shape, array.dtype)
         on_card.set(np.ascontiguousarray(array), stream=self._stream)
-        self._done.record(self._stream)
-        self._done.synchronize()
+        GPU.wait()
         return on_card
 
     def release_cached_memory(self) -> None:
         self._cupy.get_default_memory_pool().free_all_blocks()
 
 
-def lane_for(device: Device) -> Lane:
-    lanes = vars(_of_this_thread)
-    if device.name not in lanes:
-        lanes[device.name] = Lane() if device == CPU else _GpuLane()
-    return lanes[device.name]
+def pieces_at_once(route: Route, threads: int) -> int:
+    """How many pieces a worker holds at most."""
+    return threads if route == "host" else min(threads, _SHARED_LANES)
+
+
+@contextlib.contextmanager
+def borrowed_lane(device: Device, route: Route) -> Iterator[Lane]:
+    """This thread's own, or one of the few that bound the memory of the routes to the card."""
+    if route == "host":
+        own = vars(_of_this_thread)
+        if device.name not in own:
+            own[device.name] = Lane() if device == CPU else _GpuLane()
+        yield own[device.name]
+        return
+    lane = _shared.get()
+    try:
+        yield (lane := lane or _GpuLane())
+    finally:
+        _shared.put(lane)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrfmap.engine.lanes import lane_for
+from xrfmap.engine.lanes import Lane, borrowed_lane
 from xrfmap.engine.loading import DevicePiece, read_piece
 from xrfmap.engine.plan import Step
 from xrfmap.engine.tiling import halved
@@ -103,22 +103,22 @@ class ComputedBlock:
     def fill(self, area: Window, piece: Shape, before_each_piece: Callable[[], None]) -> None:
         for core in Grid(area, piece):
             before_each_piece()
-            try:
-                partials = self._compute_piece(core)
-            except MemoryError as error:
-                cause = str(error)
-            else:
-                self.partials = self._work.merged(self.partials, partials)
-                continue
-            # Outside the handler, whose traceback would keep the failed arrays alive.
-            lane_for(self._work.device).release_cached_memory()
+            with borrowed_lane(self._work.device, self._work.tiling.route) as lane:
+                try:
+                    partials = self._compute_piece(core, lane)
+                except MemoryError as error:
+                    cause = str(error)
+                else:
+                    self.partials = self._work.merged(self.partials, partials)
+                    continue
+                # Outside the handler, whose traceback would keep the failed arrays alive.
+                lane.release_cached_memory()
             if (smaller := halved(self._work.pass_, core.shape)) is None:
                 raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
             self.fill(core, smaller, before_each_piece)
 
-    def _compute_piece(self, core: Window) -> Partials:
+    def _compute_piece(self, core: Window, lane: Lane) -> Partials:
         work = self._work
-        lane = lane_for(work.device)
         with lane.active():
             with self.timed("read"), self._blamed("reading"):
                 raw = read_piece(work, core, lane)

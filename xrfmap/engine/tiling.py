@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.lanes import pieces_at_once
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
@@ -18,12 +19,14 @@ from xrfmap.kernels.device import GPU
 MB = 2**20
 MAX_BLOCKS = 2_000_000
 
-# Each piece holds the GIL for a few milliseconds, which must be little beside its work.
-# The card inflates at full speed only with thousands of chunks at once.
-_PIECE_INPUT_BYTES = {"cpu": 16 * MB, "gpu": 128 * MB, "streamed": 128 * MB, "inflated": 512 * MB}
-_MEMORY_OF_ALL_THREADS = {"cpu": 1024 * MB, "gpu": 24576 * MB}
+# A piece and a block each hold the GIL for some milliseconds, which must be little beside the time
+# in which all threads together get through one. So the faster the route, the larger they are.
+_PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 512 * MB, "inflated": 1024 * MB}
+_PIECE_BYTES_FOR_EACH_CPU_THREAD, _LEAST_PIECE_BYTES = 4 * MB, 16 * MB
+_PIECE_OUTPUT_BYTES = 32 * MB
+_MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 16384 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
-_MOST_MEMORY_OF_A_THREAD = {"cpu": 1024 * MB, "gpu": 1536 * MB}
+_MOST_MEMORY_OF_A_THREAD = {"cpu": 1024 * MB, "gpu": 3072 * MB}
 _LONGEST_ROW_READ_WHOLE = 64 * MB
 _BLOCK_INPUT_BYTES = {"cpu": (16 * MB, 256 * MB), "gpu": (16 * MB, 512 * MB)}
 _BLOCK_OUTPUT_BYTES = 16 * MB
@@ -140,7 +143,9 @@ class _Sizer:
 
     def _piece(self, chunks: Shape) -> Shape:
         device, available = self.capacity.device.name, self.capacity.thread_bytes / 2
-        share = _MEMORY_OF_ALL_THREADS[device] / self.capacity.threads_a_worker
+        share = _MEMORY_OF_ALL_PIECES[device] / pieces_at_once(
+            self.route, self.capacity.threads_a_worker
+        )
         preferred = min(available, max(share, _LEAST_MEMORY_OF_A_THREAD))
         long_rows = chunks[0] == 1 and chunks[1] * self.input_bytes > _LONGEST_ROW_READ_WHOLE
         if self.pass_.resampler or (long_rows and chunks[1] >= self.map_shape[1]):
@@ -149,13 +154,25 @@ class _Sizer:
         unit = map(math.lcm, chunks, pixel_multiple(self.pass_))
         least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
         piece = self._clipped(*map(rounded_up, least, unit))
-        input_bytes = _PIECE_INPUT_BYTES[device if self.route == "host" else self.route]
-        pixels = min(input_bytes / self.input_bytes, preferred / self.pixel_bytes)
+        pixels = min(
+            self._wanted_piece_bytes() / self.input_bytes,
+            preferred / self.pixel_bytes,
+            # One thread compresses and writes them.
+            _PIECE_OUTPUT_BYTES / max(self.output_bytes, 1e-3),
+        )
         piece = self._grown(piece, pixels)
         limit = min(available, _MOST_MEMORY_OF_A_THREAD[device])
         while self._piece_bytes(piece) > limit and (smaller := halved(self.pass_, piece)):
             piece = smaller
         return piece
+
+    def _wanted_piece_bytes(self) -> float:
+        if self.capacity.device == GPU:
+            return _PIECE_BYTES_ON_A_GPU[self.route]
+        blocks = _BLOCKS_A_THREAD["cpu"] * self.capacity.threads
+        even_share = math.prod(self.map_shape) * self.input_bytes / blocks
+        wanted = _PIECE_BYTES_FOR_EACH_CPU_THREAD * self.capacity.threads_a_worker
+        return max(min(wanted, even_share), _LEAST_PIECE_BYTES)
 
     def _block(self, piece: Shape) -> Shape:
         device = self.capacity.device.name

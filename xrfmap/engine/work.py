@@ -100,6 +100,12 @@ class Work:
         if self.preparation:
             self.preparation.start()
 
+    def open_ahead(self) -> None:
+        """On a worker, use the time in which the first blocks are on their way to it."""
+        self.start_preparing()
+        if (placement := self.sources[DATA].placement) and self.tiling.route != "host":
+            Background(placement.arrays[0].open_ahead).start()
+
     def ready(self) -> "Work":
         if self.preparation is None:
             return self

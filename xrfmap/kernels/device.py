@@ -27,9 +27,16 @@ class Device:
         """This device's module of that name, such as `kernels.cpu.median` for "median"."""
         return importlib.import_module(f"xrfmap.kernels.{self.name}.{topic}")
 
+    def wait(self) -> None:
+        """Sleep until the current stream is done. CUDA would spin, on a core that readers need."""
+        if self.name == "gpu" and not (stream := self.xp.cuda.get_current_stream()).done:
+            stream.record(self.xp.cuda.Event(block=True, disable_timing=True)).synchronize()
+
     def to_host(self, array: Array) -> np.ndarray:
         if self.name == "cpu" or not isinstance(array, self.xp.ndarray):
             return np.asarray(array)
+        # A copy that is queued behind a running kernel holds up those of other streams.
+        self.wait()
         if not 0 < array.nbytes <= _LARGEST_PINNED_BYTES:
             return self.xp.asnumpy(array)
         # Other threads' copies would queue behind one into pageable memory.

@@ -99,6 +99,11 @@ class Hdf5Array(Array):
             "if the scan was stopped, leave them out with `region` or `mask`",
         )
 
+    def open_ahead(self) -> None:
+        # Whatever is wrong, the first read reports.
+        with contextlib.suppress(Exception):
+            self.storage()
+
     def storage(self) -> Array | Chunked | None:
         """How to reach the values without HDF5, or None. Looked up once in each process."""
         return self._storage.get(self._inspect)

@@ -66,6 +66,9 @@ class Array(ABC):
     def route(self) -> Route:
         return "host"
 
+    def open_ahead(self) -> None:  # noqa: B027 - most arrays have nothing to look up
+        """Look up now what the first read in this process would have to."""
+
     def read_via_host(self, box: Box, on_card: Any) -> None:
         """For what the card cannot read, or not as fast. Every error comes from here."""
         values = np.empty(on_card.shape, on_card.dtype)

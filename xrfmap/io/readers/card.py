@@ -1,89 +1,66 @@
 """Moving a file's bytes to the GPU while they are being read.
 
-Each thread reads into a ring of small pinned buffers, and the card fetches one while the next is
-filled. The bytes are still in the processor's cache by then, and host memory does not grow with
-the piece. The loop calls the CUDA driver itself: from Python it would take the GIL three times a
-buffer.
+A process has one pool of reader threads for each card. All of them work on the oldest request, so
+pieces arrive one after another, and each is computed and written while the next is read.
 """
 
-import ctypes
 import functools
 import io
+import os
 import threading
-from typing import Any
 
-import numba
 import numpy as np
 
-from xrfmap.io.native import address_of, call
-from xrfmap.io.readers.runs import pread_address, read_whole
+from xrfmap.grid import ceil_div, rounded_up
+from xrfmap.io.readers import pump
 from xrfmap.kernels.device import GPU, Array
 
-SLOTS, SLOT_BYTES = 4, 2**20
+# This many saturate PCIe 5.
+MOST_READERS = 16
+# A reader's bytes should still be in its cache when the card fetches them, but each copy has a
+# fixed cost in the driver.
+SLOTS, SLOT_BYTES = 3, 2**20
 BLOCKING = True
-_UNREADABLE = -1
-_of_this_thread = threading.local()
-
-
-class _Ring:
-    def __init__(self) -> None:
-        cuda = GPU.xp.cuda
-        self._memory = cuda.alloc_pinned_memory(SLOTS * SLOT_BYTES)
-        # A thread that sleeps while it waits leaves its core to the threads that read.
-        self._events = [cuda.Event(block=BLOCKING, disable_timing=True) for _ in range(SLOTS)]
-        self.slot_bytes = SLOT_BYTES
-        self.slots = np.array(
-            [(self._memory.ptr + i * SLOT_BYTES, e.ptr) for i, e in enumerate(self._events)]
-        )
-
-
-@functools.cache
-def _driver() -> tuple[int, ...]:
-    library = ctypes.CDLL("libcuda.so.1")
-    names = ("cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord")
-    return tuple(address_of(getattr(library, name)) for name in names)
+_LARGEST_SHARE_BYTES = 2**23
+_starting = threading.Lock()
 
 
 def gather(file: io.RawIOBase, offsets: np.ndarray, sizes: np.ndarray, target: Array) -> bool:
-    """Put these runs of a file one after another into `target`, on the current stream.
+    """Put these runs of a file one after another into `target`, after the current stream's work.
 
-    False if any read failed or fell short.
+    Returns once they are there; False if any read failed or fell short.
     """
+    total = int(sizes.sum())
     assert target.flags.c_contiguous
-    assert sizes.sum() <= target.nbytes
-    if not hasattr(_of_this_thread, "ring"):
-        _of_this_thread.ring = _Ring()
-    ring, stream = _of_this_thread.ring, GPU.xp.cuda.get_current_stream().ptr
-    source = (pread_address(), file.fileno())
-    runs = np.column_stack([offsets, sizes]).astype(np.int64, copy=False)
-    status = _gather(source, runs, ring.slots, ring.slot_bytes, _driver(), stream, target.data.ptr)
+    assert total <= target.nbytes
+    with _starting:
+        readers = _readers_of(target.device.id)
+    share = min(rounded_up(ceil_div(total, readers.count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
+    stream = GPU.xp.cuda.get_current_stream().ptr
+    status = pump.request(readers.queue, stream, file, offsets, sizes, share, target.data.ptr)
     if status > 0:
         raise RuntimeError(f"CUDA error {status} while copying to the card")
-    return status != _UNREADABLE
+    return status != pump.UNREADABLE
 
 
-@numba.njit(nogil=True, cache=True)
-def _gather(
-    source: Any, runs: Any, slots: Any, slot_bytes: int, driver: Any, stream: int, target: int
-) -> int:
-    pread, descriptor = source
-    wait, send, record = driver
-    run = done = turn = 0
-    while run < len(runs):
-        address, event = slots[turn % len(slots), 0], slots[turn % len(slots), 1]
-        status = call(wait, (event,))
-        if status:
-            return status
-        filled = 0
-        while run < len(runs) and filled < slot_bytes:
-            size = min(runs[run, 1] - done, slot_bytes - filled)
-            if not read_whole(pread, descriptor, runs[run, 0] + done, size, address + filled):
-                return _UNREADABLE
-            filled, done = filled + size, done + size
-            if done == runs[run, 1]:
-                run, done = run + 1, 0
-        status = max(call(send, (target, address, filled, stream)), call(record, (event, stream)))
-        if status:
-            return status
-        target, turn = target + filled, turn + 1
-    return 0
+class _Readers:
+    """They stay for the life of the process. `queue` is the pipe that takes their requests."""
+
+    def __init__(self) -> None:
+        cuda = GPU.xp.cuda
+        self.count = min(len(os.sched_getaffinity(0)), MOST_READERS)
+        self._memory = cuda.alloc_pinned_memory(self.count * SLOTS * SLOT_BYTES)
+        self._streams = [cuda.Stream(non_blocking=True) for _ in range(self.count)]
+        # A reader that sleeps while it waits leaves its core to other threads.
+        self._events = [
+            cuda.Event(block=BLOCKING, disable_timing=True) for _ in range(self.count * SLOTS)
+        ]
+        slots = [(self._memory.ptr + i * SLOT_BYTES, e.ptr) for i, e in enumerate(self._events)]
+        waiting, self.queue = os.pipe()
+        for stream, ring in zip(self._streams, np.split(np.array(slots), self.count), strict=True):
+            pump.reader(waiting, cuda.driver.ctxGetCurrent(), stream.ptr, ring, SLOT_BYTES)
+
+
+@functools.cache
+def _readers_of(device: int) -> _Readers:
+    return _Readers()

@@ -1,7 +1,6 @@
 """Reading many runs of a file's bytes in one call without the GIL. It needs POSIX."""
 
 import ctypes
-import functools
 import io
 from typing import Any
 
@@ -10,15 +9,12 @@ import numpy as np
 
 from xrfmap.io.native import address_of, call
 
-
-@functools.cache
-def pread_address() -> int:
-    return address_of(ctypes.CDLL(None).pread)
+_PREAD = address_of(ctypes.CDLL(None).pread)
 
 
 def scatter(file: io.RawIOBase, offsets: np.ndarray, size: int, addresses: np.ndarray) -> bool:
     """Read `size` bytes from each offset to its address. False if any read failed or fell short."""
-    return _scatter(pread_address(), file.fileno(), offsets, size, addresses)
+    return _scatter(_PREAD, file.fileno(), offsets, size, addresses)
 
 
 @numba.njit(nogil=True, cache=True)

@@ -24,6 +24,9 @@ class View(Array):
         self.base.check()
         self.files, self.warnings = self.base.files, self.base.warnings
 
+    def open_ahead(self) -> None:
+        self.base.open_ahead()
+
     @property
     def decodes_whole_chunks(self) -> bool:
         return self.base.decodes_whole_chunks
