@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import shutil
 import warnings
 from collections.abc import Mapping
@@ -57,6 +58,12 @@ def local_gpus() -> tuple[int, str]:
         return 0, " ".join(str(error).split())
 
 
+def first_gpus(count: int) -> str:
+    """A value for CUDA_VISIBLE_DEVICES that keeps the first `count` GPUs, in the user's order."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return ",".join(visible.split(",")[:count])
+
+
 def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity:
     """What a cluster started on this machine would have. `workers` counts GPUs or CPU threads."""
     check_choice(device)
@@ -74,7 +81,8 @@ def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity
             warnings.warn(note, XrfmapWarning, stacklevel=2)
         return Capacity(CPU, 1, workers or cores, memory // (workers or cores))
     if (workers := workers or gpus) > gpus:
-        raise InputError(f"{workers} workers were asked for, one a GPU, but there are {gpus} GPUs")
+        there = f"only {gpus} {'is' if gpus == 1 else 'are'} visible"
+        raise InputError(f"{workers} workers were asked for, one a GPU, but {there}")
     # The threads spend their time reading and inflating, so each gets a core.
     threads = workers * min(max(cores // workers, 2), _MOST_THREADS_A_GPU)
     name, card_memory = _first_card()

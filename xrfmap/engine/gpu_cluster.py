@@ -14,11 +14,16 @@ def main(gpus: int, threads: int) -> None:
         import dask.config
         from dask_cuda import LocalCUDACluster
 
+        from xrfmap.engine.capacity import first_gpus
         from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, local_cluster_options
 
         dask.config.set(WORKER_CONFIG)
         cluster = LocalCUDACluster(
-            n_workers=gpus, threads_per_worker=threads, host=LOOPBACK, **local_cluster_options()
+            # Given only their number, dask-cuda takes the GPUs whose names sort first.
+            CUDA_VISIBLE_DEVICES=first_gpus(gpus),
+            threads_per_worker=threads,
+            host=LOOPBACK,
+            **local_cluster_options(),
         )
         print(cluster.scheduler_address, file=to_caller)
     with cluster:

@@ -15,7 +15,7 @@ from distributed.comm import connect, get_address_host, unparse_host_port
 from distributed.core import Status
 from distributed.security import Security
 
-from xrfmap.engine.capacity import local_capacity
+from xrfmap.engine.capacity import first_gpus, local_capacity
 from xrfmap.engine.cluster import LOOPBACK, ONE_BLAS_THREAD, WORKER_CONFIG
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
@@ -95,9 +95,7 @@ async def keep_workers(settings: WorkerSettings) -> None:
 
 def _choose_gpus(crew: Crew) -> None:
     """dask-cuda starts a worker on each visible GPU, and a job takes the GPU if workers see one."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(crew.workers)))
-    chosen = visible.split(",")[: crew.workers] if crew.on_gpu else []
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpus(crew.workers if crew.on_gpu else 0)
 
 
 async def _scheduler_is_up(settings: WorkerSettings) -> None:

@@ -1,0 +1,73 @@
+"""One job in a process of its own, for scale.py. It imports no more than `xrfmap run` does.
+
+The argument and the last line of the output are JSON.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import psutil
+from measuring import most_resident
+
+import xrfmap
+from xrfmap.engine.cluster import connected
+from xrfmap.engine.memory import worker_memory
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.tiling import tile_passes
+from xrfmap.engine.workflow import as_workflow
+
+
+def card_bytes() -> dict[str, int | None]:
+    """Runs on the worker. CuPy's pool keeps what is freed, so what it holds now is the peak."""
+    import cupy
+    import pynvml
+
+    pynvml.nvmlInit()
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    users = [p for card in cards for p in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return {
+        "card": next((user.usedGpuMemory for user in users if user.pid == os.getpid()), None),
+        "pool": cupy.get_default_memory_pool().total_bytes(),
+        "whole_card": total - free,
+        "status": [n for n in open("/proc/self/status") if "Rss" in n],  # noqa
+        "users": [(user.pid, user.usedGpuMemory) for user in users],
+    }
+
+
+def measure(
+    scan: str, workflow: dict, store: str, device: str, threads: int, scheduler: str, runs: int
+) -> dict[str, Any]:
+    """Without a `scheduler`, the cluster is that of `xrfmap run --workers THREADS`."""
+    job = as_workflow(workflow)
+    with connected(scheduler, device, None if scheduler else threads) as (client, capacity):
+        seconds = []
+        for _ in range(runs):
+            start = time.perf_counter()
+            xrfmap.run(
+                scan, job, store, client=client, device=device, overwrite=True, progress=False
+            )
+            seconds.append(time.perf_counter() - start)
+        (worker,) = client.run(os.getpid).values()
+        pids = {"worker": worker, "scheduler": client.run_on_scheduler(os.getpid), "driver": None}
+        found = {role: most_resident(psutil.Process(pid)) for role, pid in pids.items()}
+        if device == "gpu":
+            found |= client.run(card_bytes).popitem()[1]
+    plan = make_plan(scan, job)
+    tilings = tile_passes(plan, capacity)
+    estimate = worker_memory(plan, tilings, capacity)
+    return found | {
+        "seconds": seconds,
+        "host_estimate": estimate.host,
+        "card_estimate": estimate.card,
+        "tilings": [
+            (len(t.blocks), t.piece, t.route, t.input_bytes, t.step_bytes) for t in tilings
+        ],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(**json.loads(sys.argv[1]))))

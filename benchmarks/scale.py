@@ -1,0 +1,215 @@
+"""How time and memory grow with the map, and `xrfmap plan`'s estimate beside the real peak.
+
+    python benchmarks/scale.py FOLDER [--device gpu] [--real-data DIR]
+
+Every job gets fresh processes. The maps, up to 10 GB, are written into FOLDER and removed. The
+exit status is 1 if a limit is broken. It needs Linux, which records each process's peak.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import dask.system
+import repeated_maps as maps
+from large_image import write_image
+from measuring import print_table, processor
+from standard import CHANNELS, COLUMNS
+
+from xrfmap.physics.phantom import standard_model
+from xrfmap.physics.reading import save_model
+
+GROWTH, MOST_TIME, MOST_MEMORY, LOOSEST_ESTIMATE = 10, 11, 1.2, 2
+# Enough for every thread to work on whole pieces.
+ROWS_A_THREAD = {"cpu": 16, "gpu": 32}
+IMAGE_SIDE = 16_384
+REAL_MAP, REAL_MODEL = "nsls2/scan2D_16411_1.h5", "nsls2/scan2D_16411_params.json"
+ROLES = ("worker", "scheduler", "driver")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    scan: Path
+    workflow: dict
+    threads: int
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def service(folder: Path, *flags: object, environment: dict | None = None) -> Iterator[str]:
+    """`xrfmap serve` on loopback: its address."""
+    command = ["serve", "--state-dir", folder, "--port", 0, "--dashboard-port", 0, *flags]
+    with (folder / "log").open("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "xrfmap", *map(str, command)],
+            stdout=log,
+            stderr=log,
+            env=environment,
+        )
+        try:
+            while not (folder / "service.json").exists():
+                if process.poll() is not None:
+                    sys.exit((folder / "log").read_text())
+                time.sleep(0.05)
+            yield json.loads((folder / "service.json").read_text())["scheduler"]
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def measure(job: Job, folder: Path, device: str, apart: bool, runs: int = 1) -> dict:
+    """With `apart`, scheduler, worker and driver are three processes; else one."""
+    environment = os.environ | job.environment
+    with contextlib.ExitStack() as stack:
+        own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+        flags = ("--device", device, "--workers", 1, "--threads", job.threads)
+        scheduler = service(own, *flags, environment=environment) if apart else None
+        order = {
+            "scan": str(job.scan),
+            "workflow": job.workflow,
+            "store": str(own / "result.zarr"),
+            "device": device,
+            "threads": job.threads,
+            "scheduler": scheduler and stack.enter_context(scheduler),
+            "runs": runs,
+        }
+        command = [sys.executable, Path(__file__).with_name("measured_job.py"), json.dumps(order)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{job.name} failed:\n{done.stderr}")
+    print(job.name, job.threads, done.stdout.strip(), file=sys.stderr, flush=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def standard_job(
+    folder: Path, storage: maps.Storage, rows: int, threads: int, method: str = "nnls"
+) -> Job:
+    steps = {
+        "counts": {"op": "reduce", "stat": "sum", "over": "channel"},
+        "spectrum": {"op": "reduce", "stat": "sum", "over": "pixels"},
+        "elements": {"op": "fit", "model": str(folder / "model.yaml"), "method": method},
+    }
+    workflow = {"input": {"axes": storage.axes}, "steps": steps}
+    return Job(f"`{method}`, {storage.name}", storage.write(folder, rows), workflow, threads)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f}"
+
+
+def growth(folder: Path, device: str) -> list[str]:
+    """Print the table, and return the limits that were broken."""
+    threads = min(dask.system.CPU_COUNT, 16)
+    storages = [maps.GZIP]
+    # Ten times a plain map that fills many threads would not fit in the page cache.
+    if device == "cpu" and threads <= 4:
+        storages += [maps.CONTIGUOUS, maps.AUTOMATIC, maps.PER_PIXEL]
+    places = (*ROLES, *["card"] * (device == "gpu"))
+    table, broken = [], []
+    for storage in storages:
+        found = []
+        for rows in (n * ROWS_A_THREAD[device] * threads for n in (1, GROWTH)):
+            job = standard_job(folder, storage, rows, threads)
+            peaks = measure(job, folder, device, apart=True, runs=4)
+            job.scan.unlink()
+            # The first run loads the kernels, which would flatter the ratio.
+            found.append([min(peaks["seconds"][1:]), *(peaks[place] for place in places)])
+            sizes = map(megabytes, found[-1][1:])
+            table.append((storage.name, f"{rows * COLUMNS:,}", f"{found[-1][0]:.2f}", *sizes))
+        ratios = [large / small for small, large in zip(*found, strict=True)]
+        table.append(("", "ratio", *(f"{ratio:.2f}" for ratio in ratios)))
+        if ratios[0] > MOST_TIME or max(ratios[1:]) > MOST_MEMORY:
+            broken.append(f"growth on {storage.name}")
+    print(f"\nThe standard job, one worker of {threads} threads\n")
+    print_table(("File", "Pixels", "Seconds", *(f"{p.capitalize()} MB" for p in places)), table)
+    return broken
+
+
+def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterator[Job]:
+    def standard(storage: maps.Storage, threads: int, method: str = "nnls") -> Job:
+        rows = max(threads * ROWS_A_THREAD[device] // (1 if storage.chunks else 2), 32)
+        return standard_job(folder, storage, rows, threads, method)
+
+    yield standard(maps.GZIP, 16)
+    yield standard(maps.GZIP, 1)
+    yield standard(maps.GZIP, 2, "weighted")
+    yield standard(maps.GZIP, 2, "poisson")
+    yield standard(maps.CONTIGUOUS, 16)
+    yield standard(maps.AUTOMATIC, 16 if device == "cpu" else 4)
+    yield standard(maps.SHUFFLED_FLOATS, 2)
+    yield standard(maps.FOUR_DETECTORS, 2)
+    if device == "cpu":
+        yield standard(maps.CONTIGUOUS, 2)
+        yield standard(maps.PER_PIXEL, 16)
+        yield standard(maps.SHUFFLED_FLOATS, 16, "weighted")
+        yield standard(maps.FOUR_DETECTORS, 16)
+    write_image(folder / "image.npy", IMAGE_SIDE)
+    median = {"steps": {"clean": {"op": "median", "size": 5}}}
+    binned = {"steps": {"binned": {"op": "bin", "y": 2, "x": 2, "channel": 4}}}
+    for threads in (2, 16) if device == "cpu" else (4,):
+        yield Job("median and pyramid of an image", folder / "image.npy", median, threads)
+        yield Job("`bin`, gzip", standard(maps.GZIP, threads).scan, binned, threads)
+    if real_data:
+        fit = {"steps": {"elements": {"op": "fit", "model": str(real_data / REAL_MODEL)}}}
+        yield Job("the NSLS-II map", real_data / REAL_MAP, fit, 16)
+
+
+def estimates(folder: Path, device: str, real_data: Path | None, at_once: int) -> list[str]:
+    """On the CPU the peak is that of all `xrfmap run`, which is more than a worker alone."""
+    on_gpu = device == "gpu"
+    with ThreadPoolExecutor(at_once) as pool:
+        jobs = [
+            (job, pool.submit(measure, job, folder, device, on_gpu))
+            for job in spread_of_jobs(folder, device, real_data)
+        ]
+    table, broken = [], []
+    for job, measured in jobs:
+        found, cells = measured.result(), []
+        for peak, estimate in [("worker", "host_estimate"), ("card", "card_estimate")][
+            : 1 + on_gpu
+        ]:
+            ratio = found[estimate] / found[peak]
+            cells += [megabytes(found[peak]), megabytes(found[estimate]), f"{ratio:.2f}"]
+            if not 1 <= ratio <= LOOSEST_ESTIMATE:
+                broken.append(f"the estimate for {job.name} on {job.threads} threads")
+        table.append((job.name, job.threads, *cells))
+    header = ("Peak MB", "Estimate", "Ratio", *("Card MB", "Estimate", "Ratio") * on_gpu)
+    print("\nThe estimate of `xrfmap plan`\n")
+    print_table(("Job", "Threads", *header), table)
+    return broken
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "gpu"))
+    parser.add_argument("--real-data", type=Path, default=os.environ.get("XRFMAP_TEST_DATA"))
+    parser.add_argument("--only", choices=("growth", "estimates"))
+    parser.add_argument("--at-once", type=int, default=1, help="jobs, for the estimates")
+    options = parser.parse_args()
+    print(f"{processor()}; {options.device}")
+    real_data, broken = options.real_data and options.real_data.resolve(), []
+    options.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as name:
+        folder = Path(name)
+        save_model(standard_model(CHANNELS), folder / "model.yaml")
+        if options.only != "growth":
+            broken += estimates(folder, options.device, real_data, options.at_once)
+        if options.only != "estimates":
+            broken += growth(folder, options.device)
+    if broken:
+        sys.exit(f"Beyond the limits: {'; '.join(broken)}")
+
+
+if __name__ == "__main__":
+    main()
