@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize, nnls
 
 from xrfmap.fields import Calibration
+from xrfmap.kernels.device import CPU
 from xrfmap.kernels.problems import NnlsProblem, PoissonProblem, WeightedProblem
 from xrfmap.physics import continuum
 
@@ -205,6 +206,29 @@ def test_poisson_converges_with_duplicate_columns_and_a_wrong_model(device, seed
         assert likelihood_gap(matrix, spectrum, x) < 1e-2
 
 
+@pytest.mark.parametrize("counts", [2, 2000])
+@pytest.mark.parametrize("hot", [False, True])
+def test_poisson_starts_on_wide_bins_and_ends_at_the_channels_optimum(device, counts, hot):
+    peaks = gaussians(601, np.random.default_rng(0).uniform(20, 580, 14), 9)
+    matrix = np.hstack([peaks, continuum.smooth_columns(peaks)])
+    problem = PoissonProblem.of((0, 601), matrix, matrix.shape[1])
+    spectra = counted(peaks, 5, counts)
+    spectra[:, 301] += hot * counts
+    maps, _ = fit(device, "poisson", problem, spectra)
+    assert problem.coarse.bin > 2
+    assert not maps[-2].any()
+    for spectrum, x in zip(spectra, maps[: matrix.shape[1]].T, strict=True):
+        assert likelihood_gap(matrix, spectrum, x) < 1e-3
+
+
+def test_poisson_converges_on_single_counts_beside_huge_misplaced_peaks(device):
+    centres = np.random.default_rng(0).uniform(0.03, 0.87, 24) * 1536
+    peaks = 0.85 * gaussians(1536, centres, 6) + 0.15 * gaussians(1536, centres * 1.1, 6)
+    spectra = np.roll(counted(peaks, 1000, 1e8, flat=0), 6, axis=1)
+    maps, _ = fit(device, "poisson", PoissonProblem.of((0, 1536), peaks, 24), spectra)
+    assert not maps[-2].any()
+
+
 def test_poisson_variances_are_the_inverse_fisher_matrix(device):
     peaks = gaussians(800, [100, 108, 300, 500, 520], 8)
     matrix = np.hstack([peaks, continuum.smooth_columns(peaks)])
@@ -226,6 +250,19 @@ def test_poisson_takes_fractions_and_fits_negative_values_as_zero(device):
     np.testing.assert_array_equal(maps[:4, 2], maps[:4, 0])
     assert not maps[:4, 3].any()
     assert maps[-1].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("topic", ["nnls", "poisson"])
+@pytest.mark.parametrize("lines", [44, 70, 150])
+def test_many_columns_give_each_of_many_pixels_its_own_result(device, topic, lines):
+    # A GPU keeps the tableaus of these in registers, in shared memory and in its main memory.
+    peaks = scattered(2000, lines)
+    problem, spectra = problem_of(topic, (0, 2000), peaks), counted(peaks, 3, 2e4)
+    few, _ = fit(device, topic, problem, spectra)
+    copies = 3 if device is CPU else 233
+    many, _ = fit(device, topic, problem, np.tile(spectra, (copies, 1)))
+    np.testing.assert_array_equal(many, np.tile(few, copies))
+    np.testing.assert_allclose(few, fit(CPU, topic, problem, spectra)[0], rtol=0.02, atol=0.5)
 
 
 @pytest.mark.parametrize("topic", ["nnls", "weighted", "poisson"])

@@ -15,6 +15,8 @@ import numpy as np
 _NEGLIGIBLE = 1e-9
 # The share of a column's squared norm that binning may cost in the Fisher matrix.
 _BINNING_LOSS = 0.01
+# The share of any mixture's squared norm that it may cost while the optimum is still far off.
+_COARSE_LOSS = 0.08
 _WIDEST_BIN = 8
 _LEAST_OWN_PART, _WORST_CONDITION = 0.25, 30
 # A Gram matrix squares the condition number, and this one still leaves it ten digits.
@@ -24,7 +26,10 @@ _WORST_CONDITION_FOR_GRAM = 1e3
 class PoissonSettings(NamedTuple):
     """The Poisson solver's constants on both devices. It scales each spectrum to a sum of 1."""
 
-    em_steps: int = 8
+    # After the `plain_steps`, an EM step also multiplies by the root of the last one's factor.
+    em_steps: int = 10
+    plain_steps: int = 2
+    most_momentum: float = 4.0
     newton_steps: int = 60
     backtracks: int = 12
     # A pixel has converged after a step that promised less than `tolerance` in log-likelihood,
@@ -36,14 +41,16 @@ class PoissonSettings(NamedTuple):
     # as each step promises less than `progress` times the one before.
     near: float = 50.0
     progress: float = 0.2
-    # A column at 0 whose gradient pushes it down harder than this sits out a Newton step.
-    resting: float = 0.05
+    # After this many steps none is kept: beside a trace near 0, an old one can go round in circles.
+    thrifty_steps: int = 8
+    # A column starts a Newton step free if it would stay above 0 after `staying` times its own
+    # step, and its squared distance from the free ones before it is more than `apart`.
+    staying: float = 2.0
+    apart: float = 1e-3
     # Keeps the model above 0 in every channel.
     floor: float = 1e-12
     # Keeps a Hessian summed in float32 positive definite. It does not move the optimum.
     ridge: float = 4e-6
-    # The rounding of the slope along a step.
-    slope_noise: float = 5e-7
 
 
 POISSON = PoissonSettings()
@@ -51,21 +58,25 @@ POISSON = PoissonSettings()
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """float32 `values` (column, channel), 0 outside each column's half-open `spans`."""
+    """float32 `values` (column, channel), 0 outside each column's half-open `spans`.
+
+    A channel here is the sum of `bin` channels of the spectrum.
+    """
 
     values: np.ndarray
     spans: np.ndarray
+    bin: int
 
     @classmethod
-    def of(cls, matrix: np.ndarray) -> "Columns":
-        """From a (channel, column) matrix."""
+    def of(cls, matrix: np.ndarray, bin: int = 1) -> "Columns":
+        """From a (channel, column) matrix, which is already in such bins."""
         values = np.array(matrix.T, dtype=np.float32, order="C")
         size = np.abs(values)
         seen = size > _NEGLIGIBLE * size.max(axis=1, keepdims=True)
         first, last = seen.argmax(axis=1), len(matrix) - seen[:, ::-1].argmax(axis=1)
         spans = np.stack([first, last], axis=1) * seen.any(axis=1, keepdims=True)
         values *= seen
-        return cls(values, spans.astype(np.int32))
+        return cls(values, spans.astype(np.int32), bin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,26 +184,45 @@ class PoissonProblem:
         How many columns are reported; the others are continuum.
     binned
         The columns in bins too narrow to blur them, from which the variances come cheaper.
+    coarse
+        The columns in wider bins, for the EM steps and the first Hessian. These lead towards the
+        optimum, but have no say in where it is.
     """
 
     channels: tuple[int, int]
     lines: int
     columns: Columns
     binned: Columns
+    coarse: Columns
 
     @classmethod
     def of(cls, channels: tuple[int, int], matrix: np.ndarray, lines: int) -> "PoissonProblem":
-        binned = matrix
+        gram = matrix.T @ matrix
+        margin = POISSON.ridge * np.diag(np.diag(gram))
+        binned = coarse = (matrix, 1)
         for width in range(2, _WIDEST_BIN + 1):
-            wider = np.add.reduceat(matrix, np.arange(0, len(matrix), width))
-            if ((wider**2).sum(0) / width < (1 - _BINNING_LOSS) * (matrix**2).sum(0))[:lines].any():
+            wider = _in_bins(matrix, width)
+            kept = wider.T @ wider / width
+            is_sharp = (np.diag(kept) >= (1 - _BINNING_LOSS) * np.diag(gram))[:lines].all()
+            if binned[1] == width - 1 and is_sharp:
+                binned = (wider, width)
+            if np.linalg.eigvalsh(kept - (1 - _COARSE_LOSS) * gram + margin)[0] >= 0:
+                coarse = (wider, width)
+            if width not in (binned[1], coarse[1]):
                 break
-            binned = wider
-        return cls(channels, lines, Columns.of(matrix), Columns.of(binned))
+        return cls(channels, lines, Columns.of(matrix), Columns.of(*binned), Columns.of(*coarse))
 
     @property
     def rows(self) -> int:
         return 2 * self.lines + 4
+
+
+def _in_bins(matrix: np.ndarray, width: int) -> np.ndarray:
+    sums = matrix[::width].copy()
+    for offset in range(1, width):
+        part = matrix[offset::width]
+        sums[: len(part)] += part
+    return sums
 
 
 def orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.ndarray]:

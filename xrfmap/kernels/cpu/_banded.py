@@ -8,10 +8,10 @@ from xrfmap.kernels.problems import POISSON
 
 
 @internal
-def predict(matrix: Matrix, x: np.ndarray, floor: float, length: int, model: np.ndarray) -> None:
-    """Set the first `length` values of `model` to floor + A x."""
+def predict(matrix: Matrix, x: np.ndarray, floor: float, model: np.ndarray) -> None:
+    """Set `model` to floor + A x."""
     values, spans = matrix
-    for at in range(0, length, LANES):
+    for at in range(0, values.shape[1], LANES):
         store(model, at, floor)
     for column in range(len(values)):
         amount, row = x[column], column * values.shape[1]
@@ -35,23 +35,21 @@ def dot(matrix: Matrix, column: int, other: np.ndarray, start: int, stop: int) -
 def information(
     matrix: Matrix,
     weights: np.ndarray,
-    live: np.ndarray,
-    size: int,
     weighted: np.ndarray,
     tableau: np.ndarray,
     scale: np.ndarray,
 ) -> None:
-    """Fill a tableau with A'WA of the `live` columns, and a unit diagonal by way of `scale`."""
+    """Fill a tableau with A'WA, and a unit diagonal by way of `scale`."""
     values, spans = matrix
-    for at in range(0, (size + 1) * tableau.shape[1], LANES):
+    for at in range(0, (len(values) + 1) * tableau.shape[1], LANES):
         store(tableau, at, 0.0)
-    for row in range(size):
-        column = np.int64(live[row])
-        start, stop = spans[column, 0], spans[column, 1]
+    for row in range(len(values)):
+        start, stop = spans[row, 0], spans[row, 1]
         for at in range(start, stop, LANES):
-            store(weighted, at, load(values, column * values.shape[1] + at) * load(weights, at))
-        own = scale[row] = 1 / np.sqrt(dot(matrix, column, weighted, start, stop) + 1e-6)
+            store(weighted, at, load(values, row * values.shape[1] + at) * load(weights, at))
+        own = scale[row] = 1 / np.sqrt(dot(matrix, row, weighted, start, stop) + 1e-6)
         for earlier in range(row):
-            product = dot(matrix, np.int64(live[earlier]), weighted, start, stop)
-            tableau[row, earlier] = tableau[earlier, row] = product * own * scale[earlier]
+            if item(spans, 2 * earlier) < stop and item(spans, 2 * earlier + 1) > start:
+                product = dot(matrix, earlier, weighted, start, stop)
+                tableau[row, earlier] = tableau[earlier, row] = product * own * scale[earlier]
         tableau[row, row] = 1 + POISSON.ridge

@@ -1,135 +1,134 @@
-"""The Poisson solver: a few EM steps, then Newton steps that respect x >= 0.
+"""The Poisson solver: EM steps on wide bins, then Newton steps that respect x >= 0.
 
 With columns and counts that each sum to 1, it minimises sum(x) - sum(y log(A x)). Every Newton
-step solves its non-negative quadratic problem exactly.
+step solves its non-negative quadratic problem exactly. The gradient is always that of the single
+channels, so the bins do not move the optimum.
 """
 
 import numpy as np
 
 from xrfmap.kernels.cpu._banded import dot, information, predict
-from xrfmap.kernels.cpu._pivoting import solve, start
+from xrfmap.kernels.cpu._pivoting import solve, start, sweep
 from xrfmap.kernels.cpu._tiles import Matrix
-from xrfmap.kernels.cpu._vectors import LANES, double, internal, lane_sum, load, single, store
+from xrfmap.kernels.cpu._vectors import LANES, double, internal, load, store
 from xrfmap.kernels.problems import POISSON
 
 Vectors = tuple[np.ndarray, ...]
 
 
 @internal
-def _pose(
-    tableau: np.ndarray, size: int, live: np.ndarray, by_column: Vectors, fresh: bool
+def _compare(
+    matrix: Matrix, x: np.ndarray, counts: np.ndarray, ratio: np.ndarray, weights: np.ndarray
 ) -> None:
-    """Give the tableau the right-hand side of a Newton step from x.
-
-    If it is not `fresh`, x is the solution of its last problem, and it is swept accordingly.
-    """
-    x, gradient, scale, solution, factors = by_column
-    for row in range(size):
-        amount, slope = x[live[row]] / scale[row], gradient[live[row]] * scale[row]
-        free = not fresh and tableau[row, row] < 0
-        tableau[size, row] = amount if free else -slope
-        factors[row] = amount if fresh else slope * free
-    stride = tableau.shape[1]
-    for at in range(0, size, LANES):
-        side = double(load(tableau, size * stride + at))
-        for row in range(size):
-            side += load(tableau, row * stride + at) * factors[row]
-        store(tableau, size * stride + at, side)
-    if fresh:
-        start(tableau, size, solution)
+    """Divide the counts by the model once for `ratio`, and twice for the Hessian's `weights`."""
+    predict(matrix, x, POISSON.floor, ratio)
+    for at in range(0, matrix[0].shape[1], LANES):
+        inverse = 1.0 / load(ratio, at)
+        store(ratio, at, load(counts, at) * inverse)
+        store(weights, at, load(ratio, at) * inverse)
 
 
 @internal
-def _advance(by_channel: Vectors, length: int, promise: float, growth: float) -> float:
-    """Move the model towards the trial as far as pays, and return the share of the way.
+def _approach(coarse: Matrix, by_channel: Vectors, x: np.ndarray, factors: np.ndarray) -> None:
+    """Set `x` near the optimum, by EM steps with momentum."""
+    _, counts, ratio, weights = by_channel
+    size, bins = coarse[0].shape
+    for column in range(size):
+        x[column] = 1 / size
+    for step in range(POISSON.em_steps):
+        _compare(coarse, x, counts, ratio, weights)
+        for column in range(size):
+            last = factors[column] if step >= POISSON.plain_steps else 1.0
+            momentum = np.sqrt(last if last < POISSON.most_momentum else POISSON.most_momentum)
+            factors[column] = dot(coarse, column, ratio, 0, bins) * momentum
+            x[column] = x[column] * factors[column] + POISSON.floor
 
-    The slope along the way needs no logarithm, and shows when a step has gone too far.
-    """
-    counts, model, moved, _, trial = by_channel
-    step = 1.0
-    for attempt in range(POISSON.backtracks):
-        if attempt:
-            step *= 0.8 if attempt == 1 else 0.6
-        pull = single(0.0)
-        for at in range(0, length, LANES):
-            old, new = load(model, at), load(trial, at)
-            store(moved, at, old * (1 - step) + new * step)
-            pull += load(counts, at) * (new - old) / load(moved, at)
-        if growth - lane_sum(pull) < 0.5 * promise + POISSON.slope_noise:
-            break
-    for at in range(0, length, LANES):
-        store(model, at, load(moved, at))
-    return step
+
+@internal
+def _aim(tableau: np.ndarray, size: int, by_column: Vectors, fresh: bool) -> None:
+    """Set the target to the end of a Newton step from x. A `fresh` tableau is not yet swept."""
+    x, _, gradient, scale, target = by_column
+    stride = tableau.shape[1]
+    if fresh:
+        start(tableau, size, target)
+        for column in range(size):
+            fall = POISSON.staying * gradient[column] * scale[column] * scale[column]
+            if x[column] > 0 and x[column] > fall and tableau[column, column] > POISSON.apart:
+                sweep(tableau, size, column, 1.0)
+    for column in range(size):
+        amount, slope = x[column] / scale[column], gradient[column] * scale[column]
+        free = tableau[column, column] < 0
+        target[column] = amount if free else 0.0
+        tableau[size, column] = amount if free else -slope
+        tableau[size + 1, column] = slope if free else amount
+    for at in range(0, size, LANES):
+        side = double(load(tableau, size * stride + at))
+        for row in range(size):
+            side += load(tableau, row * stride + at) * tableau[size + 1, row]
+        store(tableau, size * stride + at, side)
+    solve(tableau, size, target)
+    for column in range(size):
+        target[column] *= scale[column]
+
+
+@internal
+def _slope(size: int, by_column: Vectors) -> float:
+    """From x to the target, by the latest gradient."""
+    x, _, gradient, _, target = by_column
+    total = 0.0
+    for column in range(size):
+        total += gradient[column] * (target[column] - x[column])
+    return total
 
 
 @internal
 def maximise(
     matrix: Matrix,
-    length: int,
+    coarse: Matrix,
     total: float,
     by_channel: Vectors,
     by_column: Vectors,
-    live: np.ndarray,
     tableau: np.ndarray,
 ) -> bool:
-    """Set `by_column[0]` to the optimum for `by_channel[0]`, and say whether it converged.
+    """Set the trial to the optimum for the counts, and say whether it converged.
 
-    `total` is the number of counts that the spectrum had before it was scaled.
+    `by_channel` starts with the counts and the same in the bins of `coarse`, which summed to
+    `total` before they were scaled. The trial is `by_column[1]`.
     """
-    counts, model, ratio, weights, trial = by_channel
-    x, gradient, scale, solution, target = by_column
-    columns = len(matrix[0])
+    counts, coarse_counts, ratio, weights = by_channel
+    x, trial, gradient, scale, target = by_column
+    size, channels = matrix[0].shape
     one_count = 1 / (total if total > POISSON.fewest_counts else POISSON.fewest_counts)
-    for column in range(columns):
-        x[column] = 1 / columns
-    size, fresh, last_promise = 0, True, 0.0
-    for iteration in range(POISSON.em_steps + POISSON.newton_steps):
-        if iteration <= POISSON.em_steps:
-            predict(matrix, x, POISSON.floor, length, model)
-        for at in range(0, length, LANES):
-            inverse = 1.0 / load(model, at)
-            store(ratio, at, load(counts, at) * inverse)
-            store(weights, at, load(ratio, at) * inverse)
-        for column in range(columns):
-            gradient[column] = 1 - dot(matrix, column, ratio, 0, length)
-        if iteration < POISSON.em_steps:
-            for column in range(columns):
-                x[column] = x[column] * (1 - gradient[column]) + POISSON.floor
-            continue
-
-        # The last Hessian will not do if a column that it left out now wants to rise.
-        left_out = 0
-        for column in range(columns):
-            left_out += gradient[column] < 0
-        for row in range(size):
-            left_out -= gradient[live[row]] < 0
-        fresh |= left_out > 0
-        if fresh:
-            size = 0
-            for column in range(columns):
-                live[size] = column
-                size += x[column] > 0 or gradient[column] < POISSON.resting
-            information(matrix, weights, live, size, trial, tableau, scale)
-        _pose(tableau, size, live, by_column, fresh)
-        solve(tableau, size, solution)
-
-        promise = growth = 0.0
-        for column in range(columns):
-            target[column] = 0
-        for row in range(size):
-            target[live[row]] = solution[row] * scale[row]
-        for column in range(columns):
-            promise += gradient[column] * (x[column] - target[column])
-            growth += target[column] - x[column]
-        converged = promise <= POISSON.tolerance * one_count + POISSON.resolution
+    enough = POISSON.tolerance * one_count + POISSON.resolution
+    _approach(coarse, by_channel, trial, gradient)
+    fresh, promise = True, 0.0
+    for turn in range(POISSON.newton_steps):
+        # The gradient at the end of the last step shows whether that went too far.
         step = 1.0
-        if not converged:
-            predict(matrix, target, POISSON.floor, length, trial)
-            step = _advance(by_channel, length, promise, growth)
-        for column in range(columns):
-            x[column] = x[column] * (1 - step) + target[column] * step
-        if converged:
-            return True
-        near = POISSON.near * one_count if fresh else POISSON.progress * last_promise
-        fresh, last_promise = step < 1 or promise > near, promise
-    return False
+        for attempt in range(1, POISSON.backtracks + 1):
+            _compare(matrix, trial, counts, ratio, weights)
+            for column in range(size):
+                gradient[column] = 1 - dot(matrix, column, ratio, 0, channels)
+            if turn == 0 or attempt == POISSON.backtracks:
+                break
+            if _slope(size, by_column) < 0.5 * promise:
+                break
+            step, fresh = step * (0.8 if attempt == 1 else 0.6), True
+            for column in range(size):
+                trial[column] = x[column] * (1 - step) + target[column] * step
+        for column in range(size):
+            x[column] = trial[column]
+
+        if turn == 0:
+            _compare(coarse, x, coarse_counts, ratio, weights)
+        if fresh:
+            information(matrix if turn else coarse, weights, ratio, tableau, scale)
+        _aim(tableau, size, by_column, fresh)
+        for column in range(size):
+            trial[column] = target[column]
+        near = POISSON.near * one_count if fresh else POISSON.progress * promise
+        promise = -_slope(size, by_column)
+        if not promise > enough:
+            break
+        fresh = promise > near or turn + 1 >= POISSON.thrifty_steps
+    return promise <= enough

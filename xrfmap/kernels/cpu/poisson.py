@@ -1,8 +1,4 @@
-"""Non-negative Poisson maximum likelihood.
-
-Only the channels that hold counts enter the likelihood. They are packed together first, which
-makes a sparse spectrum cheap.
-"""
+"""Non-negative Poisson maximum likelihood."""
 
 import numpy as np
 
@@ -10,7 +6,19 @@ from xrfmap.kernels.cpu._banded import information, predict
 from xrfmap.kernels.cpu._likelihood import Vectors, maximise
 from xrfmap.kernels.cpu._pivoting import new_tableau, sweep
 from xrfmap.kernels.cpu._tiles import Matrix, aligned, fit_tiles, in_vectors, padded
-from xrfmap.kernels.cpu._vectors import LANES, compiled, internal, lane_sum, load, single, store
+from xrfmap.kernels.cpu._vectors import (
+    LANES,
+    compiled,
+    double,
+    if_less,
+    internal,
+    item,
+    lane_max,
+    lane_sum,
+    load,
+    single,
+    store,
+)
 from xrfmap.kernels.problems import POISSON, PoissonProblem
 
 
@@ -19,52 +27,38 @@ def fit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The maps and the sum spectrum that `xrfmap.kernels.problems` describes."""
     size, channels = problem.columns.values.shape
-    sizes = (channels, problem.binned.values.shape[1], problem.lines)
-    matrices = [
-        in_vectors(columns) for columns in (problem.columns, problem.binned, problem.columns)
-    ]
-    by_channel = tuple(aligned(5, padded(channels) + LANES))
+    sizes = (channels, problem.coarse.bin, problem.binned.values.shape[1], problem.lines)
+    matrices = [in_vectors(each) for each in (problem.columns, problem.coarse, problem.binned)]
+    # The last of the wide bins, too, must find channels to add up.
+    by_channel = tuple(aligned(4, matrices[1][0].shape[1] * problem.coarse.bin))
     by_column = tuple(aligned(5, padded(size), dtype=np.float64))
-    places = tuple(np.zeros((3, max(padded(channels) + LANES, size)), np.uint32))
     tableau = new_tableau(size)
 
     def fit_tile(tile: np.ndarray, pixels: int, out: np.ndarray) -> None:
-        _fit(tile, pixels, out, *sizes, *matrices, by_channel, by_column, places, tableau)
+        _fit(tile, pixels, out, *sizes, *matrices, by_channel, by_column, tableau)
 
     return fit_tiles(fit_tile, problem.channels, problem.rows, spectra, valid)
 
 
 @internal
-def _pack(
-    tile: np.ndarray,
-    pixel: int,
-    matrix: Matrix,
-    packed: Matrix,
-    counts: np.ndarray,
-    places: Vectors,
-) -> tuple[int, float, bool]:
-    """Keep the channels above 0, scaled to a sum of 1: how many, their sum, if any was below."""
-    (values, spans), (packed_values, packed_spans) = matrix, packed
-    channel_at, packed_before, _ = places
-    length, total, negative = 0, 0.0, False
-    for channel in range(tile.shape[1]):
-        packed_before[channel], channel_at[np.uint64(length)] = length, channel
-        length += tile[pixel, channel] > 0
-        negative |= tile[pixel, channel] < 0
-    packed_before[tile.shape[1]] = length
-    for at in range(length):
-        counts[at] = tile[pixel, channel_at[at]]
-        total += counts[at]
-    store(counts, length, 0.0)
-    for at in range(0, length, LANES):
+def _take_counts(tile: np.ndarray, pixel: int, bin: int, by_channel: Vectors) -> tuple[float, bool]:
+    """Keep the values above 0, scaled to a sum of 1, and bin them: their sum, if any was below."""
+    counts, coarse_counts, _, _ = by_channel
+    sums, below = double(0.0), single(0.0)
+    for at in range(0, tile.shape[1], LANES):
+        value = load(tile, pixel * tile.shape[1] + at)
+        store(counts, at, if_less(0.0, value, value, 0.0))
+        sums += load(counts, at)
+        below = if_less(value, 0.0, 1.0, below)
+    total = lane_sum(sums)
+    for at in range(0, tile.shape[1], LANES):
         store(counts, at, load(counts, at) / total)
-    for column in range(len(values)):
-        start = packed_before[spans[column, 0]] // LANES * LANES
-        stop = (packed_before[spans[column, 1]] + LANES - 1) // LANES * LANES
-        packed_spans[column, 0], packed_spans[column, 1] = start, stop
-        for place in range(np.uint64(start), np.uint64(stop)):
-            packed_values[column, place] = values[column, channel_at[place]]
-    return length, total, negative
+    for at in range(len(counts) // bin):
+        in_bin = np.float32(0)
+        for channel in range(at * bin, (at + 1) * bin):
+            in_bin += item(counts, channel)
+        coarse_counts[at] = in_bin
+    return total, lane_max(below) > 0
 
 
 @compiled
@@ -73,27 +67,27 @@ def _fit(
     pixels: int,
     out: np.ndarray,
     channels: int,
+    coarse_bin: int,
     bins: int,
     lines: int,
     matrix: Matrix,
+    coarse: Matrix,
     binned: Matrix,
-    packed: Matrix,
     by_channel: Vectors,
     by_column: Vectors,
-    places: Vectors,
     tableau: np.ndarray,
 ) -> None:
-    counts, model, _, weights, spare = by_channel
-    x, scale, live = by_column[0], by_column[2], places[2]
+    _, _, model, weights = by_channel
+    x, scale = by_column[1], by_column[3]
     columns, width = matrix[0].shape
     for pixel in range(pixels):
-        length, total, negative = _pack(tile, pixel, matrix, packed, counts, places)
+        total, negative = _take_counts(tile, pixel, coarse_bin, by_channel)
         out[2 * lines + 3, pixel] = negative
-        if length == 0:
+        if total == 0:
             for row in range(2 * lines + 3):
                 out[row, pixel] = 0
             continue
-        converged = maximise(packed, length, total, by_channel, by_column, live, tableau)
+        converged = maximise(matrix, coarse, total, by_channel, by_column, tableau)
         out[2 * lines + 2, pixel] = not converged
 
         # The variances are those of the Fisher matrix, with one count spread over the range so
@@ -103,11 +97,10 @@ def _fit(
         for column in range(columns):
             x[column] *= total / unit
             free += x[column] > 0
-            live[column] = column
-        predict(binned, x, 1 / (unit * bins), bins, model)
+        predict(binned, x, 1 / (unit * bins), model)
         for at in range(0, bins, LANES):
             store(weights, at, 1.0 / load(model, at))
-        information(binned, weights, live, columns, spare, tableau, scale)
+        information(binned, weights, model, tableau, scale)
         for column in range(columns - 1, -1, -1):
             if not tableau[column, column] > POISSON.ridge:
                 tableau[column, column] = POISSON.ridge
@@ -118,7 +111,7 @@ def _fit(
             out[lines + line, pixel] = -tableau[line, line] * scale[line] * scale[line] * unit
 
         # Pearson's statistic, with one count added below the line to tame empty channels.
-        predict(matrix, x, 0.0, width, model)
+        predict(matrix, x, 0.0, model)
         misfit = expected = single(0.0)
         for at in range(0, width, LANES):
             fitted = load(model, at) * unit

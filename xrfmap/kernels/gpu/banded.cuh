@@ -1,132 +1,121 @@
-// Products with a matrix whose columns are 0 outside a span, by one block.
-// Channels go in fours. Include pivoting.cuh first.
+// Products of a matrix, whose columns are 0 outside a span, with a vector of each pixel.
+// A whole block takes part, and channels go in fours. Include warps.cuh first.
 
-__device__ __forceinline__ float4* in_fours(float* values) {
-    return reinterpret_cast<float4*>(values);
-}
-
-__device__ __forceinline__ float add_dot(float sum, float4 a, float4 b) {
-    return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
-}
-
-__device__ __forceinline__ double add_dot(double sum, float4 a, float4 b) {
-    return sum + double(a.x) * b.x + double(a.y) * b.y + double(a.z) * b.z + double(a.w) * b.w;
+template <typename Sum>
+__device__ __forceinline__ Sum add_dot(Sum sum, float4 a, float4 b) {
+    sum = fma(Sum(a.x), Sum(b.x), sum);
+    sum = fma(Sum(a.y), Sum(b.y), sum);
+    sum = fma(Sum(a.z), Sum(b.z), sum);
+    return fma(Sum(a.w), Sum(b.w), sum);
 }
 
 __device__ __forceinline__ float4 times(float4 a, float4 b) {
-    return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
 }
 
-template <typename Number>
-__device__ __forceinline__ Number sum_of_eight(Number value) {
-    for (int offset = 4; offset; offset /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, offset);
+// One instruction, where __fdividef spends three more on subnormal numbers.
+__device__ __forceinline__ float reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
 
-// Each two columns whose spans meet, and the span that they share, the widest first.
-struct Overlaps {
-    const int4* pairs;
-    int count;
+__device__ __forceinline__ float4 over(float4 a, float4 b) {
+    return times(a, {reciprocal(b.x), reciprocal(b.y), reciprocal(b.z), reciprocal(b.w)});
+}
+
+// Eight lanes' work: a product with one column, or with two, over a half-open span of quads.
+struct alignas(16) Item {
+    int column;
+    int other;  // the second column; for a single one, whether the warp's other items are its rest
+    int first, last;
 };
 
-// CHANNELS, with the padding of 0 at their end, are a multiple of 128: a quad for each lane.
-template <int CHANNELS>
+// _banded.py lays it out.
 struct Banded {
-    static constexpr int QUADS = CHANNELS / 4;
+    const float4* values;  // (column, quad), in stretches of 32 quads: one for each lane
+    const int* starts;     // of each stretch's visits, and their end
+    const int2* visits;    // a column that reaches into a stretch, and a bit for each of its quads
+    const Item* singles;   // all the columns
+    const Item* pairs;     // each two whose spans meet, the later column first
+    int single_count, pair_count, size, quads, bin;
 
-    const float4* __restrict__ values;  // (columns, QUADS)
-    const int2* __restrict__ spans;     // half-open, in quads, on multiples of 8
-    int columns;
-
-    // Calls use(quad, floor + A x) once for each quad.
+    // Calls use(pixel, quad, floor + A x) once for each pixel and quad.
     template <typename Use>
-    __device__ __forceinline__ void predict(const double* x, float floor, Use use) const {
-        const int lane = threadIdx.x % 32;
+    __device__ __forceinline__ void predict(const ByPixel* x, ByPixel floor, Use use) const {
 #pragma unroll 1
-        for (int start = 32 * warp_index(); start < QUADS; start += THREADS) {
-            float4 sum = make_float4(floor, floor, floor, floor);
-#pragma unroll 1
-            for (int first = 0; first < columns; first += 32) {
-                // Each lane looks at one column, and the warp then visits those that matter here.
-                const int j = min(first + lane, columns - 1);
-                const int2 span = __ldg(spans + j);
-                const float own = x[j];
-                const bool matters =
-                    first + lane < columns && own > 0 && span.x < start + 32 && span.y > start;
-                const float4* const here = values + first * QUADS + start + lane;
-                for (unsigned left = __ballot_sync(WHOLE_WARP, matters); left;) {
-                    const unsigned next = 31 - __clz(left);
-                    left ^= 1u << next;
-                    const float4 a = __ldg(here + next * QUADS);
-                    const float amount = __shfl_sync(WHOLE_WARP, own, next);
-                    sum.x += amount * a.x;
-                    sum.y += amount * a.y;
-                    sum.z += amount * a.z;
-                    sum.w += amount * a.w;
+        for (int stretch = warp_index(); stretch < quads / 32; stretch += WARPS) {
+            const int quad = 32 * stretch + lane_index(), last = __ldg(starts + stretch + 1);
+            float4 sums[PIXELS];
+#pragma unroll
+            for (int p = 0; p < PIXELS; ++p)
+                sums[p] = {floor.of[p], floor.of[p], floor.of[p], floor.of[p]};
+#pragma unroll 4
+            for (int at = __ldg(starts + stretch); at < last; ++at) {
+                const int2 visit = __ldg(visits + at);
+                const bool covered = visit.y & 1u << lane_index();
+                const float4 a = covered ? __ldg(values + (visit.x * quads + quad)) : float4{};
+                const ByPixel amount = x[visit.x];
+#pragma unroll
+                for (int p = 0; p < PIXELS; ++p) {
+                    sums[p].x = fma(amount.of[p], a.x, sums[p].x);
+                    sums[p].y = fma(amount.of[p], a.y, sums[p].y);
+                    sums[p].z = fma(amount.of[p], a.z, sums[p].z);
+                    sums[p].w = fma(amount.of[p], a.w, sums[p].w);
                 }
             }
-            use(start + lane, sum);
-        }
-    }
-
-    // Calls use(column, its product with `vector`) once for each column. Eight lanes take one:
-    // neighbouring columns are about equally wide, and four sums share their shuffles.
-    template <typename Sum, typename Use>
-    __device__ __forceinline__ void project(float* vector, Use use) const {
-#pragma unroll 1
-        for (int first = 4 * warp_index(); first < columns; first += 4 * WARPS) {
-            const int j = first + threadIdx.x % 32 / 8, lane = threadIdx.x % 8;
-            const int2 span = j < columns ? __ldg(spans + j) : int2{0, 0};
-            const float4* column = values + j * QUADS + span.x + lane;
-            const float4* other = in_fours(vector) + span.x + lane;
-            Sum sum = 0;
-#pragma unroll 1
-            for (int left = span.y - span.x; left > 0; left -= 32, column += 32, other += 32) {
 #pragma unroll
-                for (int i = 0; i < 32; i += 8)
-                    if (i < left) sum = add_dot(sum, __ldg(column + i), other[i]);
-            }
-            sum = sum_of_eight(sum);
-            if (lane == 0 && j < columns) use(j, sum);
+            for (int p = 0; p < PIXELS; ++p) use(p, quad, sums[p]);
         }
     }
 
-    // Fills the tableau with A'WA, times `scale` on both sides, which makes its diagonal
-    // 1 + ridge. `place` has each column's row there, or -1. Synchronises before and after.
-    __device__ __forceinline__ void information(
-        const Overlaps& overlaps, float* weights, const int* place, const Tableau& tableau,
-        double* scale, double ridge) const {
-        const int lane = threadIdx.x % 8, size = tableau.size;
-        for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS) tableau.cells[cell] = 0;
-        __syncthreads();
+    // Calls use(pixel, column, sum) with each column's product with vector(pixel).
+    template <typename Sum, typename Vector, typename Use>
+    __device__ __forceinline__ void project(Vector vector, Use use) const {
+        products<Sum, false>(singles, single_count, vector, [&](int p, Item item, Sum sum) {
+            use(p, item.column, sum);
+        });
+    }
+
+    // Calls use(pixel, row, column, sum) for the cells of A'WA, with weights(pixel) in W, that lie
+    // on or below its diagonal and can be other than 0.
+    template <typename Vector, typename Use>
+    __device__ __forceinline__ void information(Vector weights, Use use) const {
+        products<float, true>(pairs, pair_count, weights, [&](int p, Item item, float sum) {
+            use(p, item.column, item.other, sum);
+        });
+    }
+
+    // A warp takes four items at a time, which are about equally wide and share their shuffles.
+    template <typename Sum, bool PAIRS, typename Vector, typename Use>
+    __device__ __forceinline__ void products(
+        const Item* items, int count, Vector vector, Use use) const {
+        const int team = lane_index() / 8, lane = lane_index() % 8;
+        const auto item_at = [&](int at) {
+            const int4 item =
+                at < count ? __ldg(reinterpret_cast<const int4*>(items + at)) : int4{};
+            return Item{item.x, item.y, item.z, item.w};
+        };
+        Item next = item_at(4 * warp_index() + team);
 #pragma unroll 1
-        for (int first = 4 * warp_index(); first < overlaps.count; first += 4 * WARPS) {
-            const int4 pair =
-                __ldg(overlaps.pairs + min(first + int(threadIdx.x % 32 / 8), overlaps.count - 1));
-            const int row = place[pair.x], column = place[pair.y];
-            const bool wanted = row >= 0 && column >= 0;
-            const float4* a = values + pair.x * QUADS + pair.z + lane;
-            const float4* b = values + pair.y * QUADS + pair.z + lane;
-            const float4* w = in_fours(weights) + pair.z + lane;
-            float sum = 0;
+        for (int first = 4 * warp_index(); first < count; first += 4 * WARPS) {
+            const Item item = next;
+            next = item_at(first + 4 * WARPS + team);
+            const float4* const column = values + item.column * quads;
+            const float4* const other = values + item.other * quads;
+            Sum sums[PIXELS] = {};
 #pragma unroll 1
-            for (int left = wanted ? pair.w - pair.z : 0; left > 0;
-                 left -= 16, a += 16, b += 16, w += 16) {
-                sum = add_dot(sum, times(__ldg(a), w[0]), __ldg(b));
-                if (left > 8) sum = add_dot(sum, times(__ldg(a + 8), w[8]), __ldg(b + 8));
+            for (int quad = item.first + lane; quad < item.last; quad += 8) {
+                float4 factor = __ldg(column + quad);
+                if (PAIRS) factor = times(factor, __ldg(other + quad));
+#pragma unroll
+                for (int p = 0; p < PIXELS; ++p)
+                    sums[p] = add_dot(sums[p], factor, vector(p)[quad]);
             }
-            sum = sum_of_eight(sum);
-            if (wanted && lane == 0) tableau.at(row, column) = tableau.at(column, row) = sum;
+            Sum sum = sums_of_eight(sums);
+            const bool in_parts = !PAIRS && __any_sync(WHOLE_WARP, item.other);
+            if (in_parts) sum = warp_sum(sum, 8, 16);
+            if (lane % 2 == 0 && (in_parts ? team == 0 : first + team < count))
+                use(lane / 2, item, sum);
         }
-        __syncthreads();
-        for (int row = threadIdx.x; row < size; row += THREADS)
-            scale[row] = rsqrtf(tableau.at(row, row) + 1e-6);
-        __syncthreads();
-        for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS) {
-            const int row = cell / STRIDE, column = min(cell % STRIDE, size - 1);
-            tableau.cells[cell] =
-                column == row ? 1 + ridge : tableau.cells[cell] * (scale[row] * scale[column]);
-        }
-        __syncthreads();
     }
 };

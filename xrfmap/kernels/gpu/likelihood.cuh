@@ -1,137 +1,174 @@
-// The Poisson solver of cpu/_likelihood.py, by one block. Include banded.cuh first.
+// The Poisson solver of cpu/_likelihood.py. Include pivoting.cuh and banded.cuh first.
 
-struct Scratch {
-    float *counts, *model, *work;                      // by channel
-    double *x, *gradient, *scale, *solution, *target;  // by column
-    double* cells;                                     // of the tableau
-    int *live, *place;                                 // a row's column; a column's row, or -1
+// A symmetric matrix in the tableau's tiles.
+struct Tiled {
+    float cells[TILES][8][8];
+
+    __device__ __forceinline__ float& at(unsigned row, unsigned column) {
+        return cells[row / 8 * (row / 8 + 1) / 2 + column / 8][row % 8][column % 8];
+    }
 };
 
-// Lists the columns that take part in a Newton step, and returns their number.
-__device__ __forceinline__ int list_live(const Scratch& s, int columns) {
-    const int lane = threadIdx.x % 32;
-    int size = 0;
-    for (int first = 0; first < columns; first += 32) {
-        const int j = first + lane;
-        const bool is_live = j < columns && (s.x[j] > 0 || s.gradient[j] < RESTING);
-        const unsigned votes = __ballot_sync(WHOLE_WARP, is_live);
-        const int row = size + __popc(votes & ((1u << lane) - 1));
-        if (threadIdx.x < 32 && j < columns) s.place[j] = is_live ? row : -1;
-        if (threadIdx.x < 32 && is_live) s.live[row] = j;
-        size += __popc(votes);
-    }
-    return size;
-}
+struct Pixel {
+    float4 work[WIDTH / 4];  // by channel or bin: counts, a function of them, or the model
+    union {
+        float4 coarse[COARSE / 4];  // the counts in wide bins, until the first Hessian
+        Tiled information;          // on its way to the tableau
+    };
+    Margins margins;
+    float x[STRIDE], pull[STRIDE], scale[STRIDE];  // the gradient is 1 - pull
 
-// Whether a column that the last Hessian left out now wants to rise.
-__device__ __forceinline__ bool any_left_out(const Scratch& s, int columns) {
-    bool rises = false;
-    for (int j = threadIdx.x; j < columns; j += THREADS)
-        rises |= s.place[j] < 0 && s.gradient[j] < 0;
-    return __syncthreads_or(rises);
-}
+    __device__ __forceinline__ float* channels() { return reinterpret_cast<float*>(work); }
+};
 
-// Gives the tableau the right-hand side of a Newton step from x. If it is not `fresh`, x is the
-// solution of its last problem, and it is swept accordingly.
-__device__ __forceinline__ void pose(const Scratch& s, const Tableau& tableau, bool fresh) {
-    for (int row = threadIdx.x; row < tableau.size; row += THREADS) {
-        const double amount = s.x[s.live[row]] / s.scale[row];
-        const double slope = s.gradient[s.live[row]] * s.scale[row];
-        const bool free = !fresh && tableau.at(row, row) < 0;
-        tableau.at(tableau.size, row) = free ? amount : -slope;
-        tableau.factor(row) = fresh ? amount : free ? slope : 0.0;
+struct Scratch {
+    Pixel pixels[PIXELS];
+    ByPixel trial[STRIDE];  // where the model is evaluated
+
+    __device__ __forceinline__ auto work() {
+        return [this](int p) { return pixels[p].work; };
     }
+};
+
+constexpr __device__ ByPixel FLOORS{FLOOR, FLOOR, FLOOR, FLOOR};
+
+// Sums A'WA into each pixel's information, with its work for W. Synchronises before and after.
+__device__ __forceinline__ void sum_information(const Banded& matrix, Scratch& s, Pixel& own) {
     __syncthreads();
-    for (int row = threadIdx.x; row < tableau.size; row += THREADS) {
-        double side = tableau.at(tableau.size, row);
-#pragma unroll 4
-        for (int other = 0; other < tableau.size; ++other)
-            side += tableau.at(other, row) * tableau.factor(other);
-        tableau.at(tableau.size, row) = side;
-    }
+    for (int tile = 0; tile < TILES; ++tile)
+        reinterpret_cast<float2*>(own.information.cells[tile])[lane_index()] = {};
+    __syncthreads();
+    matrix.information(s.work(), [&](int p, int row, int column, float sum) {
+        s.pixels[p].information.at(row, column) = sum;
+        if (row / 8 == column / 8) s.pixels[p].information.at(column, row) = sum;
+    });
+    __syncthreads();
 }
 
-// How far to go from `model` towards the model in `work`, judged by the slope along the way.
-__device__ __forceinline__ float step_length(const Scratch& s, double promise, double growth) {
-    float step = 1;
-    for (int attempt = 1; attempt < BACKTRACKS; ++attempt) {
-        float pull = 0;
-        for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
-            const float before = s.model[i], after = s.work[i];
-            pull += __fdividef(s.counts[i] * (after - before), before * (1 - step) + after * step);
-        }
-        if (growth - block_sum(pull) < 0.5 * promise + SLOPE_NOISE) break;
-        step *= step == 1 ? 0.8f : 0.6f;
-    }
-    return step;
+// Fills the tableau with the information, times `scale` on both sides for a diagonal of 1 + RIDGE.
+__device__ __forceinline__ void take_information(Tableau& tableau, Pixel& own, int size) {
+    each_column([&](int j) { own.scale[j] = rsqrtf(own.information.at(j, j) + 1e-6f); });
+    __syncwarp();
+    tableau.fill([&](unsigned a, unsigned b) {
+        const float sum = own.information.at(a, b);
+        return a == b && a < size ? 1 + RIDGE : double(sum * (own.scale[a] * own.scale[b]));
+    });
 }
 
-// Sets x to the optimum for the counts, and says whether it converged.
-__device__ __forceinline__ bool maximise(
-    const Banded<WIDTH>& matrix, const Overlaps& overlaps, const Scratch& s, float total) {
-    const int columns = matrix.columns, lane = threadIdx.x % 32;
-    const double one_count = 1.0 / fmaxf(total, FEWEST_COUNTS);
-    for (int j = threadIdx.x; j < columns; j += THREADS) s.x[j] = 1.0 / columns;
-    int size = 0;
-    bool fresh = true;
-    double last_promise = 0;
-    for (int iteration = 0; iteration < EM_STEPS + NEWTON_STEPS; ++iteration) {
+// EM steps on the coarse counts, which leave their result in the trial.
+__device__ __forceinline__ void approach(const Banded& coarse, Scratch& s, int warp) {
+    each_column([&](int j) { s.trial[j].of[warp] = j < coarse.size ? 1.f / coarse.size : 0.f; });
+    each_column([&](int j) { s.pixels[warp].pull[j] = 1; });
+#pragma unroll 1
+    for (int step = 0; step < EM_STEPS; ++step) {
         __syncthreads();
-        if (iteration <= EM_STEPS) {
-            matrix.predict(s.x, FLOOR, [&](int quad, float4 model) {
-                const float4 y = in_fours(s.counts)[quad];
-                in_fours(s.model)[quad] = model;
-                in_fours(s.work)[quad] = make_float4(
-                    __fdividef(y.x, model.x), __fdividef(y.y, model.y), __fdividef(y.z, model.z),
-                    __fdividef(y.w, model.w));
-            });
-            __syncthreads();
-        }
-        matrix.project<float>(s.work, [&](int j, float pull) {
-            s.gradient[j] = 1.0 - pull;
-            if (iteration < EM_STEPS) s.x[j] = s.x[j] * pull + FLOOR;
+        coarse.predict(s.trial, FLOORS, [&](int p, int quad, float4 model) {
+            s.pixels[p].work[quad] = over(s.pixels[p].coarse[quad], model);
         });
-        if (iteration < EM_STEPS) continue;
-
         __syncthreads();
-        fresh = fresh || any_left_out(s, columns);
-        if (fresh) size = list_live(s, columns);
-        const Tableau tableau{s.cells, size};
+        coarse.project<float>(s.work(), [&](int p, int j, float pull) {
+            float& factor = s.pixels[p].pull[j];
+            factor = step < PLAIN_STEPS ? pull : pull * sqrtf(fminf(factor, MOST_MOMENTUM));
+            s.trial[j].of[p] = fmaf(s.trial[j].of[p], factor, FLOOR);
+        });
+    }
+}
+
+// One pixel's Newton steps, by its warp. Each is judged by the gradient at its end, which the
+// next one needs anyway.
+struct Newton {
+    Pixel& own;
+    float* const trial;  // a value every PIXELS
+    const float one_count;
+    float promise = 0, step = 1;
+    int steps = 0, attempts = 0;
+    bool fresh = true;  // whether the next step needs a new Hessian
+
+    __device__ __forceinline__ float target(int j) const {
+        return own.margins.solution[j] * own.scale[j];
+    }
+
+    // The slope from x to the target, by the latest gradient.
+    __device__ __forceinline__ float slope() const {
+        float sum = 0;
+        each_column([&](int j) { sum += (1 - own.pull[j]) * (target(j) - own.x[j]); });
+        return warp_sum(sum);
+    }
+
+    // Moves the trial back if it has gone too far.
+    __device__ __forceinline__ bool backtracks() {
+        if (++attempts == BACKTRACKS || slope() < 0.5f * promise) return false;
+        step *= step == 1 ? 0.8f : 0.6f;
+        fresh = true;
+        each_column([&](int j) { trial[j * PIXELS] = own.x[j] * (1 - step) + target(j) * step; });
+        return true;
+    }
+
+    // Takes the trial for x, and makes the next step's end the trial.
+    __device__ __forceinline__ void advance(Tableau& tableau, int size) {
+        each_column([&](int j) { own.x[j] = trial[j * PIXELS]; });
         if (fresh) {
-            for (int i = threadIdx.x; i < WIDTH; i += THREADS)
-                s.work[i] = __fdividef(s.work[i], s.model[i]);
-            matrix.information(overlaps, s.work, s.place, tableau, s.scale, RIDGE);
+            take_information(tableau, own, size);
+#pragma unroll 1
+            for (int j = 0; j < size; ++j) {
+                const float fall =
+                    float(STAYING) * fmaxf(1 - own.pull[j], 0) * own.scale[j] * own.scale[j];
+                const double diagonal = own.margins.diagonal[j];
+                if (own.x[j] > fall && diagonal > APART) tableau.sweep(j, diagonal);
+            }
         }
-        for (int j = threadIdx.x; j < columns; j += THREADS) s.target[j] = 0;
-        pose(s, tableau, fresh);
-        tableau.solve(s.solution, fresh);
-        for (int row = threadIdx.x; row < size; row += THREADS)
-            s.target[s.live[row]] = s.solution[row] * s.scale[row];
-        __syncthreads();
+        __syncwarp();
+        tableau.pose([&](int j) {
+            return double2{own.x[j] / own.scale[j], (1 - own.pull[j]) * own.scale[j]};
+        });
+        tableau.solve();
+        each_column([&](int j) { trial[j * PIXELS] = target(j); });
+        const float near = fresh ? float(NEAR) * one_count : float(PROGRESS) * promise;
+        promise = -slope();
+        fresh = ++steps >= THRIFTY_STEPS || promise > near;
+        step = 1, attempts = 0;
+    }
+};
 
-        double promise = 0, growth = 0;
-        for (int j = lane; j < columns; j += 32) {
-            promise += s.gradient[j] * (s.x[j] - s.target[j]);
-            growth += s.target[j] - s.x[j];
-        }
-        promise = warp_sum(promise);
-        const bool converged = promise <= TOLERANCE * one_count + RESOLUTION;
-        if (!converged) {
-            growth = warp_sum(growth);
-            matrix.predict(
-                s.target, FLOOR, [&](int quad, float4 model) { in_fours(s.work)[quad] = model; });
-        }
+// Leaves each pixel's optimum in the trial, and says whether this warp's pixel converged.
+// load_counts() puts that pixel's counts, scaled to a sum of 1, in its work.
+template <typename Load>
+__device__ __forceinline__ bool maximise(
+    const Banded& matrix, const Banded& coarse, Scratch& s, float total, Load load_counts) {
+    const int warp = warp_index();
+    Pixel& own = s.pixels[warp];
+    approach(coarse, s, warp);
+
+    Tableau tableau(own.margins);
+    Newton newton{own, s.trial[0].of + warp, 1 / fmaxf(total, FEWEST_COUNTS)};
+    const float enough = float(TOLERANCE) * newton.one_count + float(RESOLUTION);
+    bool active = total > 0;
+    // A pixel's course depends on the turn but not on the other pixels, so neither does its result.
+#pragma unroll 1
+    for (int turn = 0; __syncthreads_or(active); ++turn) {
+        if (active) load_counts();
         __syncthreads();
-        const float step = converged ? 1.f : step_length(s, promise, growth);
-        for (int j = threadIdx.x; j < columns; j += THREADS)
-            s.x[j] = s.x[j] * (1.0 - step) + s.target[j] * step;
-        if (converged) return true;
-        fresh = step < 1 || promise > (fresh ? NEAR * one_count : PROGRESS * last_promise);
-        last_promise = promise;
-        for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
-            s.model[i] = s.model[i] * (1 - step) + s.work[i] * step;
-            s.work[i] = __fdividef(s.counts[i], s.model[i]);
+        matrix.predict(s.trial, FLOORS, [&](int p, int quad, float4 model) {
+            s.pixels[p].work[quad] = over(s.pixels[p].work[quad], model);
+        });
+        __syncthreads();
+        matrix.project<float>(
+            s.work(), [&](int p, int j, float pull) { s.pixels[p].pull[j] = pull; });
+        __syncthreads();
+        const bool advances = active && (turn == 0 || !newton.backtracks());
+        if (__syncthreads_or(advances && newton.fresh)) {
+            const Banded binned = turn ? matrix : coarse;
+            binned.predict(s.trial, FLOORS, [&](int p, int quad, float4 model) {
+                Pixel& pixel = s.pixels[p];
+                pixel.work[quad] =
+                    over(turn ? pixel.work[quad] : over(pixel.coarse[quad], model), model);
+            });
+            sum_information(binned, s, own);
+        }
+        if (advances) {
+            newton.advance(tableau, matrix.size);
+            active = newton.promise > enough && newton.steps < NEWTON_STEPS;
         }
     }
-    return false;
+    return newton.promise <= enough;
 }

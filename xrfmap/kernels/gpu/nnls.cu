@@ -1,116 +1,171 @@
-// SNIP background and non-negative least squares. A block fits one pixel at a time.
-// WIDTH is the fit range, padded to a multiple of 128 and of THREADS.
-// check: T=uint32 THREADS=128 WIDTH=1536 STRIDE=26 SHARED=1
-// check: T=float64 THREADS=1024 WIDTH=16384 STRIDE=180 SHARED=0
+// SNIP background and non-negative least squares.
+// WIDTH is the fit range, padded to a multiple of THREADS, which are at least 128.
+// check: T=uint32 THREADS=128 BLOCKS=4 WIDTH=1536 STRIDE=32 SHARED=1 WORKSPACE_BYTES=31000
+// check: T=float64 THREADS=512 BLOCKS=1 WIDTH=16384 STRIDE=184 SHARED=0 WORKSPACE_BYTES=900000
 
+#include "warps.cuh"
 #include "pivoting.cuh"
 #include "banded.cuh"
 
 // A thread owns every THREADS-th channel.
 constexpr int OWN = WIDTH / THREADS;
 
-// One pass of SNIP. `neighbours` holds two 16-bit offsets, in bytes, for each channel.
-__device__ __forceinline__ void clip(
-    float (&level)[OWN], const uint32* __restrict__ neighbours, float* buffer) {
-#pragma unroll
-    for (int i = 0; i < OWN; ++i) buffer[threadIdx.x + i * THREADS] = level[i];
-    __syncthreads();
-    const auto at = [&](uint32 bytes) {
-        return *reinterpret_cast<float*>(reinterpret_cast<char*>(buffer) + bytes);
+enum Sum { BACKGROUND, RESIDUAL, MAGNITUDE, SUMS };
+
+struct Scratch {
+    union {
+        ByPixel levels[WIDTH];
+        float4 net[PIXELS][WIDTH / 4];
     };
+    Margins margins[PIXELS];
+    ByPixel x[STRIDE];
+    ByPixel sums[SUMS][WARPS];
+
+    // Notes this warp's share of a sum.
+    __device__ __forceinline__ void note(Sum sum, const ByPixel& values) {
+        const float total = warp_sum(sums_of_eight(values.of), 8, 16);
+        if (lane_index() < 8 && lane_index() % 2 == 0)
+            sums[sum][threadIdx.x / 32].of[lane_index() / 2] = total;
+    }
+};
+
+// Calls use(i, channel, pixel, counts) for the channels that this thread owns. Counts are 0 beyond
+// the range, and for a pixel without its bit in `kept`.
+template <typename Use>
+__device__ __forceinline__ void each_count(
+    const T* __restrict__ spectra, int64 depth, int channels, unsigned kept, Use use) {
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-        const uint32 pair = __ldg(neighbours + i * THREADS);
-        const float mean = (at(pair & 0xffff) + at(pair >> 16)) * 0.5f;
-        level[i] = mean < level[i] ? mean : level[i];
+    for (int p = 0; p < PIXELS; ++p) {
+        const T* const own = spectra + p * depth + threadIdx.x;
+        const int length = (kept >> p & 1) * channels - threadIdx.x;
+        T values[OWN];
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) values[i] = i * THREADS < length ? own[i * THREADS] : T(0);
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) use(i, int(threadIdx.x) + i * THREADS, p, float(values[i]));
     }
 }
 
-// Leaves the spectrum less its background in `net`, and returns this thread's share of the
-// background's sum.
-__device__ __forceinline__ float subtract_background(
-    const T* __restrict__ spectrum, int channels, const uint32* __restrict__ neighbours, int passes,
-    float* net, float* spare) {
-    const auto counts = [&](int channel) {
-        return channel < channels ? float(spectrum[channel]) : 0.f;
-    };
+// Lets the other threads see this one's levels, once they have read the ones before.
+__device__ __forceinline__ void publish(const ByPixel (&level)[OWN], ByPixel* levels) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) levels[threadIdx.x + i * THREADS] = level[i];
+    __syncthreads();
+}
+
+// A level that is NaN stays so, and does not spread. Only a negative value can make one.
+__device__ __forceinline__ float clipped(float level, float mean) {
+    return T(-1) > T(0) ? fminf(level, mean) : mean < level ? mean : level;
+}
+
+// Turns counts into their background. `neighbours` packs two channels in each number.
+__device__ __forceinline__ void snip(
+    ByPixel (&level)[OWN], const uint32* __restrict__ neighbours, int passes, ByPixel* levels) {
+    publish(level, levels);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+        const int at = threadIdx.x + i * THREADS;
+        const ByPixel left = at ? levels[at - 1] : ByPixel{};
+        const ByPixel right = at + 1 < WIDTH ? levels[at + 1] : ByPixel{};
+#pragma unroll
+        for (int p = 0; p < PIXELS; ++p)
+            level[i].of[p] =
+                log1pf(log1pf((left.of[p] + level[i].of[p] + right.of[p]) * (1.f / 3)));
+    }
+#pragma unroll 1
+    for (int pass = 0; pass < passes; ++pass, neighbours += WIDTH) {
+        uint32 pairs[OWN];
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) pairs[i] = __ldg(neighbours + threadIdx.x + i * THREADS);
+        publish(level, levels);
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) {
+            const ByPixel left = levels[pairs[i] & 0xffff], right = levels[pairs[i] >> 16];
+#pragma unroll
+            for (int p = 0; p < PIXELS; ++p)
+                level[i].of[p] = clipped(level[i].of[p], (left.of[p] + right.of[p]) * 0.5f);
+        }
+    }
 #pragma unroll
     for (int i = 0; i < OWN; ++i)
-        net[threadIdx.x + i * THREADS] = counts(threadIdx.x + i * THREADS);
-    if (!passes) return 0;
-    __syncthreads();
-    float level[OWN];
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-        const int at = threadIdx.x + i * THREADS;
-        const float sum = (at ? net[at - 1] : 0.f) + net[at] + (at + 1 < WIDTH ? net[at + 1] : 0.f);
-        level[i] = log1pf(log1pf(sum * (1.f / 3)));
-    }
-    // The passes take turns on two buffers, so that each needs only one barrier.
-    neighbours += threadIdx.x;
-#pragma unroll 1
-    for (int pass = 0; pass < passes; pass += 2, neighbours += 2 * WIDTH) {
-        clip(level, neighbours, spare);
-        if (pass + 1 < passes) clip(level, neighbours + WIDTH, net);
-    }
-    __syncthreads();
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-        const int at = threadIdx.x + i * THREADS;
-        const float found = expm1f(expm1f(level[i]));
-        const float background = isfinite(found) && at < channels ? found : 0.f;
-        net[at] = counts(at) - background;
-        total += background;
-    }
-    return total;
+        for (int p = 0; p < PIXELS; ++p) level[i].of[p] = expm1f(expm1f(level[i].of[p]));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) fit_nnls(
-    const T* __restrict__ spectra, const bool* __restrict__ valid, int64 pixels, int64 depth,
-    int64 lo, float* __restrict__ maps, char* spill, int64 workspace_bytes,
-    const float4* __restrict__ values, const int2* __restrict__ spans,
-    const double* __restrict__ gram, const double* __restrict__ areas,
-    const uint32* __restrict__ neighbours, int passes, int channels, int size) {
-    const Banded<WIDTH> matrix{values, spans, size};
-    double* const x = reinterpret_cast<double*>(workspace(spill, workspace_bytes));
-    float* const net = reinterpret_cast<float*>(x + STRIDE);
-    // The tableau takes over the memory of SNIP's second buffer.
-    float* const spare = net + WIDTH;
-    const Tableau tableau{reinterpret_cast<double*>(spare), size};
+__device__ __forceinline__ float distance(float4 a, float4 b) {
+    return fabsf(a.x - b.x) + fabsf(a.y - b.y) + fabsf(a.z - b.z) + fabsf(a.w - b.w);
+}
 
-    for (int64 pixel = blockIdx.x; pixel < pixels; pixel += gridDim.x) {
-        float* const out = maps + pixel;
-        if (valid && !valid[pixel]) {
-            for (int row = threadIdx.x; row < size + 3; row += THREADS)
-                out[row * pixels] = nanf("");
-            continue;
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit_nnls(
+    const T* __restrict__ spectra, const bool* __restrict__ valid, int64 pixels, int64 depth,
+    int64 lo, float* __restrict__ maps, char* spill, const Banded matrix,
+    const double* __restrict__ swept, const double* __restrict__ areas,
+    const uint32* __restrict__ neighbours, int passes, int channels) {
+    Scratch& s = workspace<Scratch>(spill);
+    const int warp = warp_index(), size = matrix.size;
+
+    each_turn(pixels, [&](int64 first) {
+        unsigned kept = 0;
+#pragma unroll
+        for (int p = 0; p < PIXELS; ++p)
+            kept |= (first + p < pixels && (!valid || valid[first + p])) << p;
+        const auto put = [&](int row, int p, float value) {
+            if (first + p < pixels)
+                maps[row * pixels + first + p] = kept >> p & 1 ? value : nanf("");
+        };
+        if (!kept) {
+            for (int cell = threadIdx.x; cell < (size + SUMS) * PIXELS; cell += THREADS)
+                put(cell / PIXELS, cell % PIXELS, 0);
+            return;
         }
-        const T* const spectrum = spectra + pixel * depth + lo;
-        const float background =
-            block_sum(subtract_background(spectrum, channels, neighbours, passes, net, spare));
-        for (int cell = threadIdx.x; cell < size * STRIDE; cell += THREADS)
-            tableau.cells[cell] = gram[cell];
+        const T* const corner = spectra + first * depth + lo;
+        ByPixel level[OWN] = {}, background = {}, residual = {}, magnitude = {};
+        if (passes) {
+            each_count(corner, depth, channels, kept, [&](int i, int, int p, float counts) {
+                level[i].of[p] = counts;
+            });
+            snip(level, neighbours, passes, s.levels);
+        }
+        __syncthreads();
+        each_count(corner, depth, channels, kept, [&](int i, int channel, int p, float counts) {
+            const float found =
+                isfinite(level[i].of[p]) && channel < channels ? level[i].of[p] : 0.f;
+            reinterpret_cast<float*>(s.net[p])[channel] = counts - found;
+            background.of[p] += found;
+        });
+        s.note(BACKGROUND, background);
+        __syncthreads();
         // In float64, as collinear columns would amplify the rounding of these sums.
         matrix.project<double>(
-            net, [&](int column, double side) { tableau.at(size, column) = side; });
-        tableau.solve(x, true);
+            [&](int p) { return s.net[p]; },
+            [&](int p, int j, double sum) { s.margins[p].side[j] = sum; });
+        __syncthreads();
 
-        for (int column = threadIdx.x; column < size; column += THREADS)
-            out[column * pixels] = x[column] * areas[column];
-        float residual = 0, magnitude = 0;
-        matrix.predict(x, 0.f, [&](int quad, float4 fitted) {
-            const float4 y = in_fours(net)[quad];
-            magnitude += fabsf(y.x) + fabsf(y.y) + fabsf(y.z) + fabsf(y.w);
-            residual += fabsf(y.x - fitted.x) + fabsf(y.y - fitted.y);
-            residual += fabsf(y.z - fitted.z) + fabsf(y.w - fitted.w);
-        });
-        residual = block_sum(residual);
-        magnitude = block_sum(magnitude);
-        if (threadIdx.x == 0) {
-            out[size * pixels] = background;
-            out[(size + 1) * pixels] = residual;
-            out[(size + 2) * pixels] = magnitude;
+        if (warp < PIXELS) {
+            Margins& margins = s.margins[warp];
+            Tableau tableau(margins);
+            tableau.fill([&](int row, int column) { return __ldg(swept + row * STRIDE + column); });
+            tableau.pose([&](int j) { return double2{0, j < size ? -margins.side[j] : 0.0}; });
+            tableau.solve();
+            each_column([&](int j) {
+                s.x[j].of[warp] = margins.solution[j];
+                if (j < size) put(j, warp, margins.solution[j] * areas[j]);
+            });
         }
-    }
+        __syncthreads();
+        matrix.predict(s.x, {}, [&](int p, int quad, float4 fitted) {
+            residual.of[p] += distance(s.net[p][quad], fitted);
+            magnitude.of[p] += distance(s.net[p][quad], {});
+        });
+        s.note(RESIDUAL, residual);
+        s.note(MAGNITUDE, magnitude);
+        __syncthreads();
+        if (threadIdx.x < SUMS * PIXELS) {
+            const int sum = threadIdx.x / PIXELS, p = threadIdx.x % PIXELS;
+            float total = 0;
+            for (int part = 0; part < WARPS; ++part) total += s.sums[sum][part].of[p];
+            put(size + sum, p, total);
+        }
+    });
 }

@@ -1,164 +1,198 @@
-// Lawson and Hanson's active-set method on a swept tableau, by one block of THREADS threads.
+// Lawson and Hanson's active-set method on a swept tableau, by one warp. Include warps.cuh first.
 // cpu/_pivoting.py explains the tableau.
-
-constexpr unsigned WHOLE_WARP = 0xffffffffu;
-constexpr int WARPS = THREADS / 32;
+//
+// Its symmetric matrix is cut into tiles of 8 x 8, of which those on and below the diagonal are
+// kept. A lane holds two cells of each, one above the other: in registers, if they are enough.
 
 constexpr double DEPENDENT = 1e-11;
 constexpr double FREE = -0.5;
 constexpr double GRADIENT_TOLERANCE = 1e-12;
 constexpr int PIVOTS_PER_COLUMN = 20;
 
-// The block's scratch memory: shared where the card has enough, otherwise a slice of `spill`.
-__device__ __forceinline__ char* workspace(char* spill, int64 bytes) {
-#if SHARED
-    extern __shared__ float4 dynamic_memory[];
-    return reinterpret_cast<char*>(dynamic_memory);
-#else
-    return spill + blockIdx.x * bytes;
-#endif
-}
+constexpr int GROUPS = STRIDE / 8, TILES = GROUPS * (GROUPS + 1) / 2;
+constexpr bool IN_REGISTERS = STRIDE <= 64;
 
-// Tells the compiler that the lanes of a warp agree, which spares it their bookkeeping.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+// What all the lanes of the warp must see.
+struct alignas(16) Margins {
+    double line[STRIDE];  // the pivot's row, or the vector that the matrix is multiplied with
+    double side[STRIDE], diagonal[STRIDE], solution[STRIDE];
+    double2 tiles[IN_REGISTERS ? 1 : 32 * TILES];
+};
 
-template <typename Number>
-__device__ __forceinline__ Number warp_sum(Number value) {
-    for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, offset);
-    return value;
-}
-
-__device__ __forceinline__ uint64 warp_max(uint64 value) {
-#if __CUDA_ARCH__ >= 800
-    const unsigned high = __reduce_max_sync(WHOLE_WARP, unsigned(value >> 32));
-    const unsigned low = __reduce_max_sync(WHOLE_WARP, value >> 32 == high ? unsigned(value) : 0u);
-    return uint64(high) << 32 | low;
-#else
-    for (int offset = 16; offset; offset /= 2) {
-        const uint64 other = __shfl_xor_sync(WHOLE_WARP, value, offset);
-        value = other > value ? other : value;
-    }
-    return value;
-#endif
-}
-
-// Gives every thread the sum, and synchronises the block.
-__device__ __forceinline__ float block_sum(float value) {
-    __shared__ float parts[WARPS];
-    value = warp_sum(value);
-    if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
-    __syncthreads();
-    float total = 0;
-    for (int warp = 0; warp < WARPS; ++warp) total += parts[warp];
-    __syncthreads();
-    return total;
-}
-
-// For up to STRIDE columns, an even number. Its memory starts on 16 bytes.
-struct Tableau {
-    static constexpr int DOUBLES = (STRIDE + 3) * STRIDE + 2;
-    static constexpr bool SMALL = STRIDE <= 64;
-
-    double* cells;
-    int size;
-
-    __device__ __forceinline__ double& at(int row, int column) const {
-        return cells[row * STRIDE + column];
-    }
-    // A sweep takes lead(row) * factor(column) off each cell.
-    __device__ __forceinline__ double& factor(int column) const { return at(STRIDE + 1, column); }
-    __device__ __forceinline__ double& lead(int row) const { return at(STRIDE + 2, row); }
-
-    // By one warp: calls use(j) for each j below `size`.
-    template <typename Use>
-    __device__ __forceinline__ void each_column(Use use) const {
-#pragma unroll(SMALL ? 2 : 1)
-        for (int first = 0; first < STRIDE; first += 32)
-            if (first + int(threadIdx.x) < size) use(first + int(threadIdx.x));
-    }
-
-    // By one warp: sets up the sweep of a column whose diagonal is `diagonal`, out if it is free
-    // and otherwise in. Its row and column are cleared, so that they need no rule of their own.
-    __device__ __forceinline__ void aim(int pivot, double diagonal) const {
-        const double inverse = 1 / diagonal, sign = diagonal < FREE ? -1.0 : 1.0;
-        __syncwarp();
-        each_column([&](int j) {
-            const double value = j == pivot ? -sign : at(pivot, j);
-            lead(j) = value;
-            factor(j) = value * inverse;
-            at(pivot, j) = at(j, pivot) = 0;
-        });
-        if (threadIdx.x == 0) {
-            lead(size) = at(size, pivot);
-            at(size, pivot) = 0;
-        }
-    }
-
-    // A thread keeps to two neighbouring columns. The caller synchronises on both sides.
-    __device__ __forceinline__ void sweep() const {
-        constexpr int ACROSS = STRIDE / 2 < THREADS ? STRIDE / 2 : THREADS, DOWN = THREADS / ACROSS;
-        const int first_row = threadIdx.x / ACROSS;
-        if (first_row >= DOWN) return;
+// Calls use(group) for the groups of eight columns from `first` to before `last`. Registers can
+// only be named by constants, which `group` then is.
+template <typename Use>
+__device__ __forceinline__ void each_group(int first, int last, Use use) {
+    if constexpr (IN_REGISTERS) {
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group)
+            if (group >= first && group < last) use(group);
+    } else {
 #pragma unroll 1
-        for (int first = 0; first < STRIDE; first += 2 * ACROSS) {
-            const int column = first + threadIdx.x % ACROSS * 2;
-            if (column >= size) break;
-            const double2 by = reinterpret_cast<double2&>(factor(column));
-#pragma unroll(SMALL ? 65 : 4)
-            for (int top = 0; top <= STRIDE; top += DOWN) {
-                const int row = top + first_row;
-                if (row > size) continue;
-                double2 pair = reinterpret_cast<double2&>(at(row, column));
-                pair.x -= lead(row) * by.x;
-                pair.y -= lead(row) * by.y;
-                reinterpret_cast<double2&>(at(row, column)) = pair;
-            }
-        }
+        for (int group = first; group < last; ++group) use(group);
+    }
+}
+
+class Tableau {
+  public:
+    __device__ __forceinline__ explicit Tableau(Margins& margins) : m(margins) {}
+
+    // From cell(row, column), which is 0 for the columns that pad.
+    template <typename Cell>
+    __device__ __forceinline__ void fill(Cell cell) {
+        each_group(0, GROUPS, [&](int g) {
+            each_group(0, g + 1, [&](int h) {
+                tile(g, h) = {cell(row(g), column(h)), cell(row(g) + 1, column(h))};
+            });
+        });
+        __syncwarp();
+        each_column([&](int j) { m.diagonal[j] = cell(j, j); });
+        __syncwarp();
     }
 
-    // By one warp: moves x and aims the next sweep, or returns false at the optimum.
-    __device__ __forceinline__ bool choose(double* x, double tolerance) const {
+    // Sweeps a column out if it is free, and otherwise in. Leaves the right-hand side alone,
+    // and returns the inverse of `diagonal`, which is the column's.
+    __device__ __forceinline__ double sweep(int pivot, double diagonal) {
+        const double inverse = 1 / diagonal;
+        take_line(pivot, diagonal < FREE ? 1.0 : -1.0);
+        each_column([&](int j) {
+            m.diagonal[j] = (j == pivot ? 0.0 : m.diagonal[j]) - m.line[j] * (m.line[j] * inverse);
+        });
+        double factors[GROUPS];
+        each_group(0, GROUPS, [&](int g) {
+            factors[g] = m.line[column(g)] * inverse;
+            const double2 lead = in_line(g);
+            each_group(0, g + 1, [&](int h) {
+                tile(g, h).x -= lead.x * factors[h];
+                tile(g, h).y -= lead.y * factors[h];
+            });
+        });
+        __syncwarp();
+        return inverse;
+    }
+
+    // Sets the problem: the least of g'd + d'Gd / 2 over x + d >= 0, where at(j) is {x, g}.
+    // Its solution starts at x, less the columns that are not free.
+    template <typename At>
+    __device__ __forceinline__ void pose(At at) {
+        each_column([&](int j) {
+            const double2 here = at(j);
+            const bool free = m.diagonal[j] < FREE;
+            m.solution[j] = free ? here.x : 0.0;
+            m.side[j] = free ? here.x : -here.y;
+            m.line[j] = free ? here.y : here.x;
+        });
+        __syncwarp();
+        add_product();
+    }
+
+    // Moves the margins' solution to the optimum.
+    __device__ __forceinline__ void solve() {
+        double largest = 0;
+        each_column([&](int j) { largest = fmax(largest, fabs(m.side[j])); });
+        largest = __longlong_as_double(warp_max(__double_as_longlong(largest)));
+#pragma unroll 1
+        for (int turn = 0; turn < PIVOTS_PER_COLUMN * STRIDE; ++turn) {
+            const int pivot = choose(largest * GRADIENT_TOLERANCE);
+            if (pivot < 0) break;
+            const double side = m.side[pivot], factor = side * sweep(pivot, m.diagonal[pivot]);
+            each_column(
+                [&](int j) { m.side[j] = (j == pivot ? 0.0 : m.side[j]) - m.line[j] * factor; });
+        }
+        __syncwarp();
+    }
+
+  private:
+    Margins& m;
+    double2 registers[IN_REGISTERS ? TILES : 1];
+
+    // Where this lane's upper cell lies in the rows or columns of a group.
+    static __device__ __forceinline__ int row(int g) { return 8 * g + lane_index() / 8 * 2; }
+    static __device__ __forceinline__ int column(int h) { return 8 * h + lane_index() % 8; }
+
+    __device__ __forceinline__ double2& tile(int g, int h) {
+        const int at = g * (g + 1) / 2 + h;
+        if constexpr (IN_REGISTERS) return registers[at];
+        else return m.tiles[32 * at + lane_index()];
+    }
+
+    __device__ __forceinline__ double2& in_line(int g) {
+        return reinterpret_cast<double2&>(m.line[row(g)]);
+    }
+
+    // Moves the pivot's row to the margins, with `own` on the diagonal. Its row and column are
+    // left at 0, so that the sweep needs no rule for them.
+    __device__ __forceinline__ void take_line(int pivot, double own) {
+        __syncwarp();
+        each_group(pivot / 8, pivot / 8 + 1, [&](int home) {
+            if (column(home) == pivot)
+                each_group(
+                    home, GROUPS, [&](int g) { in_line(g) = tile(g, home), tile(g, home) = {}; });
+            const auto take = [&](double& cell, int h) {
+                if (h < home) m.line[column(h)] = cell;
+                cell = 0;
+            };
+            if (row(home) == pivot)
+                each_group(0, home + 1, [&](int h) { take(tile(home, h).x, h); });
+            if (row(home) + 1 == pivot)
+                each_group(0, home + 1, [&](int h) { take(tile(home, h).y, h); });
+        });
+        __syncwarp();
+        if (lane_index() == 0) m.line[pivot] = own;
+        __syncwarp();
+    }
+
+    // Adds the matrix times the margins' line to the right-hand side.
+    __device__ __forceinline__ void add_product() {
+        each_group(0, GROUPS, [&](int g) {
+            double upper = 0, lower = 0;
+            each_group(0, g + 1, [&](int h) {
+                upper += tile(g, h).x * m.line[column(h)];
+                lower += tile(g, h).y * m.line[column(h)];
+            });
+            const double sum = warp_sum(paired_sums(upper, lower, 1), 2, 4);
+            if (lane_index() % 8 < 2) m.side[row(g) + lane_index() % 2] += sum;
+        });
+        __syncwarp();
+        // The tiles above the diagonal, by their mirror images.
+        each_group(0, GROUPS - 1, [&](int h) {
+            double sum = 0;
+            each_group(h + 1, GROUPS, [&](int g) {
+                sum += tile(g, h).x * in_line(g).x + tile(g, h).y * in_line(g).y;
+            });
+            sum = warp_sum(sum, 8, 16);
+            if (lane_index() < 8) m.side[column(h)] += sum;
+        });
+        __syncwarp();
+    }
+
+    // Moves the solution, and returns the column to sweep next, or -1 at the optimum.
+    __device__ __forceinline__ int choose(double tolerance) {
         // Positive doubles sort as their bits do. A column that must leave outranks all others,
-        // and the lowest bits carry the column.
+        // and the lowest bits carry the column. Of those already at 0, the most negative leaves.
         constexpr uint64 LEAVES = 1ull << 63, COLUMN = 0xffff;
+        constexpr double TINY = 1e-100;
+        double* const x = m.solution;
         uint64 best = 0;
         each_column([&](int j) {
-            const double value = at(size, j), diagonal = at(j, j);
+            const double value = m.side[j], diagonal = m.diagonal[j];
             uint64 key = 0;
-            if (diagonal < FREE && value < 0) key = LEAVES | __double_as_longlong(1 - value / x[j]);
+            if (diagonal < FREE && value < 0)
+                key = LEAVES | __double_as_longlong(1 - value / (x[j] + TINY));
             if (diagonal > DEPENDENT && value > tolerance) key = __double_as_longlong(value);
             if (key) key = (key | COLUMN) - j;
             best = key > best ? key : best;
         });
         best = warp_max(best);
+        __syncwarp();
         const int pivot = best ? int(COLUMN - (best & COLUMN)) : -1;
-        const double step = best & LEAVES ? x[pivot] / (x[pivot] - at(size, pivot)) : 1.0;
+        double step = best & LEAVES ? 0.0 : 1.0;
+        if (best & LEAVES && x[pivot] > 0) step = x[pivot] / (x[pivot] - m.side[pivot]);
         __syncwarp();
         each_column([&](int j) {
-            const double moved = x[j] + step * (at(size, j) - x[j]);
-            x[j] = at(j, j) < FREE && moved > 0 && j != pivot ? moved : 0.0;
+            const double moved = x[j] + step * (m.side[j] - x[j]);
+            x[j] = m.diagonal[j] < FREE && moved > 0 && j != pivot ? moved : 0.0;
         });
-        if (best) aim(pivot, at(pivot, pivot));
-        return best;
-    }
-
-    // Moves x to the minimum of x'Gx / 2 - b'x over x >= 0, from 0 if the tableau is `fresh`.
-    // Synchronises before and after.
-    __device__ __forceinline__ void solve(double* x, bool fresh) const {
-        __syncthreads();
-        double tolerance = 0;
-        if (threadIdx.x < 32) {
-            each_column([&](int j) {
-                if (fresh) x[j] = 0;
-                if (at(size, j) > tolerance) tolerance = at(size, j);
-            });
-            const uint64 largest = warp_max(__double_as_longlong(tolerance));
-            tolerance = __longlong_as_double(largest) * GRADIENT_TOLERANCE;
-        }
-        for (int turn = 0; turn < PIVOTS_PER_COLUMN * size; ++turn) {
-            if (!__syncthreads_or(threadIdx.x < 32 && choose(x, tolerance))) break;
-            sweep();
-            __syncthreads();
-        }
+        return pivot;
     }
 };
