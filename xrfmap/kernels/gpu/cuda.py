@@ -25,7 +25,7 @@ using int64 = long long;    using uint64 = unsigned long long;
 using float32 = float;      using float64 = double;
 """
 
-_compiling = threading.Lock()
+_compiling: dict[tuple[Any, ...], threading.Lock] = {}
 _modules: dict[tuple[Any, ...], Any] = {}
 _kernels: dict[tuple[Any, ...], Any] = {}
 
@@ -41,7 +41,7 @@ def kernel(file: str, name: str, **macros: Any) -> Any:
     module_key = (cupy.cuda.runtime.getDevice(), file, *macros.items())
     if (found := _kernels.get((module_key, name))) is not None:
         return found
-    with _compiling:
+    with _compiling.setdefault(module_key, threading.Lock()):
         if module_key not in _modules:
             _modules[module_key] = cupy.RawModule(code=source(file, macros), options=OPTIONS)
         return _kernels.setdefault((module_key, name), _modules[module_key].get_function(name))
