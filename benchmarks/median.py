@@ -1,22 +1,32 @@
 """The median kernels beside their peers, on one core or one GPU, with the image in memory.
 
-python benchmarks/median.py [--device cpu|gpu]
+    python benchmarks/median.py [--device cpu|gpu]
+
+On the CPU, silx and OpenCV take part if they are installed. A peer's result must equal xrfmap's.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
+import os
+import statistics
+import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from measuring import median_seconds, print_table, processor
+from measuring import print_table, processor
 
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array, Device
 
-SIZES = (3, 5, 7, 11, 15, 17, 21)
-Filter = Callable[[Array, int], Array]
+DTYPES, SIZES = ("float32", "uint16"), range(3, 22, 2)
+SIDES = {"cpu": 2048, "gpu": 8192}
+# A filter gets as many rows of the image as take this long, or all of them.
+SECONDS = 0.03
+# Returns None for a window that it does not support.
+Filter = Callable[[Array, int], Array | None]
 
 
 def filters(device: Device) -> dict[str, Filter]:
@@ -25,58 +35,73 @@ def filters(device: Device) -> dict[str, Filter]:
         return device.kernels("median").median(image[None], (size, size), whole, "nearest", 0)[0]
 
     if device.name == "gpu":
-        from cupyx.scipy import ndimage
-    else:
-        from scipy import ndimage
-    found = {"xrfmap": ours, "ndimage": functools.partial(ndimage.median_filter, mode="nearest")}
-    if device.name == "cpu":
-        with contextlib.suppress(ImportError):
-            from silx.math import medfilt2d
+        from cupyx.scipy.ndimage import median_filter
 
-            found["silx"] = functools.partial(medfilt2d, mode="nearest")
-        with contextlib.suppress(ImportError):
-            import cv2
+        return {"xrfmap": ours, "cupyx": functools.partial(median_filter, mode="nearest")}
 
-            cv2.setNumThreads(1)
-            found["OpenCV"] = lambda image, size: cv2.medianBlur(image, size) if size <= 5 else None
+    from scipy.ndimage import median_filter
+
+    found = {"xrfmap": ours, "scipy": functools.partial(median_filter, mode="nearest")}
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with contextlib.suppress(ImportError):
+        from silx.math import medfilt2d
+
+        found["silx"] = functools.partial(medfilt2d, mode="nearest")
+    with contextlib.suppress(ImportError):
+        import cv2
+
+        cv2.setNumThreads(1)
+        found["OpenCV"] = lambda image, size: cv2.medianBlur(image, size) if size <= 5 else None
     return found
 
 
-def rate(device: Device, function: Filter, image: Array, size: int) -> float:
-    """Mpixel/s, on as many rows as take a moment."""
+def rate(device: Device, function: Filter, ours: Filter, image: Array, size: int) -> float:
+    """Mpixel/s, or NaN if `function` does not support the window."""
+    clock = time.process_time if device.name == "cpu" else time.perf_counter
 
-    def call(rows: int) -> Any:
+    def timed(rows: int) -> tuple[Array | None, float]:
+        start = clock()
         filtered = function(image[:rows], size)
         if device.name == "gpu":
             device.xp.cuda.get_current_stream().synchronize()
-        return filtered
+        return filtered, clock() - start
 
     rows = len(image) // 32
-    if (first := call(rows)) is None:
+    filtered, seconds = timed(rows)
+    if filtered is None:
         return np.nan
-    if not (first == filters(device)["xrfmap"](image[:rows], size)).all():
-        raise SystemExit(f"{function} disagrees with xrfmap at size {size}")
-    while rows < len(image) and median_seconds(functools.partial(call, rows), 1) < 0.05:
+    if not np.array_equal(device.to_host(filtered), device.to_host(ours(image[:rows], size))):
+        raise SystemExit(f"{function} disagrees with xrfmap on {image.dtype} at size {size}")
+    while rows < len(image) and seconds < SECONDS:
         rows *= 2
-    return image[:rows].size / median_seconds(functools.partial(call, rows)) / 1e6
+        seconds = timed(rows)[1]
+    repeats = 2 if seconds > SECONDS else 8
+    times = [seconds, *(timed(rows)[1] for _ in range(repeats))]
+    return image[:rows].size / statistics.median(times) / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--device", choices=list(SIDES), default="cpu")
     device = Device(parser.parse_args().device)
-    side = 8192 if device.name == "gpu" else 2048
-    noise = device.xp.asarray(np.random.default_rng(0).random((side, side), np.float32) * 65535)
-    peers, rows = filters(device), []
-    for dtype in ("float32", "uint16"):
-        for size in SIZES:
-            rates = [rate(device, peer, noise.astype(dtype), size) for peer in peers.values()]
-            cells = ["-" if np.isnan(value) else f"{value:,.2f}" for value in rates]
-            rows.append([dtype, size, *cells, f"{rates[0] / rates[1]:.1f}"])
+    noise = np.random.default_rng(0).random((SIDES[device.name],) * 2, np.float32) * 65535
+    images = [device.xp.asarray(noise.astype(dtype)) for dtype in DTYPES]
+    peers, cases = filters(device), list(itertools.product(images, SIZES))
+    # Everything is compiled before anything is timed.
+    with ThreadPoolExecutor() as pool:
+        calls = itertools.product(peers.values(), cases)
+        for done in [pool.submit(peer, image[:1], n) for peer, (image, n) in calls]:
+            done.result()
+
+    rows = []
+    for image, size in cases:
+        rates = [rate(device, peer, peers["xrfmap"], image, size) for peer in peers.values()]
+        cells = ["-" if np.isnan(n) else f"{n:,.{0 if n > 100 else 2}f}" for n in rates]
+        rows.append([image.dtype, size, *cells, f"{rates[0] / rates[1]:.1f}"])
     if device.name == "gpu":
         print(device.xp.cuda.runtime.getDeviceProperties(0)["name"].decode())
     print(f"{processor()}; Mpixel/s\n")
-    print_table(["dtype", "window", *peers, "times ndimage"], rows)
+    print_table(["dtype", "window", *peers, f"times {list(peers)[1]}"], rows)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,14 @@ def test_spellings_of_a_size(size):
     assert Median(size).size == (3, 5)
 
 
+@pytest.mark.parametrize("size", [(61, 1), (37, 3), (3, 35), (47, 61)], ids=str)
+def test_long_windows_ignore_nan(device, size):
+    data = random_values("float64", (19, 70))
+    data[::5, ::9] = np.nan
+    filtered = run(Median(size), image(data), device, block=(19, 70)).data
+    np.testing.assert_array_equal(filtered, nanmedian(data, size))
+
+
 def test_largest_window(device):
     data = random_values("float64", (9, 70))
     filtered = run(Median(61), image(data), device, block=(9, 40)).data

@@ -22,7 +22,7 @@ _VECTOR_BYTES = 256
 
 def median(planes: np.ndarray, size: Shape, core: Window, mode: Mode, cval: float) -> np.ndarray:
     """The median around each pixel of `core` in (plane, y, x). NaN is ignored, as by nanmedian."""
-    tile = (_tile_side(size[0]), _tile_side(size[1]))
+    tile = _tile(size)
     lanes = _VECTOR_BYTES // planes.itemsize
     program, medians, slots = _program(size, tile, lanes)
     rows, columns = (
@@ -40,8 +40,13 @@ def median(planes: np.ndarray, size: Shape, core: Window, mode: Mode, cval: floa
     return filtered
 
 
-def _tile_side(side: int) -> int:
-    return 1 if side == 1 else 2 if side <= 5 else 4 if side <= 15 else 8
+def _tile(size: Shape) -> Shape:
+    """Larger tiles share more work, but the columns of a wide one must be dealt apart first."""
+    height, width = size
+    return (
+        1 if height == 1 else 2 if height == 3 else 4 if height <= 15 else 8,
+        1 if width <= 3 else 2 if width == 5 else 4 if width <= 15 else 8,
+    )
 
 
 def _aligned(count: int, dtype: np.dtype) -> np.ndarray:

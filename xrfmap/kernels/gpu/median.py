@@ -1,4 +1,4 @@
-"""Median filter: selection networks in registers, and bisection where those do not fit."""
+"""Median filter: selection networks in registers, and radix selection where those do not fit."""
 
 import functools
 from typing import get_args
@@ -13,15 +13,18 @@ from xrfmap.kernels.gpu import cuda
 from xrfmap.kernels.selection import median_network
 
 _THREADS_Y, _THREADS_X = 4, 32
-# A thread has 255 registers of 4 bytes. Beyond them a network spills and is slow to compile.
-_LARGEST_NETWORK_BYTES = 15 * 15 * 4
+# The largest windows that a network serves better than radix selection, by the bytes in a value.
+# It is slow to compile, and spills once its values outnumber a thread's 255 registers.
+_LARGEST_NETWORK = {1: 11 * 11, 2: 13 * 13, 4: 15 * 15, 8: 11 * 10}
+# Beyond this height, a block has shared memory for only one row of pixels a warp.
+_TALLEST_FOR_TILES = 47
 
 
 def median(planes: Array, size: Shape, core: Window, mode: Mode, cval: float) -> Array:
     key = np.dtype(np.uint64 if planes.itemsize == 8 else np.uint32)
     macros = {"T": planes.dtype, "KEY": key, "HEIGHT": size[0], "WIDTH": size[1]}
-    tile = (1, 1)
-    if size[0] * size[1] * key.itemsize <= _LARGEST_NETWORK_BYTES:
+    tile = (4 if size[0] <= _TALLEST_FOR_TILES else 1, 1)
+    if size[0] * size[1] <= _LARGEST_NETWORK[planes.itemsize]:
         tile = (min(size[0], 4), min(size[1], 2))
         macros["NETWORK"] = _network_code(size, tile)
     kernel = cuda.kernel("median", "median", TILE_Y=tile[0], TILE_X=tile[1], **macros)
