@@ -30,7 +30,7 @@ from xrfmap.physics.reading import save_model
 
 GROWTH, MOST_TIME, MOST_MEMORY, LOOSEST_ESTIMATE = 10, 11, 1.2, 2
 # Enough for every thread to work on whole pieces.
-ROWS_A_THREAD = {"cpu": 16, "gpu": 32}
+ROWS_A_THREAD = {"cpu": 16, "gpu": 64}
 IMAGE_SIDE = 16_384
 REAL_MAP, REAL_MODEL = "nsls2/scan2D_16411_1.h5", "nsls2/scan2D_16411_params.json"
 ROLES = ("worker", "scheduler", "driver")
@@ -109,7 +109,7 @@ def megabytes(size: float) -> str:
 
 def growth(folder: Path, device: str) -> list[str]:
     """Print the table, and return the limits that were broken."""
-    threads = min(dask.system.CPU_COUNT, 16)
+    threads = min(dask.system.CPU_COUNT, 16 if device == "cpu" else 8)
     storages = [maps.GZIP]
     # Ten times a plain map that fills many threads would not fit in the page cache.
     if device == "cpu" and threads <= 4:
@@ -137,7 +137,7 @@ def growth(folder: Path, device: str) -> list[str]:
 
 def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterator[Job]:
     def standard(storage: maps.Storage, threads: int, method: str = "nnls") -> Job:
-        rows = max(threads * ROWS_A_THREAD[device] // (1 if storage.chunks else 2), 32)
+        rows = min(max(threads * ROWS_A_THREAD[device], 32), 512 if storage.chunks else 256)
         return standard_job(folder, storage, rows, threads, method)
 
     yield standard(maps.GZIP, 16)
