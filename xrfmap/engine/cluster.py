@@ -32,6 +32,8 @@ WORKER_CONFIG = {
 }
 # Every thread calls BLAS. Dask would leave a setting of the user's or a batch system's in force.
 ONE_BLAS_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+# Dask wakes its event loop a hundred times a second to time it, which costs 2 % of a core.
+_FEW_TICKS = {"distributed.admin.tick.interval": "500ms"}
 _USUAL_DASHBOARD_PORT = 8787
 _CONNECT_SECONDS = 5
 _WAIT_FOR_WORKERS_SECONDS = 600
@@ -114,7 +116,7 @@ def local_cluster_options() -> dict[str, Any]:
 @contextlib.contextmanager
 def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
     # Threads start at once and share one copy of the libraries; the kernels release the GIL.
-    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG):
+    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG | _FEW_TICKS):
         # Dask looks for this machine's address even when nothing leaves the process.
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
         cluster = distributed.LocalCluster(
