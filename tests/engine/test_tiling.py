@@ -40,7 +40,8 @@ def test_more_workers_get_more_blocks():
 @pytest.mark.parametrize("memory", [16 * MB, 100 * MB, 4096 * MB])
 def test_one_chunk_for_all_is_still_read_within_memory(memory):
     tiled = tiling((512, 1024, 4096), (512, 1024), Capacity(GPU, 1, 4, memory))
-    assert np.prod(tiled.piece) * 4096 * 4 == tiled.input_bytes <= (memory - tiled.step_bytes) / 2
+    assert np.prod(tiled.piece) * 4096 * 4 == tiled.input_bytes
+    assert 2 * tiled.input_bytes + tiled.step_bytes + 2 * tiled.output_bytes <= memory
 
 
 def test_a_block_larger_than_the_map_is_clipped():

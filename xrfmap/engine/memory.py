@@ -4,21 +4,25 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.lanes import pieces_at_once
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.tiling import MB, Tiling
-from xrfmap.grid import ceil_div
+from xrfmap.grid import Shape, ceil_div, rounded_up
 from xrfmap.io.placement import Placement
-from xrfmap.io.readers.unpacked import MEMORY_BYTES as UNPACKED_BYTES
+from xrfmap.io.readers import unpacked
 from xrfmap.io.source import Source
 from xrfmap.kernels.device import GPU
 
-# Python, the libraries and the kernels; on a GPU also the host's side of the CUDA context.
-_PROCESS_BYTES = {"cpu": 300 * MB, "gpu": 1000 * MB}
-_CONTEXT_BYTES = 700 * MB
-# A stack, a heap and a compressor; on a GPU also the pinned ring.
-_THREAD_BYTES = {"cpu": 4 * MB, "gpu": 12 * MB}
-_INDEX_BYTES_A_CHUNK = 64
-# Bright parts of a map compress less than the whole.
+# Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
+# side of the CUDA context, and the readers' pinned buffers.
+_PROCESS_BYTES = {"cpu": 340 * MB, "gpu": 1100 * MB}
+_CONTEXT_BYTES = 750 * MB
+# A stack, a heap of its own, and a compressor.
+_THREAD_BYTES = 4 * MB
+# A block's maps, a chunk of them on its way to the compressor, and that chunk compressed.
+_COPIES_OF_OUTPUTS = 3
+_INDEX_BYTES_A_CHUNK = 160
+# The bright parts of a map compress less than the whole.
 _DENSEST_TO_MEAN = 2
 
 
@@ -31,75 +35,89 @@ class Memory:
 
 
 def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memory:
-    """Threads keep their buffers, and CuPy keeps what each has freed, so their peaks add up."""
-    source, threads = plan.scan.source, capacity.threads_a_worker
+    """A thread keeps its buffers, and CuPy what each stream has freed, so their peaks add up."""
+    scan, threads = plan.scan.source, capacity.threads_a_worker
     hosts: list[int] = []
     cards: list[int] = []
+    on_shared_streams = 0
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
-        block = _block_memory(pass_, tiling, source, capacity.device == GPU)
-        hosts += [block.host + _THREAD_BYTES[capacity.device.name]] * busy
-        cards += [block.card] * busy
+        piece = _piece_memory(pass_, tiling, scan, capacity.device == GPU)
+        hosts += [piece.host + _COPIES_OF_OUTPUTS * tiling.output_bytes + _THREAD_BYTES] * busy
+        if tiling.route == "host":
+            cards += [piece.card] * busy
+        else:
+            held = piece.card * pieces_at_once(tiling.route, busy)
+            on_shared_streams = max(on_shared_streams, held)
+    # At worst, each thread has had one of the most demanding blocks.
     host, card = (sum(sorted(needs)[-threads:]) for needs in (hosts, cards))
-    host += _PROCESS_BYTES[capacity.device.name] + _shared_bytes(source.placement)
-    return Memory(host, card and card + _CONTEXT_BYTES)
+    host += _PROCESS_BYTES[capacity.device.name] + _kept_by_the_reader(scan.placement)
+    return Memory(host, card + on_shared_streams + _CONTEXT_BYTES * (capacity.device == GPU))
 
 
-def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
-    piece, decoding = tiling.input_bytes, tiling.input_bytes
-    computing = tiling.step_bytes
+def _piece_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
+    piece, computing = tiling.input_bytes, tiling.step_bytes
+    # An earlier step's output comes from zarr, which fills an array of its own.
+    reading = piece
     if pass_.input is None:
-        decoding = int(piece * _decoding_copies(scan, tiling))
-        detectors = max(len(scan.field.detectors), 1)
-        if detectors > 1 or scan.field.dtype != pass_.field.dtype:
-            computing += (
-                piece // detectors * pass_.field.dtype.itemsize // scan.field.dtype.itemsize
-            )
+        reading = int(piece * _copies_to_read(scan, tiling, any(pass_.halo)))
+        detectors, stored = max(len(scan.field.detectors), 1), scan.field.dtype
+        if detectors > 1 or stored != pass_.field.dtype:
+            computing += piece // detectors // stored.itemsize * pass_.field.dtype.itemsize
     if not on_gpu:
-        return Memory(piece + decoding + computing)
-    results = 2 * _output_bytes(pass_, tiling)
+        return Memory(piece + reading + computing)
     if tiling.route == "host":
         # CuPy rounds pinned memory up to a power of two.
-        return Memory(2 ** math.ceil(math.log2(piece)) + decoding + results, piece + computing)
-    return Memory(results, piece + decoding + computing)
+        return Memory(2 ** (piece - 1).bit_length() + reading, piece + computing)
+    return Memory(0, piece + reading + computing)
 
 
-def _output_bytes(pass_: Pass, tiling: Tiling) -> int:
-    return sum(
-        tiling.blocks[0].shrunk(step.stage.shrink).pixels * field.depth * field.dtype.itemsize
-        for step in pass_.steps
-        for field in step.stage.outputs.values()
-        if field.is_map
-    )
-
-
-def _decoding_copies(scan: Source, tiling: Tiling) -> float:
-    """What reading a piece takes besides the piece, in multiples of it."""
+def _copies_to_read(scan: Source, tiling: Tiling, halo: bool) -> float:
+    """What reading a piece takes besides the piece, as a multiple of it."""
     if (placement := scan.placement) is None:
         return 1
-    array = placement.arrays[0]
-    copies = _stored_share(scan, placement) if array.compression else 0
-    if array.chunks and tiling.route != "host":
-        in_place = "shuffle" not in (array.compression or "") and math.prod(array.chunks) == (
-            scan.chunks[1] * scan.field.depth
-        )
-        copies += not in_place
-    return copies
+    array, piece = placement.arrays[0], tiling.piece
+    in_order = tuple(axis for axis in placement.axes if axis != "detector") == placement.dims
+    mirrored = placement.raster.snake and piece[1] < placement.raster.shape[1]
+    if array.chunks is None:
+        return mirrored + (not in_order or array.fortran or scan.route == "host")
+    shifted = halo or scan.field.map_shape != placement.raster.shape
+    touched, inside = _in_chunks(piece, scan.chunks, shifted)
+    copies = touched * _stored_share(placement)
+    if scan.route == "host":
+        # A library decodes whole chunks, and gathers them in an array of its own.
+        copies += touched + 1
+    elif tiling.route != "host":
+        # The card decodes a chunk in place only if it is one run of the piece.
+        one_run = in_order and math.prod(array.chunks) == scan.chunks[1] * scan.field.depth
+        copies += touched - inside * (one_run and "shuffle" not in (array.compression or ""))
+    # Detectors that are stored apart are read one after another.
+    return mirrored + copies / len(placement.arrays)
 
 
-def _stored_share(scan: Source, placement: Placement) -> float:
-    stored = sum(file.stat().st_size for file in {f for a in placement.arrays for f in a.files})
+def _in_chunks(piece: Shape, chunks: Shape, shifted: bool) -> tuple[float, float]:
+    """The pixels in the chunks that a piece touches, and in those wholly inside, for each own."""
+    touched = inside = 1 / math.prod(piece)
+    for side, chunk in zip(piece, chunks, strict=True):
+        extra = chunk if shifted and chunk > 1 else 0
+        touched *= rounded_up(side, chunk) + extra
+        inside *= max(side // chunk * chunk - extra, 0)
+    return touched, inside
+
+
+def _stored_share(placement: Placement) -> float:
+    """The most that the stored bytes of a piece are taken to be, of its decoded ones."""
+    files = {file for array in placement.arrays for file in array.files}
+    stored = sum(file.stat().st_size for file in files)
     whole = sum(math.prod(array.shape) * array.dtype.itemsize for array in placement.arrays)
     return min(_DENSEST_TO_MEAN * stored / whole, 1)
 
 
-def _shared_bytes(placement: Placement | None) -> int:
-    """What the threads have in common: the index of the chunks, and very large ones decoded."""
+def _kept_by_the_reader(placement: Placement | None) -> int:
+    """For all threads: the index of the chunks, and very large chunks once they are decoded."""
     if placement is None:
         return 0
-    chunks = sum(
-        math.prod(map(ceil_div, array.shape, array.chunks))
-        for array in placement.arrays
-        if array.chunks
-    )
-    return _INDEX_BYTES_A_CHUNK * chunks + UNPACKED_BYTES * placement.large_tiles
+    chunked = [(array.shape, array.chunks) for array in placement.arrays if array.chunks]
+    chunks = sum(math.prod(map(ceil_div, *sizes)) for sizes in chunked)
+    decoded = any(isinstance(array, unpacked.Unpacked) for array in placement.arrays)
+    return _INDEX_BYTES_A_CHUNK * chunks + unpacked.MEMORY_BYTES * decoded

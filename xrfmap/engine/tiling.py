@@ -37,14 +37,15 @@ _CORE_TO_HALO = 8
 
 @dataclass(frozen=True)
 class Tiling:
-    """`input_bytes` is a piece as it is read, halo included. `step_bytes` is what the steps add
-    while one thread works on a block: their scratch memory and outputs.
+    """`input_bytes` is a piece as it is read, halo included. `step_bytes` is the steps' scratch
+    memory and results for it, and `output_bytes` the maps of a whole block.
     """
 
     blocks: Grid
     piece: Shape
     input_bytes: int
     step_bytes: int
+    output_bytes: int
     route: Route
 
 
@@ -130,8 +131,9 @@ class _Sizer:
                 "window or region"
             )
         pixels = round(self._piece_bytes(piece) / self.pixel_bytes)
-        read = pixels * self.input_bytes
-        return Tiling(blocks, piece, read, needed - read - pixels * self.working_bytes, self.route)
+        steps = int(pixels * (self.pixel_bytes - self.input_bytes - self.working_bytes))
+        outputs = int(math.prod(block) * self.output_bytes)
+        return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route)
 
     def _clipped(self, ny: int, nx: int) -> Shape:
         return (min(ny, self.map_shape[0]), min(nx, self.map_shape[1]))
