@@ -9,17 +9,17 @@ import argparse
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from measuring import print_table, processor
 
 from xrfmap.grid import Window
-from xrfmap.kernels.device import Array, Device
+from xrfmap.kernels.device import GPU, Array, Device
 
 DTYPES, SIZES = ("float32", "uint16"), range(3, 22, 2)
 SIDES = {"cpu": 2048, "gpu": 8192}
@@ -55,6 +55,11 @@ def filters(device: Device) -> dict[str, Filter]:
     return found
 
 
+def compile_on_gpu(name: str, size: int, dtype: str) -> None:
+    """Leave a filter's kernel in CuPy's cache on disk."""
+    filters(GPU)[name](GPU.xp.asarray(np.zeros((1, SIDES["gpu"]), dtype)), size)
+
+
 def rate(device: Device, function: Filter, ours: Filter, image: Array, size: int) -> float:
     """Mpixel/s, or NaN if `function` does not support the window."""
     clock = time.process_time if device.name == "cpu" else time.perf_counter
@@ -66,10 +71,10 @@ def rate(device: Device, function: Filter, ours: Filter, image: Array, size: int
             device.xp.cuda.get_current_stream().synchronize()
         return filtered, clock() - start
 
+    if function(image[:1], size) is None:
+        return np.nan
     rows = len(image) // 32
     filtered, seconds = timed(rows)
-    if filtered is None:
-        return np.nan
     if not np.array_equal(device.to_host(filtered), device.to_host(ours(image[:rows], size))):
         raise SystemExit(f"{function} disagrees with xrfmap on {image.dtype} at size {size}")
     while rows < len(image) and seconds < SECONDS:
@@ -84,17 +89,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(SIDES), default="cpu")
     device = Device(parser.parse_args().device)
+    if device.name == "gpu":
+        # Forty kernels take a minute in one process, whose threads the compiler takes in turn.
+        with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 16)) as pool:
+            cases = itertools.product(("xrfmap", "cupyx"), SIZES[::-1], DTYPES)
+            pool.starmap(compile_on_gpu, cases, chunksize=1)
     noise = np.random.default_rng(0).random((SIDES[device.name],) * 2, np.float32) * 65535
     images = [device.xp.asarray(noise.astype(dtype)) for dtype in DTYPES]
-    peers, cases = filters(device), list(itertools.product(images, SIZES))
-    # Everything is compiled before anything is timed.
-    with ThreadPoolExecutor() as pool:
-        calls = itertools.product(peers.values(), cases)
-        for done in [pool.submit(peer, image[:1], n) for peer, (image, n) in calls]:
-            done.result()
-
+    peers = filters(device)
     rows = []
-    for image, size in cases:
+    for image, size in itertools.product(images, SIZES):
         rates = [rate(device, peer, peers["xrfmap"], image, size) for peer in peers.values()]
         cells = ["-" if np.isnan(n) else f"{n:,.{0 if n > 100 else 2}f}" for n in rates]
         rows.append([image.dtype, size, *cells, f"{rates[0] / rates[1]:.1f}"])

@@ -124,7 +124,12 @@ __device__ __forceinline__ T median_by_bits(const Sliced* rows, int word, bool h
     return count % 2 ? upper : (lower + upper) / T(2);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS_X* THREADS_Y) void median(
+// The smallest windows wait for memory, so the path for NaN may not cost them resident blocks.
+constexpr bool IS_TINY = HEIGHT * WIDTH * sizeof(KEY) <= 36;
+constexpr int THREADS = THREADS_X * THREADS_Y;
+constexpr int RESIDENT_BLOCKS = IS_TINY && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900) ? 16 : 0;
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void median(
     const T* __restrict__ planes, int ny, int nx, int core_y, int core_x, int out_ny, int out_nx,
     Mode mode, T outside, T* __restrict__ out) {
     const unsigned across = (out_nx + BLOCK_X - 1) / BLOCK_X,
@@ -158,12 +163,12 @@ extern "C" __global__ __launch_bounds__(THREADS_X* THREADS_Y) void median(
     if (top >= 0 && left >= 0 && top + SPAN_Y <= ny && left + SPAN_X <= nx) {
         const T* corner = planes + int64(top) * nx + left;
 #pragma unroll
-        for (int first = 0; first < SPAN_Y * SPAN_X; first += THREADS_X * THREADS_Y) {
+        for (int first = 0; first < SPAN_Y * SPAN_X; first += THREADS) {
             const unsigned at = min(first + thread, SPAN_Y * SPAN_X - 1);
             shared.keys[at] = key(corner[int64(at / SPAN_X) * nx + at % SPAN_X]);
         }
     } else {
-        for (int at = thread; at < SPAN_Y * SPAN_X; at += THREADS_X * THREADS_Y)
+        for (int at = thread; at < SPAN_Y * SPAN_X; at += THREADS)
             shared.keys[at] = key_at(
                 extended(top + at / SPAN_X, ny, mode), extended(left + at % SPAN_X, nx, mode));
     }
