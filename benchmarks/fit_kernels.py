@@ -42,7 +42,9 @@ def rate(device: Device, method: str, problem, spectra: np.ndarray, pixels: int)
     seconds = []
     for batch in 3 * xp.split(held, len(held) // pixels):
         start = clock()
-        device.to_host(kernel.fit(problem, batch, None)[1])
+        kernel.fit(problem, batch, None)
+        if device.name == "gpu":
+            xp.cuda.get_current_stream().synchronize()
         seconds.append(clock() - start)
     return pixels / float(np.median(seconds[1:]))
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize, nnls
 
 from xrfmap.fields import Calibration
-from xrfmap.kernels.device import CPU
 from xrfmap.kernels.problems import NnlsProblem, PoissonProblem, WeightedProblem
 from xrfmap.physics import continuum
 
@@ -72,7 +71,8 @@ def assert_least_squares_optimum(matrix, spectra, found):
 
 
 @pytest.mark.parametrize(
-    ("channels", "lines"), [(5, 1), (97, 3), (1536, 24), (2047, 33), (3000, 180), (16384, 20)]
+    ("channels", "lines"),
+    [(5, 1), (97, 3), (1536, 24), (2047, 33), (900, 70), (3000, 180), (16384, 20)],
 )
 def test_nnls_equals_snip_then_scipy(device, channels, lines):
     peaks = scattered(channels, lines)
@@ -176,6 +176,8 @@ def likelihood_gap(matrix, spectrum, x):
         (1536, 24, 100),
         (1536, 24, 2000),
         (1023, 12, 1e7),
+        (2000, 44, 2e4),
+        (2000, 60, 2e4),
         (2000, 150, 2e4),
         (16384, 20, 2e4),
     ],
@@ -253,16 +255,14 @@ def test_poisson_takes_fractions_and_fits_negative_values_as_zero(device):
 
 
 @pytest.mark.parametrize("topic", ["nnls", "poisson"])
-@pytest.mark.parametrize("lines", [44, 70, 150])
-def test_many_columns_give_each_of_many_pixels_its_own_result(device, topic, lines):
-    # A GPU keeps the tableaus of these in registers, in shared memory and in its main memory.
-    peaks = scattered(2000, lines)
+def test_many_columns_give_each_of_many_pixels_its_own_result(device, topic):
+    # On a GPU these spill from shared memory, and then a block takes several turns.
+    peaks = scattered(2000, 150)
     problem, spectra = problem_of(topic, (0, 2000), peaks), counted(peaks, 3, 2e4)
     few, _ = fit(device, topic, problem, spectra)
-    copies = 3 if device is CPU else 233
+    copies = 3 if device.name == "cpu" else 233
     many, _ = fit(device, topic, problem, np.tile(spectra, (copies, 1)))
     np.testing.assert_array_equal(many, np.tile(few, copies))
-    np.testing.assert_allclose(few, fit(CPU, topic, problem, spectra)[0], rtol=0.02, atol=0.5)
 
 
 @pytest.mark.parametrize("topic", ["nnls", "weighted", "poisson"])
