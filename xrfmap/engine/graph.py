@@ -68,7 +68,11 @@ def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str
 
 def _block(work: Work, index: int, parts: Mapping[Role, np.ndarray]) -> tuple[dict, Partials]:
     computed = compute_block(work, index, parts)
-    return computed.maps, computed.partials
+    maps = {
+        step: {name: values.copy() for name, values in arrays.items()}
+        for step, arrays in computed.maps.items()
+    }
+    return maps, computed.partials
 
 
 def _both(maps: dict, partials: Partials) -> tuple[dict, Partials]:

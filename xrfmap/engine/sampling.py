@@ -1,8 +1,10 @@
 """A fixed sample of a map's spectra, for steps that need to know what is typical."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ _WANTED_PIXELS = 1024
 _RUN_PIXELS = 32
 _MOST_RUNS_TRIED = 4096
 _MOST_RUNS_READ = 256
+_QUICK_BYTES = 2**21
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
 _STRIDES = (0.7548776662466927, 0.5698402909980532)
 
@@ -36,13 +39,20 @@ def sample_spectra(source: Source, masks: list[Source]) -> np.ndarray:
         return valid.sum(axis=1, dtype=np.float64), valid.shape[1]
 
     with ThreadPoolExecutor(8) as pool:
+        each: Any = map if _runs_are_quick(source) else pool.map
         while pixels < _WANTED_PIXELS and (
             runs := list(itertools.islice(kept, _WANTED_PIXELS // _RUN_PIXELS))
         ):
-            for spectrum, count in pool.map(summed, runs):
+            for spectrum, count in each(summed, runs):
                 total += spectrum
                 pixels += count
     return total
+
+
+def _runs_are_quick(source: Source) -> bool:
+    """Then threads would lose more time to the GIL than they gain."""
+    decoded = math.prod(source.chunks) * source.field.depth * source.field.dtype.itemsize
+    return source.route == "streamed" or (source.route == "inflated" and decoded <= _QUICK_BYTES)
 
 
 def _unmasked_runs(map_shape: Shape, masks: list[Source]) -> Iterator[tuple[Window, np.ndarray]]:

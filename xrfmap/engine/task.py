@@ -16,7 +16,7 @@ from xrfmap.engine.work import SWATCHES, TALLY, Partials, Role, Work
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
 from xrfmap.io import ome
-from xrfmap.io.chunks import ChunkWriter
+from xrfmap.io.chunks import ChunkWriter, write_all
 from xrfmap.io.progress import Ledger
 from xrfmap.ops.base import Arrays
 
@@ -46,15 +46,16 @@ def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarra
     with done.timed("write"):
         ledger.check_current()
         swatches = done.partials[SWATCHES] = {}
+        writes = []
+        for step in work.pass_.steps:
+            window = done.window.shrunk(step.stage.shrink)
+            if ome.describes(data := step.stage.outputs["data"]):
+                swatches[step.name] = ome.swatch(data, window, done.maps[step.name]["data"])
+            for name, values in done.maps[step.name].items() if step.stored else ():
+                index = step.stage.outputs[name].index(window)
+                writes.append((assignment.arrays[step.name, name], index, values))
         try:
-            for step in work.pass_.steps:
-                window = done.window.shrunk(step.stage.shrink)
-                if ome.describes(data := step.stage.outputs["data"]):
-                    swatches[step.name] = ome.swatch(data, window, done.maps[step.name]["data"])
-                for name, values in done.maps[step.name].items():
-                    index = step.stage.outputs[name].index(window)
-                    if step.stored:
-                        assignment.arrays[step.name, name].write(index, values)
+            write_all(writes)
             ledger.check_current()
             ledger.mark(work.pass_.number, block, done.partials)
         except OSError as error:
@@ -78,7 +79,10 @@ def compute_block(
 
 
 class ComputedBlock:
-    """The `maps` and `partials` of every step over one block."""
+    """The `maps` and `partials` of every step over one block.
+
+    The maps may be views of this thread's buffers, and last only until it reads again.
+    """
 
     def __init__(self, work: Work, block: int) -> None:
         self._work = work
@@ -140,7 +144,10 @@ class ComputedBlock:
             result = to_host(results.pop(name))
             if result.shape != target.shape:
                 raise RunError(f"{name} has shape {result.shape}, not {target.shape}")
-            np.copyto(target, result, casting="same_kind")
+            if piece.core == self.window and result.dtype == values.dtype:
+                self.maps[step.name][name] = result
+            else:
+                np.copyto(target, result, casting="same_kind")
         # A result on the CPU may be a view of the read buffer, which the next piece overwrites.
         return {name: to_host(values).copy() for name, values in results.items()}
 

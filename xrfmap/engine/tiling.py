@@ -21,7 +21,7 @@ MAX_BLOCKS = 2_000_000
 
 # A piece and a block each hold the GIL for some milliseconds, which must be little beside the time
 # in which all threads together get through one. So the faster the route, the larger they are.
-_PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 512 * MB, "inflated": 1024 * MB}
+_PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 1024 * MB, "inflated": 1024 * MB}
 _PIECE_BYTES_FOR_EACH_CPU_THREAD, _LEAST_PIECE_BYTES = 4 * MB, 16 * MB
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 16384 * MB}
@@ -94,6 +94,10 @@ class _Sizer:
         self.capacity = capacity
         self.map_shape = pass_.map_shape
         self.input_bytes = input_bytes
+        # The time that a pixel takes follows the channels that are used.
+        lo, hi = pass_.channels or (0, pass_.field.depth)
+        share = max((hi - lo) / pass_.field.depth, 1 / 4) if capacity.device != GPU else 1
+        self.used_bytes = input_bytes * share
         stages = [step.stage for step in pass_.steps]
         self.output_bytes = sum(
             output.depth * output.dtype.itemsize / math.prod(stage.shrink)
@@ -157,7 +161,7 @@ class _Sizer:
         least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
         piece = self._clipped(*map(rounded_up, least, unit))
         pixels = min(
-            self._wanted_piece_bytes() / self.input_bytes,
+            self._wanted_piece_bytes() / self.used_bytes,
             preferred / self.pixel_bytes,
             # One thread compresses and writes them.
             _PIECE_OUTPUT_BYTES / max(self.output_bytes, 1e-3),
@@ -172,13 +176,13 @@ class _Sizer:
         if self.capacity.device == GPU:
             return _PIECE_BYTES_ON_A_GPU[self.route]
         blocks = _BLOCKS_A_THREAD["cpu"] * self.capacity.threads
-        even_share = math.prod(self.map_shape) * self.input_bytes / blocks
+        even_share = math.prod(self.map_shape) * self.used_bytes / blocks
         wanted = _PIECE_BYTES_FOR_EACH_CPU_THREAD * self.capacity.threads_a_worker
         return max(min(wanted, even_share), _LEAST_PIECE_BYTES)
 
     def _block(self, piece: Shape) -> Shape:
         device = self.capacity.device.name
-        least, most = (size / self.input_bytes for size in _BLOCK_INPUT_BYTES[device])
+        least, most = (size / self.used_bytes for size in _BLOCK_INPUT_BYTES[device])
         wanted = _BLOCKS_A_THREAD[device] * self.capacity.threads
         # Rounded up, or a few blocks would be left over to run alone at the end.
         even_share = rounded_up(ceil_div(math.prod(self.map_shape), wanted), math.prod(piece))

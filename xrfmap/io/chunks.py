@@ -5,6 +5,7 @@ that took longer than reading and fitting the map. Tests hold these bytes equal 
 """
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 from numcodecs import VLenUTF8, Zstd
 
 from xrfmap.io.progress import write_atomically
+
+_BYTES_WORTH_A_THREAD, _MOST_THREADS = 2**21, 4
 
 
 def _zstd_settings(dtype: np.dtype) -> dict[str, Any]:
@@ -79,3 +82,18 @@ class ChunkWriter:
         whole = np.full(self.chunks, np.nan if dtype.kind == "f" else 0, dtype)
         whole[*map(slice, part.shape)] = part
         return whole
+
+
+def write_all(writes: list[tuple[ChunkWriter, tuple[slice, ...], np.ndarray]]) -> None:
+    """Large arrays are written side by side, since a job ends with its last block's writing."""
+    with ThreadPoolExecutor(_MOST_THREADS) as pool:
+        large = [
+            pool.submit(writer.write, index, values)
+            for writer, index, values in writes
+            if values.nbytes >= _BYTES_WORTH_A_THREAD
+        ]
+        for writer, index, values in writes:
+            if values.nbytes < _BYTES_WORTH_A_THREAD:
+                writer.write(index, values)
+    for written in large:
+        written.result()

@@ -16,11 +16,10 @@ from xrfmap.io.readers import pump
 from xrfmap.kernels.device import GPU, Array
 
 # This many saturate PCIe 5.
-MOST_READERS = 16
+MOST_READERS = 14
 # A reader's bytes should still be in its cache when the card fetches them, but each copy has a
 # fixed cost in the driver.
-SLOTS, SLOT_BYTES = 3, 2**20
-BLOCKING = True
+SLOTS, SLOT_BYTES = 2, 2**21
 _LARGEST_SHARE_BYTES = 2**23
 _starting = threading.Lock()
 
@@ -48,12 +47,14 @@ class _Readers:
 
     def __init__(self) -> None:
         cuda = GPU.xp.cuda
-        self.count = min(len(os.sched_getaffinity(0)), MOST_READERS)
+        cores = len(os.sched_getaffinity(0))
+        # With a reader on every core, the thread that holds the GIL would wait for one.
+        self.count = min(cores - cores // 8, MOST_READERS)
         self._memory = cuda.alloc_pinned_memory(self.count * SLOTS * SLOT_BYTES)
         self._streams = [cuda.Stream(non_blocking=True) for _ in range(self.count)]
         # A reader that sleeps while it waits leaves its core to other threads.
         self._events = [
-            cuda.Event(block=BLOCKING, disable_timing=True) for _ in range(self.count * SLOTS)
+            cuda.Event(block=True, disable_timing=True) for _ in range(self.count * SLOTS)
         ]
         slots = [(self._memory.ptr + i * SLOT_BYTES, e.ptr) for i, e in enumerate(self._events)]
         waiting, self.queue = os.pipe()
