@@ -19,7 +19,7 @@ import dask.system
 import h5py
 import numpy as np
 from measuring import median_seconds, print_table, processor
-from standard import (
+from workload import (
     CHANNELS,
     COLUMNS,
     DATASET,

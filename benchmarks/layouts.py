@@ -18,7 +18,7 @@ import deflate
 import h5py
 import numpy as np
 from measuring import print_table, processor
-from standard import CHANNELS, COLUMNS, DATASET, ROWS, standard_map, standard_steps
+from workload import CHANNELS, COLUMNS, DATASET, ROWS, standard_map, standard_steps
 
 import xrfmap
 from xrfmap.engine.cluster import connected

@@ -9,7 +9,7 @@ from pathlib import Path
 import deflate
 import h5py
 import numpy as np
-from standard import CHANNELS, COLUMNS, COUNTS
+from workload import CHANNELS, COLUMNS, COUNTS
 
 from xrfmap.grid import Window
 from xrfmap.io.readers.base import chunks_in, whole

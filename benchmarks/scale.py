@@ -16,14 +16,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import dask.system
 import repeated_maps as maps
 from large_image import write_image
 from measuring import print_table, processor
-from standard import CHANNELS, COLUMNS
+from workload import CHANNELS, COLUMNS
 
 from xrfmap.physics.phantom import standard_model
 from xrfmap.physics.reading import save_model
@@ -42,19 +42,17 @@ class Job:
     scan: Path
     workflow: dict
     threads: int
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
-def service(folder: Path, *flags: object, environment: dict | None = None) -> Iterator[str]:
-    """`xrfmap serve` on loopback: its address."""
-    command = ["serve", "--state-dir", folder, "--port", 0, "--dashboard-port", 0, *flags]
+def service(verb: str, folder: Path, *flags: object) -> Iterator[str]:
+    """`xrfmap serve` or `xrfmap scheduler` on loopback: its address."""
+    command = [verb, "--state-dir", folder, "--port", 0, "--dashboard-port", 0, *flags]
     with (folder / "log").open("w+") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "xrfmap", *map(str, command)],
             stdout=log,
             stderr=log,
-            env=environment,
         )
         try:
             while not (folder / "service.json").exists():
@@ -69,11 +67,10 @@ def service(folder: Path, *flags: object, environment: dict | None = None) -> It
 
 def measure(job: Job, folder: Path, device: str, apart: bool, runs: int = 1) -> dict:
     """With `apart`, scheduler, worker and driver are three processes; else one."""
-    environment = os.environ | job.environment
     with contextlib.ExitStack() as stack:
         own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
         flags = ("--device", device, "--workers", 1, "--threads", job.threads)
-        scheduler = service(own, *flags, environment=environment) if apart else None
+        scheduler = service("serve", own, *flags) if apart else None
         order = {
             "scan": str(job.scan),
             "workflow": job.workflow,
@@ -84,7 +81,7 @@ def measure(job: Job, folder: Path, device: str, apart: bool, runs: int = 1) -> 
             "runs": runs,
         }
         command = [sys.executable, Path(__file__).with_name("measured_job.py"), json.dumps(order)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job.name} failed:\n{done.stderr}")
     print(job.name, job.threads, done.stdout.strip(), file=sys.stderr, flush=True)

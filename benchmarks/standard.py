@@ -2,106 +2,54 @@
 
     python benchmarks/standard.py FOLDER [--devices gpu,cpu]
 
-The maps are simulated into FOLDER (9 GB) and kept for the next run. The peer needs
+The maps are simulated into FOLDER (10 GB) and kept for the next run. The peer needs
 `pip install --no-deps pyxrf progress`.
 """
 
 import argparse
-import gc
 import os
-import shutil
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import dask.system
-import distributed
-import h5py
 import numpy as np
 from measuring import median_seconds, peak_memory, print_table, processor
+from repeated_maps import AUTOMATIC, GZIP
+from workload import (
+    CHANNELS,
+    COLUMNS,
+    ROWS,
+    pyxrf_rate,
+    standard_map,
+    standard_steps,
+    time_job,
+    time_jobs,
+)
 
-import xrfmap
-from xrfmap import ops
-from xrfmap.api.simulation import model_path, simulate
+from xrfmap.api.simulation import model_path
 from xrfmap.engine.cluster import connected
-from xrfmap.physics.columns import design
-from xrfmap.physics.phantom import standard_model
 
-ROWS, COLUMNS, CHANNELS, COUNTS = 512, 1024, 4096, 2400
-DATASET = "/entry/data/data"
-PEER_ROWS_A_CORE = 4
+SHUFFLED = replace(GZIP, name="shuffle and gzip", shuffle=True)
+READ_BUFFER_MEGABYTES = (16, 1)
 
 
-def standard_map(folder: Path, storage: str, rows: int = ROWS) -> Path:
-    """`storage` is contiguous or gzip; both hold the same counts."""
-    path = folder / f"{storage}-{rows}.h5"
-    if not path.exists():
-        simulate(path, (rows, COLUMNS), CHANNELS, COUNTS, gzip=storage == "gzip", overwrite=True)
-        # Or the timings would include the kernel's writing of this file.
-        os.sync()
-    return path
+def read_rate(scan: Path, buffer_bytes: int, pinned: bool) -> float:
+    """Bytes a second at which all cores copy the file out of the page cache, and do no more."""
+    threads, size = dask.system.CPU_COUNT, scan.stat().st_size
+    if pinned:
+        from cupyx import empty_pinned as empty
+    else:
+        empty = np.empty
+    buffers = [empty(buffer_bytes, np.uint8) for _ in range(threads)]
+    with scan.open("rb") as file, ThreadPoolExecutor(threads) as pool:
 
+        def read(thread: int) -> None:
+            for offset in range(thread * buffer_bytes, size, threads * buffer_bytes):
+                os.preadv(file.fileno(), [buffers[thread]], offset)
 
-def standard_steps(method: str = "nnls") -> dict:
-    return {
-        "counts": ops.Reduce("sum", over="channel"),
-        "spectrum": ops.Reduce("sum", over="pixels"),
-        "elements": ops.Fit(model=standard_model(CHANNELS), method=method),
-    }
-
-
-def pyxrf_rate(scan: Path, folder: Path) -> tuple[float, np.ndarray]:
-    """Spectra a second of PyXRF's fit alone, warm, one process a core, and the maps it gives."""
-    from pyxrf.core.map_processing import RawHDF5Dataset, fit_xrf_map
-
-    cores = dask.system.CPU_COUNT
-    columns = design(standard_model(CHANNELS), CHANNELS, pyxrf=True)
-    calibration = columns.calibration
-    snip = {
-        "e_offset": calibration.offset,
-        "e_linear": calibration.gain,
-        "e_quadratic": calibration.quadratic,
-        "b_width": columns.background_width,
-    }
-    # PyXRF wants chunked floats. Its blocks of 5,000 pixels are cut so that every core has work.
-    sliced = folder / "pyxrf.h5"
-    with h5py.File(scan) as source, h5py.File(sliced, "w") as target:
-        rows = source[DATASET][: PEER_ROWS_A_CORE * cores].astype(np.float32)
-        target.create_dataset("counts", data=rows, chunks=(1, 64, CHANNELS))
-    cluster = {"n_workers": cores, "threads_per_worker": 1, "host": "127.0.0.1"}
-    with distributed.Client(dashboard_address="127.0.0.1:0", **cluster) as client:
-
-        def fit() -> np.ndarray:
-            data = RawHDF5Dataset(str(sliced), "counts", rows.shape)
-            return fit_xrf_map(
-                data, columns.channels, columns.matrix, snip, chunk_pixels=2048, client=client
-            )
-
-        maps = fit()[..., : len(columns.names)]
-        # PyXRF scatters its matrix under the same key again, which races with its release.
-        gc.collect()
-        time.sleep(1)
-        seconds = median_seconds(fit, repeats=1)
-    sliced.unlink()
-    return rows.shape[0] * rows.shape[1] / seconds, np.moveaxis(maps, -1, 0)
-
-
-def time_job(scan: Path, steps: dict, client: distributed.Client, device: str):
-    """The seconds of one job, and its result."""
-    store = scan.with_suffix(".zarr")
-    shutil.rmtree(store, ignore_errors=True)
-    start = time.perf_counter()
-    result = xrfmap.run(scan, steps, store, client=client, device=device, progress=False)
-    return time.perf_counter() - start, result
-
-
-def time_jobs(scan: Path, jobs: dict, client: distributed.Client, device: str, repeats: int):
-    """Each job's warm seconds. They take turns, so that a drift of the machine favours none."""
-    times = {name: [] for name in jobs}
-    for _ in range(1 + repeats):
-        for name, steps in jobs.items():
-            times[name].append(time_job(scan, steps, client, device)[0])
-    return {name: seconds[1:] for name, seconds in times.items()}
+        return size / median_seconds(lambda: list(pool.map(read, range(threads))), repeats=5)
 
 
 def cold_run(scan: Path, device: str) -> tuple[int, float]:
@@ -123,34 +71,51 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--methods", default="nnls,weighted,poisson", help="on a GPU")
     parser.add_argument("--rows", type=int, default=ROWS)
-    parser.add_argument("--repeats", type=int, default=7, help="on a GPU")
+    parser.add_argument("--repeats", type=int, default=15, help="on a GPU; the CPU gets 3")
     arguments = parser.parse_args()
-    scans = {s: standard_map(arguments.folder, s, arguments.rows) for s in ("contiguous", "gzip")}
-    peer, peer_maps = pyxrf_rate(scans["contiguous"], arguments.folder)
-    warm = [("PyXRF, fit alone", "cpu", "chunked float32", "", f"{peer:,.0f}", 1)]
-    cold, differences = [], []
-    for device in arguments.devices.split(","):
-        methods = arguments.methods.split(",") if device == "gpu" else ["nnls"]
-        jobs = {method: standard_steps(method) for method in methods}
-        repeats = arguments.repeats if device == "gpu" else 1
+    folder, rows, devices = arguments.folder, arguments.rows, arguments.devices.split(",")
+    scans = {storage: standard_map(folder, storage, rows) for storage in ("contiguous", "gzip")}
+    others = {s.name: s.write(folder, rows) for s in (SHUFFLED, AUTOMATIC) if "gpu" in devices}
+    table = []
+
+    def note(program: str, device: str, file: str, times: list[float]) -> None:
+        rate = rows * COLUMNS / np.median(times)
+        seconds = f"{np.median(times):.3f}"
+        seconds += f" ({min(times):.3f}-{max(times):.3f})" * (len(times) > 1)
+        table.append((program, device, file, seconds, f"{rate:,.0f}", f"{rate / peer:.0f}"))
+        print(*table[-1], file=sys.stderr, flush=True)
+
+    peer, peer_maps = pyxrf_rate(scans["contiguous"], folder)
+    note("PyXRF, fit alone", "cpu", "chunked float32", [rows * COLUMNS / peer])
+    for megabytes in READ_BUFFER_MEGABYTES:
+        rate = read_rate(scans["contiguous"], megabytes * 2**20, "gpu" in devices)
+        seconds = rows * COLUMNS * CHANNELS * 4 / rate
+        note(f"Reading alone, {megabytes} MB at a time", "cpu", "contiguous", [seconds])
+    differences = []
+    for device in devices:
+        on_gpu = device == "gpu"
+        jobs = {m: standard_steps(m) for m in arguments.methods.split(",") if on_gpu}
+        nnls, repeats = {"nnls": standard_steps("nnls")}, arguments.repeats if on_gpu else 3
         with connected(device=device) as (client, capacity):
             print(f"{processor()}; {capacity}", flush=True)
-            for storage, scan in scans.items():
-                for method, times in time_jobs(scan, jobs, client, device, repeats).items():
-                    rate = arguments.rows * COLUMNS / np.median(times)
-                    seconds = f"{np.median(times):.2f} ({min(times):.2f}-{max(times):.2f})"
-                    figures = (seconds, f"{rate:,.0f}", f"{rate / peer:.0f}")
-                    warm.append((f"xrfmap `{method}`", device, storage, *figures))
-                    print(*warm[-1], file=sys.stderr, flush=True)
-            _, result = time_job(scans["contiguous"], standard_steps("nnls"), client, device)
-            ours = result["elements"][:, : peer_maps.shape[1]].values
-            differences.append(np.abs(ours - peer_maps).max() / peer_maps.max())
-        for storage, scan in scans.items():
-            peak, seconds = cold_run(scan, device)
-            cold.append((device, storage, f"{seconds:.1f}", f"{peak / 1e9:.2f}"))
-    print_table(("Program", "Device", "File", "Seconds", "Spectra/s", "Times PyXRF"), warm)
-    print(f"\nLargest difference from PyXRF's maps: {max(differences):.1e}\n")
-    print_table(("Device", "File", "Seconds from a cold start", "Peak resident GB"), cold)
+            for file, scan in (scans | others if on_gpu else scans).items():
+                chosen = jobs if jobs and file in scans else nnls
+                for method, times in time_jobs(scan, chosen, client, device, repeats).items():
+                    note(f"xrfmap `{method}`", device, file, times)
+            for scan in scans.values():
+                ours = time_job(scan, nnls["nnls"], client, device)[1]["elements"]
+                error = np.abs(ours[:, : peer_maps.shape[1]].values - peer_maps).max()
+                differences.append(error / peer_maps.max())
+    print_table(("Program", "Device", "File", "Seconds", "Spectra/s", "Times PyXRF"), table)
+    print(f"\nLargest difference from PyXRF's maps: {max(differences):.1e}\n", flush=True)
+    cold = {device: cold_run(scans["gzip"], device) for device in devices}
+    print_table(
+        ("Device", "Seconds from a cold start, gzip", "Peak resident GB"),
+        [
+            (device, f"{seconds:.1f}", f"{peak / 1e9:.2f}")
+            for device, (peak, seconds) in cold.items()
+        ],
+    )
 
 
 if __name__ == "__main__":
