@@ -72,7 +72,7 @@ def assert_least_squares_optimum(matrix, spectra, found):
 
 @pytest.mark.parametrize(
     ("channels", "lines"),
-    [(5, 1), (97, 3), (1536, 24), (2047, 33), (900, 70), (3000, 180), (16384, 20)],
+    [(5, 1), (97, 3), (1536, 24), (2047, 33), (900, 100), (3000, 180), (16384, 20)],
 )
 def test_nnls_equals_snip_then_scipy(device, channels, lines):
     peaks = scattered(channels, lines)

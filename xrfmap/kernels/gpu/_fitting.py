@@ -15,7 +15,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.kernels.gpu import cuda
 
 # As in warps.cuh and pivoting.cuh.
-PIXELS, _TILE, _MOST_COLUMNS_IN_REGISTERS = 4, 8, 64
+PIXELS, _TILE, _MOST_COLUMNS_IN_REGISTERS = 4, 8, 96
 # Shared memory that a kernel may use without asking, and what ours declare statically.
 _PLAIN_SHARED_BYTES, _STATIC_SHARED_BYTES = 48 * 1024, 256
 _SPILL_BYTES = 64 * 2**20
@@ -106,9 +106,9 @@ def margins_bytes(stride: int) -> int:
 
 def resident_threads(stride: int) -> int:
     """How many a multiprocessor has registers for, when these hold tableaus."""
-    return (
-        512 if stride <= 40 or stride > _MOST_COLUMNS_IN_REGISTERS else 384 if stride <= 48 else 256
-    )
+    if stride <= 40 or stride > _MOST_COLUMNS_IN_REGISTERS:
+        return 512
+    return 384 if stride <= 48 else 256
 
 
 def with_workspace(

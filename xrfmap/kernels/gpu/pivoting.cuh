@@ -10,7 +10,8 @@ constexpr double GRADIENT_TOLERANCE = 1e-12;
 constexpr int PIVOTS_PER_COLUMN = 20;
 
 constexpr int GROUPS = STRIDE / 8, TILES = GROUPS * (GROUPS + 1) / 2;
-constexpr bool IN_REGISTERS = STRIDE <= 64;
+// Beyond 72 columns the compiler spills some of them, which still beats a loop over memory.
+constexpr bool IN_REGISTERS = STRIDE <= 96;
 
 // What all the lanes of the warp must see.
 struct alignas(16) Margins {
@@ -62,9 +63,8 @@ class Tableau {
         each_group(0, GROUPS, [&](int g) {
             factors[g] = m.line[column(g)] * inverse;
             const double2 lead = in_line(g);
-            each_group(0, g + 1, [&](int h) {
-                tile(g, h).x -= lead.x * factors[h];
-                tile(g, h).y -= lead.y * factors[h];
+            update_row(g, [&](int h, double2 cells) {
+                return double2{cells.x - lead.x * factors[h], cells.y - lead.y * factors[h]};
             });
         });
         __syncwarp();
@@ -118,6 +118,21 @@ class Tableau {
 
     __device__ __forceinline__ double2& in_line(int g) {
         return reinterpret_cast<double2&>(m.line[row(g)]);
+    }
+
+    // Sets each tile(g, h) to updated(h, itself). From memory, several are on their way at once.
+    template <typename Updated>
+    __device__ __forceinline__ void update_row(int g, Updated updated) {
+        constexpr int BATCH = IN_REGISTERS ? GROUPS : 12;
+        for (int first = 0; first <= (IN_REGISTERS ? 0 : g); first += BATCH) {
+            double2 batch[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (first + i <= g) batch[i] = tile(g, first + i);
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i)
+                if (first + i <= g) tile(g, first + i) = updated(first + i, batch[i]);
+        }
     }
 
     // Moves the pivot's row to the margins, with `own` on the diagonal. Its row and column are
