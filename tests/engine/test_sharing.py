@@ -35,3 +35,11 @@ def test_a_block_that_runs_alone_waits_for_the_others_and_holds_them_back(slots)
     slots.leave("c")
     slots.leave("b")
     assert slots.take("a")
+
+
+def test_workers_may_come_and_go_while_blocks_are_in_flight(slots):
+    take_all(slots, "a")
+    slots.threads = {"big": 3, "new": 2}
+    slots.give_back("a", "small")
+    slots.give_back("a", "small")
+    assert take_all(slots, "a") == ["new"] * 4

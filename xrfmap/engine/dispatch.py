@@ -7,12 +7,13 @@ import pickle
 import queue
 import threading
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
+import dask
 import distributed
 import numpy as np
 
@@ -22,6 +23,8 @@ from xrfmap.engine.work import Role
 from xrfmap.errors import RunError
 
 _POLL_SECONDS = 0.1
+# Half of the blocks in flight are queued, so no thread idles while a quarter is waited for.
+_LANDINGS_A_ROUND, _MOST_WAITED_FOR = 4, 32
 _LONGEST_DRAIN_SECONDS = 10
 _DROPS_THAT_RAISE_SUSPICION = 2
 _MOST_DROPS_OF_A_BLOCK = 5
@@ -111,22 +114,17 @@ class _Dispatcher:
         self._count_workers()
         if self._suspects:
             if worker := self._slots.take(self, alone=True):
-                self._submit([self._suspects.popleft()], worker, alone=True)
+                self._submit({self._suspects.popleft(): worker}, alone=True)
             return
-        batches: dict[str, list[int]] = defaultdict(list)
+        batch: dict[int, str] = {}
         while not self._recount and self._has_ready() and (worker := self._slots.take(self)):
             if self._work.in_memory():
                 # Sending pixels takes long, so each block starts as soon as its own are there.
-                self._submit([self._ready.popleft()], worker, alone=False)
+                self._submit({self._ready.popleft(): worker}, alone=False)
             else:
-                batches[worker].append(self._ready.popleft())
-        try:
-            while batches:
-                worker, blocks = batches.popitem()
-                self._submit(blocks, worker, alone=False)
-        finally:
-            for worker, blocks in batches.items():
-                self._slots.give_back(self, worker, len(blocks))
+                batch[self._ready.popleft()] = worker
+        if batch:
+            self._submit(batch, alone=False)
 
     def _count_workers(self) -> None:
         with contextlib.suppress(OSError):
@@ -136,47 +134,45 @@ class _Dispatcher:
                 return
         raise RunError("the connection to the Dask scheduler was lost; run again to go on")
 
-    def _submit(self, blocks: list[int], worker: str, alone: bool) -> None:
+    def _submit(self, batch: dict[int, str], alone: bool) -> None:
+        """`batch` has the worker of each block."""
         try:
             parts = [
-                {role: self._sent(part, worker) for role, part in held.items()}
-                for held in map(self._work.parts_in_memory, blocks)
+                {r: self._sent(part, worker) for r, part in self._work.parts_in_memory(b).items()}
+                for b, worker in batch.items()
             ]
-            futures = self._client.sync(self._submit_together, blocks, parts, worker)
+            futures = self._client.sync(self._submit_together, batch, parts)
         except BaseException as error:
-            self._slots.give_back(self, worker, len(blocks))
+            for worker in batch.values():
+                self._slots.give_back(self, worker)
             # Scattering to a worker that has just gone raises any of these.
             if not isinstance(error, OSError | KeyError | distributed.CancelledError):
                 raise
-            if worker in self._client.nthreads():
-                for block in blocks:
+            if self._client.nthreads().keys() >= set(batch.values()):
+                for block in batch:
                     self._try_again(block, alone, error)
             else:
                 self._recount = True
-                (self._suspects if alone else self._ready).extendleft(reversed(blocks))
+                (self._suspects if alone else self._ready).extendleft(reversed(batch))
             return
-        for block, future in zip(blocks, futures, strict=True):
+        for (block, worker), future in zip(batch.items(), futures, strict=True):
             self._in_flight[block] = _Flight(block, worker, alone, future)
             self._client.loop.add_callback(self._collect, block, future)
 
     async def _submit_together(
-        self, blocks: list[int], parts: list[dict[Role, distributed.Future]], worker: str
+        self, batch: dict[int, str], parts: list[dict[Role, distributed.Future]]
     ) -> list[distributed.Future]:
         """As one graph, since the scheduler spends more on a graph than on a task.
 
         From the client's loop, the blocks leave in the assignment's message and not 10 ms later.
         """
-        return self._client.map(
-            _run_or_give_up,
-            [self._assignment()] * len(blocks),
-            blocks,
-            parts,
-            key=[(f"{self._name}-{self._run}", block, next(self._attempts)) for block in blocks],
-            pure=False,
-            # Left alone, Dask sends the first blocks all to the worker with the assignment.
-            workers=[worker],
-            allow_other_workers=True,
-        )
+        assignments, name = [self._assignment()] * len(batch), f"{self._name}-{self._run}"
+        workers = {(name, block, next(self._attempts)): batch[block] for block in batch}
+        # Left alone, Dask sends the first blocks all to the worker with the assignment.
+        with dask.annotate(workers=workers.get, allow_other_workers=True):
+            return self._client.map(
+                _run_or_give_up, assignments, list(batch), parts, key=list(workers), pure=False
+            )
 
     def _assignment(self) -> distributed.Future:
         # As a task, unlike scattered data, it is made again when its worker dies. It names no
@@ -199,9 +195,13 @@ class _Dispatcher:
             self._ended.put((block, error))
 
     def _landed(self) -> list[tuple[_Flight, Any]]:
-        ended = []
+        """Waits a moment for several, so that the next are submitted together."""
+        enough = min(max(len(self._in_flight) // _LANDINGS_A_ROUND, 1), _MOST_WAITED_FOR)
+        ended: list[tuple[int, Any]] = []
+        deadline = time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(queue.Empty):
-            ended.append(self._ended.get(timeout=_POLL_SECONDS))
+            while len(ended) < enough:
+                ended.append(self._ended.get(timeout=max(deadline - time.monotonic(), 0)))
             while True:
                 ended.append(self._ended.get_nowait())
         landed = [(self._in_flight.pop(block), outcome) for block, outcome in ended]

@@ -20,7 +20,10 @@ class Slots:
     """
 
     def __init__(self) -> None:
-        self.threads: dict[str, int] = {}
+        self._threads: dict[str, int] = {}
+        self._room = 0
+        # Blocks for each thread, kept up so that no Python runs for each worker in `take`.
+        self._load: dict[str, float] = {}
         self._counted = 0.0
         self._lock = threading.Lock()
         self._by_job: Counter[object] = Counter()
@@ -30,6 +33,17 @@ class Slots:
     @staticmethod
     def of(client: distributed.Client) -> "Slots":
         return _of_client.setdefault(client, Slots())
+
+    @property
+    def threads(self) -> dict[str, int]:
+        """Of each worker."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, threads: dict[str, int]) -> None:
+        with self._lock:
+            self._threads, self._room = threads, _BLOCKS_IN_FLIGHT_A_THREAD * sum(threads.values())
+            self._load = {name: self._by_worker[name] / count for name, count in threads.items()}
 
     def count_workers(self, client: distributed.Client, at_once: bool = False) -> None:
         overdue = time.monotonic() - self._counted > _SECONDS_BETWEEN_WORKER_COUNTS
@@ -43,26 +57,33 @@ class Slots:
         With `alone`, everything else ends first, and nothing starts until `leave`.
         """
         with self._lock:
-            threads, taken = self.threads, self._by_job.total()
+            taken = self._by_job.total()
             if alone and job not in self._to_run_alone:
                 self._to_run_alone.append(job)
             if self._to_run_alone:
                 allowed = alone and self._to_run_alone[0] is job and not taken
             else:
-                room = _BLOCKS_IN_FLIGHT_A_THREAD * sum(threads.values())
                 jobs = len(self._by_job.keys() | {job})
-                allowed = taken < room or self._by_job[job] < room / jobs
-            if not allowed or not threads:
+                allowed = taken < self._room or self._by_job[job] < self._room / jobs
+            if not allowed or not self._load:
                 return None
-            worker = min(threads, key=lambda name: self._by_worker[name] / threads[name])
-            self._by_job[job] += 1
-            self._by_worker[worker] += 1
+            worker = min(self._load, key=self._load.__getitem__)
+            self._count(job, worker, 1)
             return worker
 
-    def give_back(self, job: object, worker: str, blocks: int = 1) -> None:
+    def give_back(self, job: object, worker: str) -> None:
         with self._lock:
-            self._by_job -= Counter({job: blocks})
-            self._by_worker -= Counter({worker: blocks})
+            self._count(job, worker, -1)
+
+    def _count(self, job: object, worker: str, blocks: int) -> None:
+        self._by_job[job] += blocks
+        self._by_worker[worker] += blocks
+        if worker in self._threads:
+            self._load[worker] = self._by_worker[worker] / self._threads[worker]
+        if self._by_job[job] <= 0:
+            del self._by_job[job]
+        if self._by_worker[worker] <= 0:
+            del self._by_worker[worker]
 
     def leave(self, job: object) -> None:
         """`job` no longer needs the cluster to itself."""
