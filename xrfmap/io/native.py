@@ -1,14 +1,20 @@
 """What numba code needs to work on addresses and to call C, as loops without the GIL must."""
 
 import ctypes
+from pathlib import Path
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from xrfmap.kernels.caching import cached_with
+
 _BYTE_POINTER = ir.IntType(8).as_pointer()
+
+compiled = cached_with([Path(__file__)])
 
 
 def address_of(function: object) -> int:
@@ -43,3 +49,13 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
 
     return types.int32(types.int64, arguments), emit
+
+
+@numba.njit(nogil=True)
+def read_whole(pread: int, descriptor: int, offset: int, size: int, address: int) -> bool:
+    while size > 0:
+        count = call(pread, (descriptor, address, min(size, 2**30), offset))
+        if count <= 0:
+            return False
+        offset, size, address = offset + count, size - count, address + count
+    return True

@@ -13,7 +13,7 @@ import numpy as np
 from xrfmap.io.hdf5.chunks import StoredChunks
 from xrfmap.io.hdf5.filters import FLETCHER32, GZIP, MAX_DIRECT_RANK
 from xrfmap.io.hdf5.libdeflate import inflater
-from xrfmap.io.native import call, copy, pointer
+from xrfmap.io.native import call, compiled, copy, pointer
 from xrfmap.io.readers.base import Box
 
 # HDF5 may still read a doubtful chunk: it knows an old checksum, and edges left unfiltered.
@@ -57,7 +57,7 @@ def decode(
     return outcomes
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _decode(
     table: Any,
     corners: Any,

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from xrfmap.io.native import address_of, call, pointer
-from xrfmap.io.readers.runs import read_whole
+from xrfmap.io.native import address_of, call, compiled, pointer, read_whole
 
 UNREADABLE = -1
 _SHARE = np.dtype(
@@ -85,7 +84,7 @@ def reader(waiting: int, context: int, stream: int, ring: np.ndarray, slot_bytes
     return thread
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _request(c: Any, queue: int, stream: int, shares: Any) -> int:
     status = call(c.await_stream, (stream,))
     if status:
@@ -106,7 +105,7 @@ def _request(c: Any, queue: int, stream: int, shares: Any) -> int:
     return status
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _serve(c: Any, waiting: int, context: int, stream: int, ring: Any, slot_bytes: int) -> None:
     call(c.set_context, (context,))
     word = np.empty(1, np.int64)

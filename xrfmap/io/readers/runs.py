@@ -2,34 +2,44 @@
 
 import ctypes
 import io
+import os
 from typing import Any
 
-import numba
 import numpy as np
 
-from xrfmap.io.native import address_of, call
+from xrfmap.io.native import address_of, call, compiled, read_whole
 
-_PREAD = address_of(ctypes.CDLL(None).pread)
+_LIBRARY = ctypes.CDLL(None)
+_PREAD = address_of(_LIBRARY.pread)
+_WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
+_ADVISE = address_of(_LIBRARY.posix_fadvise) if _WILL_NEED else 0
+# Linux may ignore what one piece of advice says beyond this.
+_ADVISED_BYTES = 2**17
 
 
 def scatter(file: io.RawIOBase, offsets: np.ndarray, size: int, addresses: np.ndarray) -> bool:
-    """Read `size` bytes from each offset to its address. False if any read failed or fell short."""
+    """Read `size` bytes from each offset to its address. False if any read failed or fell short.
+
+    The offsets ascend.
+    """
+    if _ADVISE:
+        _announce(_ADVISE, file.fileno(), offsets, size, _WILL_NEED)
     return _scatter(_PREAD, file.fileno(), offsets, size, addresses)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
+def _announce(advise: int, descriptor: int, offsets: Any, size: int, advice: int) -> None:
+    """The system does not read ahead across gaps, so each run would wait for the disk by itself."""
+    first = 0
+    for run in range(len(offsets)):
+        if run + 1 == len(offsets) or offsets[run + 1] + size - offsets[first] > _ADVISED_BYTES:
+            call(advise, (descriptor, offsets[first], offsets[run] + size - offsets[first], advice))
+            first = run + 1
+
+
+@compiled
 def _scatter(pread: int, descriptor: int, offsets: Any, size: int, addresses: Any) -> bool:
     for run in range(len(offsets)):
         if not read_whole(pread, descriptor, offsets[run], size, addresses[run]):
             return False
-    return True
-
-
-@numba.njit(nogil=True)
-def read_whole(pread: int, descriptor: int, offset: int, size: int, address: int) -> bool:
-    while size > 0:
-        count = call(pread, (descriptor, address, min(size, 2**30), offset))
-        if count <= 0:
-            return False
-        offset, size, address = offset + count, size - count, address + count
     return True

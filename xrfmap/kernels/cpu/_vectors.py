@@ -9,12 +9,15 @@ elements from the start of a C-contiguous array of any rank, and check no bounds
 
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from xrfmap.kernels.caching import cached_with
 
 LANES = 16
 # Six running sums of this many float32 values keep the multipliers busy, and fit in the registers.
@@ -27,9 +30,12 @@ _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 
-compiled = njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-# For functions that only other compiled functions call, whose cached code then holds them. numba
-# watches only the caller's file, so after editing one of these, delete __pycache__.
+_FOLDER = Path(__file__).parent
+# The modules whose functions and constants the fit kernels share.
+_SHARED = [*_FOLDER.glob("_*.py"), _FOLDER.with_name("problems.py")]
+
+compiled = cached_with(_SHARED, error_model="numpy", no_cfunc_wrapper=True)
+# For functions that only other compiled functions call, whose cached code then holds them.
 internal = njit(
     error_model="numpy",
     no_cfunc_wrapper=True,

@@ -1,0 +1,24 @@
+"""numba's cache on disk, for functions that are compiled together with code from other files.
+
+numba watches only the file of the function itself, and its cache outlives an upgrade. Old code from
+the other files would then run on arrays that new code has laid out.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+
+def cached_with(sources: Iterable[Path], **options: Any) -> Callable[[Any], Any]:
+    """`njit`, without the GIL, and with a cache that holds while `sources` stay as they are."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+
+    def decorate(function: Any) -> Any:
+        # The cache's files are named after it.
+        function.__qualname__ += f"_{digest[:12]}"
+        return numba.njit(cache=True, nogil=True, **options)(function)
+
+    return decorate
