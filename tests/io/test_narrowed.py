@@ -1,5 +1,8 @@
 """Reading only the channels that the steps need."""
 
+import ctypes
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -53,3 +56,19 @@ def test_a_file_that_was_cut_short(tmp_path):
         file.truncate(10**6)
     with pytest.raises(RunError, match="truncated"):
         read(source, Window(0, 12, 0, 20))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+def test_the_system_is_told_of_the_runs_in_a_few_long_stretches(tmp_path, monkeypatch):
+    """Otherwise a file that is not in memory costs one request to the disk for each spectrum."""
+    from xrfmap.io.native import address_of
+    from xrfmap.io.readers import runs
+
+    told = []
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)
+    advise = kind(lambda _, start, size, __: told.append((start, start + size)) or 0)
+    monkeypatch.setattr(runs, "_ADVISE", address_of(advise))
+    np.save(path := tmp_path / "f.npy", counts(12, 20, 2048, dtype="u4"))
+    read(opened(path), Window(0, 12, 0, 20))
+    starts = 128 + 4 * (2048 * np.arange(240) + LO)
+    assert told == [(first, last + 4 * (HI - LO)) for first, *_, last in starts.reshape(-1, 16)]
