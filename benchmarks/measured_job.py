@@ -20,22 +20,16 @@ from xrfmap.engine.tiling import tile_passes
 from xrfmap.engine.workflow import as_workflow
 
 
-def card_bytes() -> dict[str, int | None]:
+def card_bytes() -> int:
     """Runs on the worker. CuPy's pool keeps what is freed, so what it holds now is the peak."""
-    import cupy
     import pynvml
 
     pynvml.nvmlInit()
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    users = [p for card in cards for p in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
-    free, total = cupy.cuda.runtime.memGetInfo()
-    return {
-        "card": next((user.usedGpuMemory for user in users if user.pid == os.getpid()), None),
-        "pool": cupy.get_default_memory_pool().total_bytes(),
-        "whole_card": total - free,
-        "status": [n for n in open("/proc/self/status") if "Rss" in n],  # noqa
-        "users": [(user.pid, user.usedGpuMemory) for user in users],
-    }
+    for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+        for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+            if user.pid == os.getpid():
+                return user.usedGpuMemory
+    raise RuntimeError("NVML does not know this process; in a container, share the host's PIDs")
 
 
 def measure(
@@ -55,17 +49,12 @@ def measure(
         pids = {"worker": worker, "scheduler": client.run_on_scheduler(os.getpid), "driver": None}
         found = {role: most_resident(psutil.Process(pid)) for role, pid in pids.items()}
         if device == "gpu":
-            found |= client.run(card_bytes).popitem()[1]
+            (found["card"],) = client.run(card_bytes).values()
     plan = make_plan(scan, job)
-    tilings = tile_passes(plan, capacity)
-    estimate = worker_memory(plan, tilings, capacity)
+    estimate = worker_memory(plan, tile_passes(plan, capacity), capacity)
     return found | {
         "seconds": seconds,
-        "host_estimate": estimate.host,
-        "card_estimate": estimate.card,
-        "tilings": [
-            (len(t.blocks), t.piece, t.route, t.input_bytes, t.step_bytes) for t in tilings
-        ],
+        "estimates": {"worker": estimate.host, "card": estimate.card},
     }
 
 

@@ -1,6 +1,6 @@
 """How time and memory grow with the map, and `xrfmap plan`'s estimate beside the real peak.
 
-    python benchmarks/scale.py FOLDER [--device gpu] [--real-data DIR]
+    python benchmarks/scale.py FOLDER [--device gpu] [--real-data DIR] [--at-once 12]
 
 Every job gets fresh processes. The maps, up to 10 GB, are written into FOLDER and removed. The
 exit status is 1 if a limit is broken. It needs Linux, which records each process's peak.
@@ -14,9 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import dask.system
@@ -42,46 +42,53 @@ class Job:
     scan: Path
     workflow: dict
     threads: int
+    compiling: bool = False
 
 
 @contextlib.contextmanager
-def service(verb: str, folder: Path, *flags: object) -> Iterator[str]:
-    """`xrfmap serve` or `xrfmap scheduler` on loopback: its address."""
-    command = [verb, "--state-dir", folder, "--port", 0, "--dashboard-port", 0, *flags]
-    with (folder / "log").open("w+") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "xrfmap", *map(str, command)],
-            stdout=log,
-            stderr=log,
-        )
+def service(verb: str, folder: Path, *flags: object) -> Iterator[Callable[[], str]]:
+    """Start `xrfmap serve` or `xrfmap scheduler` on loopback; the call waits for its address."""
+    own = Path(tempfile.mkdtemp(dir=folder))
+    command = [verb, "--state-dir", own, "--port", 0, "--dashboard-port", 0, *flags]
+
+    def address() -> str:
+        while not (own / "service.json").exists():
+            if process.poll() is not None:
+                sys.exit((own / "log").read_text())
+            time.sleep(0.05)
+        return json.loads((own / "service.json").read_text())["scheduler"]
+
+    with (
+        (own / "log").open("w") as log,
+        subprocess.Popen(
+            [sys.executable, "-m", "xrfmap", *map(str, command)], stdout=log, stderr=log
+        ) as process,
+    ):
         try:
-            while not (folder / "service.json").exists():
-                if process.poll() is not None:
-                    sys.exit((folder / "log").read_text())
-                time.sleep(0.05)
-            yield json.loads((folder / "service.json").read_text())["scheduler"]
+            yield address
         finally:
             process.terminate()
-            process.wait()
 
 
-def measure(job: Job, folder: Path, device: str, apart: bool, runs: int = 1) -> dict:
-    """With `apart`, scheduler, worker and driver are three processes; else one."""
-    with contextlib.ExitStack() as stack:
-        own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
-        flags = ("--device", device, "--workers", 1, "--threads", job.threads)
-        scheduler = service("serve", own, *flags) if apart else None
+def one_worker(folder: Path, device: str, threads: int) -> contextlib.AbstractContextManager:
+    return service("serve", folder, "--device", device, "--workers", 1, "--threads", threads)
+
+
+def measure(job: Job, folder: Path, device: str, scheduler: str | None, runs: int = 1) -> dict:
+    """Without a `scheduler`, the job has the cluster of `xrfmap run` in its own process."""
+    with tempfile.TemporaryDirectory(dir=folder) as own:
         order = {
             "scan": str(job.scan),
             "workflow": job.workflow,
-            "store": str(own / "result.zarr"),
+            "store": f"{own}/result.zarr",
             "device": device,
             "threads": job.threads,
-            "scheduler": scheduler and stack.enter_context(scheduler),
+            "scheduler": scheduler,
             "runs": runs,
         }
+        environment = os.environ | ({"NUMBA_CACHE_DIR": own} if job.compiling else {})
         command = [sys.executable, Path(__file__).with_name("measured_job.py"), json.dumps(order)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job.name} failed:\n{done.stderr}")
     print(job.name, job.threads, done.stdout.strip(), file=sys.stderr, flush=True)
@@ -114,15 +121,21 @@ def growth(folder: Path, device: str) -> list[str]:
     places = (*ROLES, *["card"] * (device == "gpu"))
     table, broken = [], []
     for storage in storages:
-        found = []
-        for rows in (n * ROWS_A_THREAD[device] * threads for n in (1, GROWTH)):
-            job = standard_job(folder, storage, rows, threads)
-            peaks = measure(job, folder, device, apart=True, runs=4)
-            job.scan.unlink()
-            # The first run loads the kernels, which would flatter the ratio.
-            found.append([min(peaks["seconds"][1:]), *(peaks[place] for place in places)])
-            sizes = map(megabytes, found[-1][1:])
-            table.append((storage.name, f"{rows * COLUMNS:,}", f"{found[-1][0]:.2f}", *sizes))
+        found, heights = [], [n * ROWS_A_THREAD[device] * threads for n in (1, GROWTH)]
+        with contextlib.ExitStack() as stack:
+            # They start while the maps are written.
+            clusters = [stack.enter_context(one_worker(folder, device, threads)) for _ in heights]
+            jobs = [standard_job(folder, storage, rows, threads) for rows in heights]
+            if device == "cpu":
+                # Or the first would compile the kernels, and the second not.
+                measure(jobs[0], folder, device, None)
+            for rows, job, address in zip(heights, jobs, clusters, strict=True):
+                peaks = measure(job, folder, device, address(), runs=4)
+                # The first run loads the kernels, which would flatter the ratio.
+                found.append([min(peaks["seconds"][1:]), *(peaks[place] for place in places)])
+                sizes = map(megabytes, found[-1][1:])
+                table.append((storage.name, f"{rows * COLUMNS:,}", f"{found[-1][0]:.2f}", *sizes))
+        jobs[1].scan.unlink()
         ratios = [large / small for small, large in zip(*found, strict=True)]
         table.append(("", "ratio", *(f"{ratio:.2f}" for ratio in ratios)))
         if ratios[0] > MOST_TIME or max(ratios[1:]) > MOST_MEMORY:
@@ -137,19 +150,6 @@ def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterato
         rows = min(max(threads * ROWS_A_THREAD[device], 32), 512 if storage.chunks else 256)
         return standard_job(folder, storage, rows, threads, method)
 
-    yield standard(maps.GZIP, 16)
-    yield standard(maps.GZIP, 1)
-    yield standard(maps.GZIP, 2, "weighted")
-    yield standard(maps.GZIP, 2, "poisson")
-    yield standard(maps.CONTIGUOUS, 16)
-    yield standard(maps.AUTOMATIC, 16 if device == "cpu" else 4)
-    yield standard(maps.SHUFFLED_FLOATS, 2)
-    yield standard(maps.FOUR_DETECTORS, 2)
-    if device == "cpu":
-        yield standard(maps.CONTIGUOUS, 2)
-        yield standard(maps.PER_PIXEL, 16)
-        yield standard(maps.SHUFFLED_FLOATS, 16, "weighted")
-        yield standard(maps.FOUR_DETECTORS, 16)
     write_image(folder / "image.npy", IMAGE_SIDE)
     median = {"steps": {"clean": {"op": "median", "size": 5}}}
     binned = {"steps": {"binned": {"op": "bin", "y": 2, "x": 2, "channel": 4}}}
@@ -159,28 +159,46 @@ def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterato
     if real_data:
         fit = {"steps": {"elements": {"op": "fit", "model": str(real_data / REAL_MODEL)}}}
         yield Job("the NSLS-II map", real_data / REAL_MAP, fit, 16)
+    yield standard(maps.GZIP, 1)
+    yield standard(maps.GZIP, 16)
+    yield standard(maps.GZIP, 2, "weighted")
+    yield standard(maps.GZIP, 2, "poisson")
+    yield standard(maps.SHUFFLED_FLOATS, 2)
+    yield standard(maps.FOUR_DETECTORS, 2)
+    yield standard(maps.AUTOMATIC, 16 if device == "cpu" else 4)
+    yield standard(maps.CONTIGUOUS, 16 if device == "cpu" else 2)
+    if device == "cpu":
+        yield standard(maps.CONTIGUOUS, 2)
+        yield standard(maps.PER_PIXEL, 16)
+        yield standard(maps.SHUFFLED_FLOATS, 16, "weighted")
+        yield standard(maps.FOUR_DETECTORS, 16)
+        for method in ("nnls", "poisson"):
+            job = standard(maps.GZIP, 2, method)
+            yield replace(job, name=f"{job.name}, compiling the kernels", compiling=True)
 
 
 def estimates(folder: Path, device: str, real_data: Path | None, at_once: int) -> list[str]:
-    """On the CPU the peak is that of all `xrfmap run`, which is more than a worker alone."""
-    on_gpu = device == "gpu"
+    """On the CPU the peak is that of all `xrfmap run`, which is more than a worker's alone."""
+
+    def measured(job: Job) -> dict:
+        if device == "cpu":
+            return measure(job, folder, device, None)
+        with one_worker(folder, device, job.threads) as address:
+            return measure(job, folder, device, address())
+
     with ThreadPoolExecutor(at_once) as pool:
-        jobs = [
-            (job, pool.submit(measure, job, folder, device, on_gpu))
-            for job in spread_of_jobs(folder, device, real_data)
-        ]
+        jobs = [(j, pool.submit(measured, j)) for j in spread_of_jobs(folder, device, real_data)]
+    places = {"worker": "Peak MB"} | ({"card": "Card MB"} if device == "gpu" else {})
     table, broken = [], []
-    for job, measured in jobs:
-        found, cells = measured.result(), []
-        for peak, estimate in [("worker", "host_estimate"), ("card", "card_estimate")][
-            : 1 + on_gpu
-        ]:
-            ratio = found[estimate] / found[peak]
-            cells += [megabytes(found[peak]), megabytes(found[estimate]), f"{ratio:.2f}"]
-            if not 1 <= ratio <= LOOSEST_ESTIMATE:
+    for job, future in jobs:
+        found, cells = future.result(), []
+        for place in places:
+            peak, estimate = found[place], found["estimates"][place]
+            cells += [megabytes(peak), megabytes(estimate), f"{estimate / peak:.2f}"]
+            if not peak <= estimate <= LOOSEST_ESTIMATE * peak:
                 broken.append(f"the estimate for {job.name} on {job.threads} threads")
         table.append((job.name, job.threads, *cells))
-    header = ("Peak MB", "Estimate", "Ratio", *("Card MB", "Estimate", "Ratio") * on_gpu)
+    header = [cell for title in places.values() for cell in (title, "Estimate", "Ratio")]
     print("\nThe estimate of `xrfmap plan`\n")
     print_table(("Job", "Threads", *header), table)
     return broken
@@ -200,10 +218,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as name:
         folder = Path(name)
         save_model(standard_model(CHANNELS), folder / "model.yaml")
-        if options.only != "growth":
-            broken += estimates(folder, options.device, real_data, options.at_once)
         if options.only != "estimates":
             broken += growth(folder, options.device)
+        if options.only != "growth":
+            broken += estimates(folder, options.device, real_data, options.at_once)
     if broken:
         sys.exit(f"Beyond the limits: {'; '.join(broken)}")
 

@@ -81,8 +81,8 @@ def measure(scan: Path, folder: Path, workers: int, threads: int) -> tuple:
     folder.mkdir()
     with (
         service("scheduler", folder) as address,
-        joined(address, workers, threads),
-        connected(address, "cpu") as (client, _),
+        joined(address(), workers, threads),
+        connected(address(), "cpu") as (client, _),
     ):
         client.wait_for_workers(workers)
 

@@ -15,7 +15,7 @@ from xrfmap.kernels.device import GPU
 
 # Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
 # side of the CUDA context, and the readers' pinned buffers.
-_PROCESS_BYTES = {"cpu": 340 * MB, "gpu": 1100 * MB}
+_PROCESS_BYTES = {"cpu": 340 * MB, "gpu": 1200 * MB}
 _CONTEXT_BYTES = 750 * MB
 # A stack, a heap of its own, and a compressor.
 _THREAD_BYTES = 4 * MB
