@@ -27,6 +27,7 @@ def test_the_bytes_are_those_that_zarr_writes(dims, dtype, pixels, block):
     with tempfile.TemporaryDirectory() as folder:
         store = StoreWriter(Path(folder))
         store.create_group("ours", {"data": field}, block)
+        store.write_layout()
         for window in Grid(Window.covering(pixels), block):
             index = field.index(window)
             store.chunk_writer("ours", "data", field).write(index, values[index])
@@ -41,6 +42,7 @@ def test_labels_and_summaries(tmp_path, values):
     field = Field(("component",)[: values.ndim], values.shape, values.dtype)
     store = StoreWriter(tmp_path)
     store.create_group("ours", {"data": field}, (1, 1))
+    store.write_layout()
     store.write_whole("ours", "data", field, values)
     assert_as_zarr_writes(store, values)
 

@@ -63,7 +63,7 @@ def run(op, source, device, block=(4, 6)):
     for core in Grid(Window.covering(source.field.map_shape), block):
         window = core.grown(stage.halo, source.field.map_shape)
         computed = stage.compute(_block(source, device, core, window, stage.channels))
-        computed = {name: device.to_host(array) for name, array in computed.items()}
+        computed = stage.conclude({name: device.to_host(a) for name, a in computed.items()}, core)
         for name, array in maps.items():
             part, index = computed.pop(name), stage.outputs[name].index(core)
             assert (part.dtype, part.shape) == (array.dtype, array[index].shape)

@@ -6,7 +6,9 @@ import os
 import socket
 import subprocess
 import sys
+import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from distributed.utils import format_dashboard_link, silence_logging_cmgr
 
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
 from xrfmap.engine.dashboard import DashboardOnDemand
+from xrfmap.engine.sharing import Slots
 from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
@@ -37,6 +40,10 @@ _FEW_TICKS = {"distributed.admin.tick.interval": "500ms"}
 _USUAL_DASHBOARD_PORT = 8787
 _CONNECT_SECONDS = 5
 _WAIT_FOR_WORKERS_SECONDS = 600
+_RECENT_SECONDS = 60
+_capacities: "weakref.WeakKeyDictionary[distributed.Client, tuple[Any, float, Capacity]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @contextlib.contextmanager
@@ -58,8 +65,18 @@ def connected(
             client = scheduler
         else:
             client = stack.enter_context(connect(scheduler))
-        _wait_for_a_worker(client)
-        yield client, cluster_capacity(client, device)
+        yield client, _recent_capacity(client, _wait_for_workers(client), device)
+
+
+def _recent_capacity(client: distributed.Client, workers: dict[str, int], device: str) -> Capacity:
+    """Asking every worker again would add a twentieth to a fast job."""
+    question, asked, capacity = _capacities.get(client, (None, 0.0, None))
+    if not capacity or question != (workers, device) or time.monotonic() > asked + _RECENT_SECONDS:
+        capacity = cluster_capacity(client, device)
+        # A fall back to the CPU comes with a warning, which every job must give.
+        if capacity.device == GPU or device == "cpu":
+            _capacities[client] = ((workers, device), time.monotonic(), capacity)
+    return capacity
 
 
 @contextlib.contextmanager
@@ -91,13 +108,17 @@ def dashboard_link(client: distributed.Client) -> str | None:
     return client.dashboard_link if port else None
 
 
-def _wait_for_a_worker(client: distributed.Client) -> None:
+def _wait_for_workers(client: distributed.Client) -> dict[str, int]:
+    """The threads of each."""
     if client.status != "running":
         raise InputError("the Dask client is closed")
-    if not client.nthreads():
+    slots = Slots.of(client)
+    slots.count_workers(client, at_once=True)
+    if not slots.threads:
         print(f"Waiting for a worker to join {client.scheduler.address}", file=sys.stderr)
         with contextlib.suppress(TimeoutError):
             client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
+    return slots.threads
 
 
 def local_cluster_options() -> dict[str, Any]:

@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,18 +39,22 @@ def run_blocks(
     assignment: Assignment,
     blocks: Iterable[int],
     stop: threading.Event,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Generator[BlockReport, None, None]:
     """Run `blocks`, and yield each one's report as it finishes.
 
-    Unless all are done, the run is fenced off from the store and its tasks are waited for.
+    `meanwhile` is called once the first are on their way. Unless all are done, the run is fenced
+    off from the store and its tasks are waited for.
     """
     dispatcher = _Dispatcher(client, assignment, blocks)
     try:
+        if not stop.is_set():
+            dispatcher.submit_more()
+        meanwhile()
         while dispatcher.has_work():
             if stop.is_set():
                 raise Stopped
             dispatcher.submit_more()
-            assignment.work.start_preparing()
             yield from dispatcher.finished()
     finally:
         dispatcher.close()
@@ -100,7 +104,7 @@ class _Dispatcher:
         self._name = self._work.pass_.label.replace("-", "_")
         self._run = f"{self._ledger.run_id}-{self._work.pass_.number}"
         self._attempts = itertools.count()
-        self._recount = True
+        self._recount = not self._slots.threads
 
     def has_work(self) -> bool:
         return bool(self._has_ready() or self._suspects or self._in_flight)

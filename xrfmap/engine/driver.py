@@ -1,9 +1,10 @@
 """Running a plan's passes into a store. Local runs and the service both come through here."""
 
 import contextlib
+import functools
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,24 +69,30 @@ def drive(
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
         else:
-            _lay_out(plan, tilings, store, ledger)
-        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
+            _make_folders(plan, tilings, store, ledger)
+        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress, earlier is not None)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
             raise RunError(f"the job for {output} failed: {error}") from error
 
 
-def _lay_out(plan: Plan, tilings: list[Tiling], store: StoreWriter, ledger: Ledger) -> None:
+@contextlib.contextmanager
+def _refused_if_unwritable(store: StoreWriter) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {store.path}: {error.strerror}") from None
+
+
+def _make_folders(plan: Plan, tilings: list[Tiling], store: StoreWriter, ledger: Ledger) -> None:
+    with _refused_if_unwritable(store):
         for pass_, tiling in zip(plan.passes, tilings, strict=True):
             for step in pass_.steps:
                 if step.stored:
                     owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
                     store.create_group(step.name, step.stage.outputs, owned)
-        ledger.record_block_shapes([tiling.blocks.tile for tiling in tilings])
-    except OSError as error:
-        raise InputError(f"cannot write {store.path}: {error.strerror}") from None
+        ledger.make_folders(len(tilings))
 
 
 @dataclass
@@ -97,19 +104,31 @@ class _Run:
     client: distributed.Client
     capacity: Capacity
     on_progress: Callable[[Progress], None]
+    laid_out: bool
 
     def to_the_end(self, stop: threading.Event) -> None:
         self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
-        record = self.plan.record | self._devices()
-        write_root(self.store.path, record)
+        self.record = self.plan.record | self._devices()
         findings = Findings(self.plan)
         for pass_ in self.plan.passes:
             work = self._work(pass_, findings)
             merged = self._run_pass(work, stop)
             findings.add(work.ready(), merged)
-        findings.write(self.store, record)
+        findings.write(self.store, self.record)
+
+    def _while_blocks_start(self, work: Work) -> None:
+        """Whatever they do not need in order to begin."""
+        if work.preparation:
+            work.preparation.send(self.client)
+        if not self.laid_out:
+            with _refused_if_unwritable(self.store):
+                self.store.write_layout()
+                self.ledger.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
+            self.laid_out = True
+        if work.pass_.number == 0:
+            write_root(self.store.path, self.record)
 
     def _progress_so_far(self) -> Progress:
         grids = [tiling.blocks for tiling in self.tilings]
@@ -147,7 +166,9 @@ class _Run:
         blocks, done = work.tiling.blocks, self.done[work.pass_.number]
         merger = _Merger(work, self.ledger, done)
         missing = (index for index in range(len(blocks)) if index not in done)
-        with contextlib.closing(run_blocks(self.client, assignment, missing, stop)) as reports:
+        meanwhile = functools.partial(self._while_blocks_start, work)
+        reports = run_blocks(self.client, assignment, missing, stop, meanwhile)
+        with contextlib.closing(reports):
             for report in reports:
                 done.add(report.block)
                 merger.offer(report.block, report.partials)

@@ -15,7 +15,7 @@ from xrfmap.kernels.device import CPU, GPU, Array, Device
 # A rare larger piece must not pin its memory for the life of the worker.
 _LARGEST_KEPT_BYTES = 256 * 2**20
 # Where the readers fill the card, this many pieces keep both busy.
-_SHARED_LANES = 6
+_SHARED_LANES = 8
 _of_this_thread = threading.local()
 # Last in, first out: CuPy keeps freed memory for the stream that used it.
 _shared: "queue.LifoQueue[Lane | None]" = queue.LifoQueue()

@@ -72,7 +72,6 @@ def compute_block(
     parts: Mapping[Role, np.ndarray],
     before_each_piece: Callable[[], None] = lambda: None,
 ) -> "ComputedBlock":
-    work.start_preparing()
     computed = ComputedBlock(work.with_parts(block, parts), block)
     computed.fill(computed.window, work.tiling.piece, before_each_piece)
     return computed
@@ -90,7 +89,10 @@ class ComputedBlock:
         self.seconds: Counter[str] = Counter()
         self.partials: Partials = {}
         self.maps: dict[str, Arrays] = {}
-        for step in work.pass_.steps:
+        self._allocate_maps()
+
+    def _allocate_maps(self) -> None:
+        for step in self._work.pass_.steps:
             pixels = self.window.shrunk(step.stage.shrink).shape
             self.maps[step.name] = {
                 name: np.empty(field.shape_of(pixels), field.dtype)
@@ -119,6 +121,9 @@ class ComputedBlock:
                 lane.release_cached_memory()
             if (smaller := halved(self._work.pass_, core.shape)) is None:
                 raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
+            if core == self.window:
+                # Some may now be the steps' own results, which are not ours to write.
+                self._allocate_maps()
             self.fill(core, smaller, before_each_piece)
 
     def _compute_piece(self, core: Window, lane: Lane) -> Partials:
@@ -128,28 +133,33 @@ class ComputedBlock:
                 raw = read_piece(work, core, lane)
             with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
                 piece = DevicePiece(work, core, raw, lane)
-            partials = {TALLY: piece.tally}
-            for step in work.ready().pass_.steps:
+            steps, results = work.ready().pass_.steps, []
+            for step in steps:
                 with self.timed("compute"), self._blamed(f"step {step.name!r}"):
-                    if partial := self._compute_step(step, piece):
-                        partials[step.name] = partial
+                    results.append(step.stage.compute(piece.block_for(step)))
+            with self.timed("compute"), self._blamed(f"computing {work.pass_.label}"):
+                results = work.device.all_to_host(results)
+        partials = {TALLY: piece.tally}
+        for step, of_step in zip(steps, results, strict=True):
+            with self.timed("compute"), self._blamed(f"step {step.name!r}"):
+                if partial := self._keep(step, core, step.stage.conclude(of_step, core)):
+                    partials[step.name] = partial
         return partials
 
-    def _compute_step(self, step: Step, piece: DevicePiece) -> Arrays:
-        results = step.stage.compute(piece.block_for(step))
-        to_host, shrink = self._work.device.to_host, step.stage.shrink
-        place = piece.core.shrunk(shrink).within(self.window.shrunk(shrink))
+    def _keep(self, step: Step, core: Window, results: Arrays) -> Arrays:
+        """Put a piece's maps in their places, and return its partial results."""
+        place = core.shrunk(step.stage.shrink).within(self.window.shrunk(step.stage.shrink))
         for name, values in self.maps[step.name].items():
             target = values[step.stage.outputs[name].index(place)]
-            result = to_host(results.pop(name))
+            result = results.pop(name)
             if result.shape != target.shape:
                 raise RunError(f"{name} has shape {result.shape}, not {target.shape}")
-            if piece.core == self.window and result.dtype == values.dtype:
+            if core == self.window and result.dtype == values.dtype:
                 self.maps[step.name][name] = result
             else:
                 np.copyto(target, result, casting="same_kind")
         # A result on the CPU may be a view of the read buffer, which the next piece overwrites.
-        return {name: to_host(values).copy() for name, values in results.items()}
+        return {name: np.array(values) for name, values in results.items()}
 
     @contextlib.contextmanager
     def _blamed(self, activity: str) -> Iterator[None]:

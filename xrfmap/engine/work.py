@@ -1,13 +1,14 @@
 """One pass as the workers receive it, with the sources that it reads."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.background import Background
+from xrfmap.engine.delivery import Delivery
 from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import sample_spectra
 from xrfmap.engine.tiling import Tiling
@@ -38,7 +39,7 @@ class Work:
     tiling: Tiling
     device: Device
     sources: Mapping[Role, Source]
-    preparation: Background[Pass] | None = None
+    preparation: Delivery[Pass] | None = None
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
         """What a block reads of the arrays that the caller holds."""
@@ -83,33 +84,28 @@ class Work:
         return replace(self, pass_=replace(self.pass_, steps=steps))
 
     def preparing(self, statistics: Mapping[str, Arrays]) -> "Work":
-        """As `prepared`, but where a GPU would idle meanwhile, it happens during the first reads.
-
-        Each process then takes the sample for itself. They all arrive at the same one.
-        """
-        sampled = any(step.stage.sampled for step in self.pass_.steps)
-        if not sampled or self.tiling.route == "host" or self.in_memory():
+        """As `prepared`, but where a GPU would idle meanwhile, it is left for the first reads."""
+        if not self._would_idle():
             return self.prepared(statistics, self.samples())
         prepare = functools.partial(self._prepared_pass, dict(statistics))
-        return replace(self, preparation=Background(prepare))
+        return replace(self, preparation=Delivery(prepare))
+
+    def _would_idle(self) -> bool:
+        sampled = any(step.stage.sampled for step in self.pass_.steps)
+        return sampled and self.tiling.route != "host" and not self.in_memory()
 
     def _prepared_pass(self, statistics: Mapping[str, Arrays]) -> Pass:
         return self.prepared(statistics, self.samples()).pass_
 
-    def start_preparing(self) -> None:
-        if self.preparation:
-            self.preparation.start()
-
     def open_ahead(self) -> None:
         """On a worker, use the time in which the first blocks are on their way to it."""
-        self.start_preparing()
         if (placement := self.sources[DATA].placement) and self.tiling.route != "host":
-            Background(placement.arrays[0].open_ahead).start()
+            threading.Thread(target=placement.arrays[0].open_ahead, daemon=True).start()
 
     def ready(self) -> "Work":
         if self.preparation is None:
             return self
-        return replace(self, pass_=self.preparation.start().result(), preparation=None)
+        return replace(self, pass_=self.preparation.get(), preparation=None)
 
     def merged(self, first: Partials, second: Partials) -> Partials:
         stages = {step.name: step.stage for step in self.ready().pass_.steps}

@@ -77,9 +77,11 @@ class Ledger:
         except FileNotFoundError:
             return None
 
-    def record_block_shapes(self, shapes: list[Shape]) -> None:
-        for number in range(len(shapes)):
+    def make_folders(self, passes: int) -> None:
+        for number in range(passes):
             (self.folder / str(number)).mkdir(exist_ok=True)
+
+    def record_block_shapes(self, shapes: list[Shape]) -> None:
         write_atomically(self.folder / "blocks.json", json.dumps(shapes).encode())
 
     def done(self, pass_number: int) -> set[int]:

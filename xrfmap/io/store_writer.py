@@ -50,24 +50,37 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
     return tuple(sizes.values())
 
 
+def _group_metadata(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": as_json(attributes)}
+
+
 class StoreWriter:
     """Creates, fills and seals a store that has been claimed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._nodes: dict[str, dict[str, Any]] = {}
+        self._unwritten_coords: list[tuple[str, str, Field, np.ndarray]] = []
 
     def create_group(self, group: str, outputs: Mapping[str, Field], block: Shape) -> None:
+        """Make the folders, which is enough for chunks. `write_layout` does the rest."""
         (self.path / group).mkdir()
-        self.set_attributes(group, {})
+        self._nodes[group] = _group_metadata({})
         coords = {name: c for field in outputs.values() for name, c in field.coords.items()}
         for name, coord in coords.items():
             units = {"units": coord.units} if coord.units else {}
             labels = Field((coord.dim,), coord.values.shape, coord.values.dtype, attrs=units)
             self._create_array(f"{group}/{name}", labels, block)
-            self.write_whole(group, name, labels, coord.values)
+            self._unwritten_coords.append((group, name, labels, coord.values))
         for name, field in outputs.items():
             self._create_array(f"{group}/{name}", field, block)
+
+    def write_layout(self) -> None:
+        """The metadata and coordinates of the groups that were created."""
+        for node in self._nodes:
+            self._write_metadata(node)
+        while self._unwritten_coords:
+            self.write_whole(*self._unwritten_coords.pop())
 
     def _create_array(self, node: str, field: Field, block: Shape) -> None:
         attributes = as_json(field.attrs)
@@ -77,15 +90,14 @@ class StoreWriter:
         writer = ChunkWriter(self.path / node, chunk_shape(field, block), field.dtype)
         writer.folder.mkdir()
         labels = {"attributes": attributes, "dimension_names": list(field.dims)}
-        self._describe(node, writer.metadata(field.shape) | labels)
+        self._nodes[node] = writer.metadata(field.shape) | labels
 
     def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
-        metadata = {"zarr_format": 3, "node_type": "group", "attributes": as_json(attributes)}
-        self._describe(group, metadata)
+        self._nodes[group] = _group_metadata(attributes)
+        self._write_metadata(group)
 
-    def _describe(self, node: str, metadata: dict[str, Any]) -> None:
-        write_atomically(self.path / node / "zarr.json", json.dumps(metadata).encode())
-        self._nodes[node] = metadata
+    def _write_metadata(self, node: str) -> None:
+        write_atomically(self.path / node / "zarr.json", json.dumps(self._nodes[node]).encode())
 
     def _metadata(self, node: str) -> dict[str, Any]:
         if node not in self._nodes:

@@ -9,7 +9,7 @@ import numpy as np
 # A numpy array on the CPU, a CuPy array on the GPU.
 Array: TypeAlias = Any
 
-_LARGEST_PINNED_BYTES = 2**24
+_LARGEST_PINNED_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,32 @@ class Device:
             stream.record(self.xp.cuda.Event(block=True, disable_timing=True)).synchronize()
 
     def to_host(self, array: Array) -> np.ndarray:
+        return self.all_to_host([{"": array}])[0][""]
+
+    def all_to_host(self, groups: list[dict[str, Array]]) -> list[dict[str, np.ndarray]]:
+        """With a single wait for the stream."""
+        copies: list[tuple[Array, np.ndarray]] = []
+        fetched = [{name: self._room(a, copies) for name, a in group.items()} for group in groups]
+        if copies:
+            # A copy that is queued behind a running kernel holds up those of other streams.
+            self.wait()
+            for array, out in copies:
+                array.get(out=out, blocking=False)
+            self.xp.cuda.get_current_stream().synchronize()
+        return fetched
+
+    def _room(self, array: Array, copies: list[tuple[Array, np.ndarray]]) -> np.ndarray:
+        """Where the array is or will be on the host. Nothing may run out once copies have begun."""
         if self.name == "cpu" or not isinstance(array, self.xp.ndarray):
             return np.asarray(array)
-        # A copy that is queued behind a running kernel holds up those of other streams.
-        self.wait()
-        if not 0 < array.nbytes <= _LARGEST_PINNED_BYTES:
-            return self.xp.asnumpy(array)
-        # Other threads' copies would queue behind one into pageable memory.
-        pinned = np.frombuffer(self.xp.cuda.alloc_pinned_memory(array.nbytes), np.uint8)
-        return array.get(out=pinned[: array.nbytes].view(array.dtype).reshape(array.shape))
+        if 0 < array.nbytes <= _LARGEST_PINNED_BYTES:
+            # Other threads' copies would queue behind one into pageable memory.
+            pinned = np.frombuffer(self.xp.cuda.alloc_pinned_memory(array.nbytes), np.uint8)
+            out = pinned[: array.nbytes].view(array.dtype).reshape(array.shape)
+        else:
+            out = np.empty(array.shape, array.dtype)
+        copies.append((array if array.flags.c_contiguous else array.copy(order="C"), out))
+        return out
 
 
 CPU = Device("cpu")

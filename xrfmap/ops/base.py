@@ -149,6 +149,14 @@ class Stage(ABC):
         Any other key is a partial result: a small numeric array that goes to `merge`.
         """
 
+    def conclude(self, results: Arrays, core: Window) -> Arrays:
+        """Turn what `compute` gave into that, if the last of the work is quicker on the host.
+
+        `compute` should leave its results on the device, so that a GPU is handed the kernels of
+        all steps at once.
+        """
+        return results
+
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
         """Combine two partial results, on the host. They come in no particular order."""
         return {name: first[name] + second[name] for name in first}

@@ -8,6 +8,7 @@ import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
+from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
 from xrfmap.ops.energy_scale import chosen_calibration
@@ -136,16 +137,16 @@ class _OverPixels(Stage):
             self.outputs |= {"extreme": replace(data, dtype=field.dtype)}
 
     def compute(self, block: Block) -> dict[str, Array]:
-        tally, core = TALLIES[self.stat], block.core
-        height, width = core.shape
         is_cube = self.field.dims == CUBE
-        lines = _spectra(block, 0) if is_cube else _planes(block, width, 1)
-        measured = tally.measure(lines) | {"count": lines.counts()}
-        on_host = np.broadcast_arrays(*map(block.device.to_host, measured.values()))
+        lines = _spectra(block, 0) if is_cube else _planes(block, block.core.shape[1], 1)
+        return TALLIES[self.stat].measure(lines) | {"count": lines.counts()}
+
+    def conclude(self, results: Arrays, core: Window) -> Arrays:
+        (height, width), is_cube = core.shape, self.field.dims == CUBE
         # A cube is measured in one piece, and a plane in one piece a row.
         parts = {
             name: part.reshape(self.field.depth, -1).T
-            for name, part in zip(measured, on_host, strict=True)
+            for name, part in zip(results, np.broadcast_arrays(*results.values()), strict=True)
         }
         if "index" in parts:
             index = parts["index"]

@@ -68,11 +68,14 @@ class ChunkIndex:
         self.chunks = dataset.chunks
         self._counts = tuple(map(ceil_div, dataset.shape, self.chunks))
         origins, places = _listed(dataset)
-        inside = (origins < dataset.shape).all(axis=1)
-        numbers = np.ravel_multi_index(tuple((origins[inside] // self.chunks).T), self._counts)
+        numbers, inside = np.zeros(len(origins), np.int64), np.ones(len(origins), bool)
+        for along, size, count in zip(origins.T, self.chunks, self._counts, strict=True):
+            numbers = numbers * count + along // size
+            inside &= (along >= 0) & (along < count * size)
+        numbers, places = (numbers, places) if inside.all() else (numbers[inside], places[inside])
         order = np.argsort(numbers, kind="stable")
         self._numbers = numbers[order]
-        self._skipped, self._offsets, self._sizes = places[inside][order].T.copy()
+        self._skipped, self._offsets, self._sizes = places.T.take(order, axis=1)
 
     def agrees_with(self, dataset: h5py.Dataset, file: io.RawIOBase) -> bool:
         """Check the addresses against HDF5's own reading; some releases leave out a user block."""
@@ -118,10 +121,10 @@ class Chunked:
 
 def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
     """The origin of each chunk, and its (skipped filters, offset, size)."""
-    if math.prod(map(ceil_div, dataset.shape, dataset.chunks)) > _MANY_CHUNKS:
+    if (possible := math.prod(map(ceil_div, dataset.shape, dataset.chunks))) > _MANY_CHUNKS:
         from xrfmap.io.hdf5.listing import list_chunks
 
-        if (rows := list_chunks(dataset)) is not None:
+        if (rows := list_chunks(dataset, possible)) is not None:
             return rows[:, 3:], rows[:, :3]
     origins, places = [np.empty((0, dataset.ndim), np.int64)], [np.empty((0, 3), np.int64)]
     records: list[tuple] = []

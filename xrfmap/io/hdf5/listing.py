@@ -14,6 +14,7 @@ from numba import types
 _WORDS = types.CPointer(types.int64)
 # The record that is filled starts with the rows used, the rows allowed and the rank.
 _HEADER = 3
+_FEW_ROWS = 2**18
 
 
 @numba.cfunc(types.int32(_WORDS, types.uint32, types.int64, types.int64, _WORDS), cache=True)
@@ -29,7 +30,7 @@ def _note(origin: np.ndarray, skipped: int, offset: int, size: int, record: np.n
     return 0
 
 
-def list_chunks(dataset: h5py.Dataset) -> np.ndarray | None:
+def list_chunks(dataset: h5py.Dataset, possible: int) -> np.ndarray | None:
     """Rows of (skipped filters, offset, size, *origin); None if HDF5 cannot be called directly."""
     if h5py.version.hdf5_version_tuple < (1, 14):
         return None
@@ -38,9 +39,11 @@ def list_chunks(dataset: h5py.Dataset) -> np.ndarray | None:
     except (OSError, AttributeError):
         return None
     iterate.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
-    count, width = dataset.id.get_num_chunks(), 3 + dataset.ndim
+    # Counting them takes as long as listing them, so it is only done to save much memory.
+    count = possible if possible <= _FEW_ROWS else dataset.id.get_num_chunks()
+    width = 3 + dataset.ndim
     record = np.empty(_HEADER + count * width, np.int64)
     record[:_HEADER] = (0, count, dataset.ndim)
     with lock:
         status = iterate(dataset.id.id, 0, _note.address, record.ctypes.data)
-    return record[_HEADER:].reshape(count, width) if status == 0 and record[0] == count else None
+    return record[_HEADER:].reshape(count, width)[: record[0]] if status == 0 else None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from xrfmap.fields import Coordinate, Field
+from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Stage, Summary, Survey
 from xrfmap.ops.fit.methods import METHODS, Method
@@ -62,20 +63,23 @@ class FitStage(Stage):
 
     def compute(self, block: Block) -> dict[str, Array]:
         device, pixels = block.device, block.core.pixels
-        kind, kernel = METHODS[self.method], device.kernels(self.method)
+        kernel = device.kernels(self.method)
         valid = None if block.valid is None else block.valid.reshape(pixels)
         cubes: Array = block.detectors if self.per_detector else [block.data]
         fitted = [
             kernel.fit(fit.problem, cube.reshape(pixels, -1), valid)
             for fit, cube in zip(self.fits, cubes, strict=True)
         ]
-        # What is left to do is so little that the host does it faster than it could launch it.
-        rows = device.to_host(sum((maps for maps, _ in fitted[1:]), fitted[0][0]))
-        results = kind.maps(rows.reshape(-1, *block.core.shape), len(self.setup.names))
+        totals = {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
+        return totals | {"rows": sum((maps for maps, _ in fitted[1:]), fitted[0][0])}
+
+    def conclude(self, results: Arrays, core: Window) -> Arrays:
+        kind, rows = METHODS[self.method], results.pop("rows")
+        results |= kind.maps(rows.reshape(-1, *core.shape), len(self.setup.names))
         quality = results[kind.quality]
         known = np.isfinite(quality)
-        results |= {"pixels": known.sum(), "quality": quality.sum(where=known, dtype=np.float64)}
-        return results | {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
+        total = quality.sum(where=known, dtype=np.float64)
+        return results | {"pixels": known.sum(), "quality": total}
 
     @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
