@@ -8,7 +8,7 @@ import numpy as np
 from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.grid import Shape, Window
-from xrfmap.io.readers.base import Array, DamagedChunks
+from xrfmap.io.readers.base import Array, Box, DamagedChunks
 from xrfmap.io.readers.raw import SMALL_GAP_IN_A_LOOP_BYTES
 from xrfmap.io.readers.unpacked import Unpacked, has_large_tiles
 from xrfmap.io.readers.views import Folded
@@ -96,6 +96,18 @@ class Placement:
         rows = 1 if self.large_tiles else min(array.chunks[y], ny)
         return (rows, nx if self.raster.snake else min(array.chunks[x], nx))
 
+    def suits_card(self, window: Window) -> bool:
+        """As `Array.suits_card`."""
+        runs = [stored for stored, _ in self._runs] if "detector" in self.axes else [slice(0, 1)]
+        array = self.arrays[0]
+        return all(array.suits_card(self._box(array, window, detectors)) for detectors in runs)
+
+    def _box(self, array: Array, window: Window, detectors: slice) -> Box:
+        wanted = dict(zip(IMAGE, window.slices, strict=True), detector=detectors)
+        wanted |= {"channel": self._channels} if self._channels else {}
+        sizes = zip(self.axes, array.shape, strict=True)
+        return tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
+
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         """As `Source.read`."""
         measured = self._read_as_acquired(window, out)
@@ -131,13 +143,12 @@ class Placement:
         else:
             parts = [(array, slice(0, 1), out[i : i + 1]) for i, array in enumerate(self.arrays)]
         for array, detectors, target in parts:
-            sizes = dict(zip(self.axes, array.shape, strict=True))
-            rows = min(window.y1, sizes["y"]) - window.y0
+            rows = min(window.y1, array.shape[self.axes.index("y")]) - window.y0
             if rows <= 0:
                 continue
-            wanted = {"y": slice(window.y0, window.y0 + rows), "x": window.slices[1]}
-            wanted |= {"detector": detectors, "channel": self._channels or slice(0, out.shape[-1])}
-            box = tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes.items())
+            box = self._box(
+                array, Window(window.y0, window.y0 + rows, window.x0, window.x1), detectors
+            )
             try:
                 array.read(box, self._in_stored_order(target, rows))
             except DamagedChunks as error:

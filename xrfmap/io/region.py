@@ -21,6 +21,10 @@ class _Region(Source):
     def route(self) -> Route:
         return self.whole.route
 
+    def best_route(self, window: Window | None = None) -> Route:
+        window = window or Window.covering(self.region.shape)
+        return self.whole.best_route(window.shifted(self.region.y0, self.region.x0))
+
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.whole.read(window.shifted(self.region.y0, self.region.x0), out)
 

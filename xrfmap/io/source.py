@@ -54,6 +54,13 @@ class Source(ABC):
         """Unless it is "host", `read` also fills an array on the GPU, on the current stream."""
         return "host"
 
+    def best_route(self, window: Window | None = None) -> Route:
+        """`route`, unless reads within `window` would fall back on the host, with few threads."""
+        if self.route == "host" or self.placement is None:
+            return self.route
+        suits = self.placement.suits_card(window or Window.covering(self.field.map_shape))
+        return self.route if suits else "host"
+
     def buffer_shape(self, window: Window) -> tuple[int, ...]:
         """The shape that `read` fills: the detectors (at least one), then the field's dims."""
         return (max(len(self.field.detectors), 1), *self.field.shape_of(window.shape))

@@ -15,7 +15,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.io.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
 from xrfmap.io.hdf5.files import open_file, reach
 from xrfmap.io.hdf5.filters import direct_filters, filter_names
-from xrfmap.io.hdf5.on_card import decode_on_card, likely_route
+from xrfmap.io.hdf5.on_card import decode_on_card, likely_route, worth_sending
 from xrfmap.io.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.io.hdf5.virtual import as_mosaic, files_behind, refuse_if_hdf5_cannot_open, shortfall
 from xrfmap.io.metadata import unapplied_encoding
@@ -30,7 +30,7 @@ from xrfmap.io.readers.base import (
     read_through_library,
     within,
 )
-from xrfmap.io.readers.raw import RawArray, read_box
+from xrfmap.io.readers.raw import RawArray, read_box, worth_streaming
 from xrfmap.io.source import Route
 
 # From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
@@ -68,6 +68,17 @@ class Hdf5Array(Array):
             if self._virtual and isinstance(mosaic := self.storage(), Array):
                 return mosaic.route
         return self._route
+
+    def suits_card(self, box: Box) -> bool:
+        if self._virtual:
+            return isinstance(mosaic := self.storage(), Array) and mosaic.suits_card(box)
+        if self.chunks is None:
+            return worth_streaming(box, self.shape, self.dtype.itemsize)
+        count = math.prod(
+            ceil_div(part.stop, size) - part.start // size
+            for part, size in zip(box, self.chunks, strict=True)
+        )
+        return worth_sending(count, self.chunks, self.decodes_whole_chunks, math.prod(extent(box)))
 
     def check(self) -> None:
         try:

@@ -23,13 +23,21 @@ _INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32
 
 def likely_route(dataset: h5py.Dataset, compression: str | None) -> Route:
     """Judged without listing the chunks. Where it errs, reads go through the host after all."""
-    if not HAS_PREAD or not dataset.dtype.isnative or dataset.is_virtual:
+    plain_numbers = dataset.dtype.kind in "iuf" and dataset.dtype.isnative
+    if not HAS_PREAD or not plain_numbers or dataset.is_virtual:
         return "host"
     if dataset.chunks is None:
         return "streamed"
     if math.prod(dataset.chunks) * dataset.dtype.itemsize > _LARGEST_CHUNK_BYTES:
         return "host"
     return "streamed" if compression is None else "inflated" if compression in _INFLATED else "host"
+
+
+def worth_sending(count: int, chunks: tuple[int, ...], filtered: bool, wanted: int) -> bool:
+    """For `count` chunks, of which `wanted` values are used."""
+    # Whole chunks take memory on the card, however little of them is wanted.
+    wasteful = count * math.prod(chunks) > max(2 * wanted, _LARGEST_CHUNK_BYTES)
+    return count >= (FEWEST_CHUNKS if filtered else 1) and not wasteful
 
 
 def decode_on_card(storage: Chunked, box: Box, out: Any) -> bool:
@@ -39,11 +47,9 @@ def decode_on_card(storage: Chunked, box: Box, out: Any) -> bool:
     inflate, stored = GPU.kernels("inflate"), storage.index.locate(box)
     chunks = storage.index.chunks
     if (
-        len(stored.offsets) < (FEWEST_CHUNKS if storage.filters else 1)
+        not worth_sending(len(stored.offsets), chunks, bool(storage.filters), out.size)
         or not inflate.handles(storage.filters)
         or not storage.stored.isnative
-        # Whole chunks take memory on the card, however little of them is wanted.
-        or len(stored.offsets) * math.prod(chunks) > max(2 * out.size, _LARGEST_CHUNK_BYTES)
     ):
         return False
     offsets, sizes, starts = stored.runs()

@@ -66,6 +66,10 @@ class Array(ABC):
     def route(self) -> Route:
         return "host"
 
+    def suits_card(self, box: Box) -> bool:
+        """False if reads onto the GPU within `box` would go through the host despite `route`."""
+        return True
+
     def open_ahead(self) -> None:  # noqa: B027 - most arrays have nothing to look up
         """Look up now what the first read in this process would have to."""
 

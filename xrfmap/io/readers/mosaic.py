@@ -1,5 +1,6 @@
 """An array pieced together from boxes of others."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,14 @@ class Mosaic(Array):
     @property
     def route(self) -> Route:
         return common_route(patch.source for patch in self._patches)
+
+    def suits_card(self, box: Box) -> bool:
+        """Each patch is read by itself. The one with the most of `box` stands for all."""
+        shares = [(shared, p) for p in self._patches if (shared := overlap(p.place, box))]
+        if not shares:
+            return True
+        shared, patch = max(shares, key=lambda share: math.prod(extent(share[0])))
+        return patch.source.suits_card(_carried(shared, patch.place, patch.taken))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         starts, stops = np.array([(part.start, part.stop) for part in box]).T

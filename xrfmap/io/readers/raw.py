@@ -59,6 +59,10 @@ class RawArray(Array):
     def route(self) -> Route:
         return "streamed" if HAS_PREAD and self._stored == self.dtype else "host"
 
+    def suits_card(self, box: Box) -> bool:
+        order = slice(None, None, -1 if self.fortran else 1)
+        return worth_streaming(box[order], self.shape[order], self.dtype.itemsize)
+
     def read(self, box: Box, out: np.ndarray) -> None:
         shape, part, target = self.shape, box, out
         if self.fortran:
@@ -165,13 +169,19 @@ def _scatter(
     return scatter(file, *_runs(offset, shape, out.itemsize, box), addresses)
 
 
+def worth_streaming(box: Box, shape: tuple[int, ...], itemsize: int) -> bool:
+    """The gaps that are read through take memory on the card."""
+    wide = _without_small_gaps(box, shape, itemsize)
+    return math.prod(extent(wide)) <= 2 * math.prod(extent(box))
+
+
 def _stream(file: io.RawIOBase, offset: int, shape: tuple[int, ...], box: Box, out: Any) -> bool:
     """As `read_box`, onto the GPU. False if the host must do it."""
     from xrfmap.io.readers.card import gather
 
-    wide = _without_small_gaps(box, shape, out.itemsize)
-    if math.prod(extent(wide)) > 2 * out.size:
+    if not worth_streaming(box, shape, out.itemsize):
         return False
+    wide = _without_small_gaps(box, shape, out.itemsize)
     direct = wide == box and out.flags.c_contiguous
     values = out if direct else GPU.xp.empty(extent(wide), out.dtype)
     starts, run = _runs(offset, shape, out.itemsize, wide)

@@ -45,10 +45,15 @@ class Picked(View):
     def route(self) -> Route:
         return self.base.route
 
+    def suits_card(self, box: Box) -> bool:
+        return self.base.suits_card(self._in_base(box))
+
+    def _in_base(self, box: Box) -> Box:
+        return _replaced(box, self._axis, slice(self._index, self._index + 1), count=0)
+
     def read(self, box: Box, out: np.ndarray) -> None:
-        picked = _replaced(box, self._axis, slice(self._index, self._index + 1), count=0)
         try:
-            self.base.read(picked, np.expand_dims(out, self._axis))
+            self.base.read(self._in_base(box), np.expand_dims(out, self._axis))
         except DamagedChunks as error:
             raise DamagedChunks(
                 [_replaced(b, self._axis) for b in error.boxes], str(error)
@@ -119,6 +124,13 @@ class Folded(View):
     def route(self) -> Route:
         return self.base.route
 
+    def suits_card(self, box: Box) -> bool:
+        rows, columns = box[self._axis : self._axis + 2]
+        # Parts of rows are read one by one.
+        whole_rows = columns == slice(0, self._width)
+        points = slice(0, (rows.stop - rows.start) * self._width) if whole_rows else columns
+        return self.base.suits_card(_replaced(box, self._axis, points, count=2))
+
     def read(self, box: Box, out: np.ndarray) -> None:
         axis, width = self._axis, self._width
         rows, columns = box[axis : axis + 2]
@@ -160,6 +172,9 @@ class Rows(View):
     @property
     def route(self) -> Route:
         return common_route(row for row in self._rows if row is not None)
+
+    def suits_card(self, box: Box) -> bool:
+        return self.base.suits_card(box[1:])
 
     def check(self) -> None:
         present = [row for row in self._rows if row is not None]
