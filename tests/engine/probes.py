@@ -42,7 +42,9 @@ class _Probing(Stage):
                 (folder / "hanging").touch()
                 time.sleep(0.02)
         (folder / f"{core.y0}_{core.x0}_{uuid.uuid4().hex}.call").touch()
-        return {"data": block.data.sum(axis=2, dtype=np.float64)}
+        counts = block.data.sum(axis=2, dtype=np.float64)
+        # On the CPU, a view that cannot be written.
+        return {"data": block.device.xp.broadcast_to(counts, counts.shape)}
 
 
 def calls(folder):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from threading import get_ident
 
 import dask
 import dask.array as da
@@ -15,8 +16,9 @@ from scipy import ndimage
 import xrfmap
 from tests.conftest import has_gpu
 from tests.engine.probes import Probe, calls
+from tests.io.reading import opened
 from xrfmap import InputError, RunError, XrfmapWarning, ops
-from xrfmap.engine import tiling
+from xrfmap.engine import sampling, tiling
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.sampling import sample_spectra
 from xrfmap.io.arrays import open_array
@@ -119,6 +121,46 @@ def test_running_out_of_memory_is_retried_in_smaller_pieces(run, tmp_path):
     assert_standard(result)
     with pytest.raises(RunError, match="out of memory even for the pixels at y 0:1, x 0:1"):
         run(CUBE, {"probe": Probe(folder=str(tmp_path), most_pixels=0)})
+
+
+def test_a_retry_does_not_write_into_what_a_step_returned(run, tmp_path):
+    steps = {"a": Probe(folder=str(tmp_path)), "b": Probe(folder=str(tmp_path), most_pixels=20)}
+    result = run(CUBE, steps)
+    for name in steps:
+        np.testing.assert_array_equal(result[name], CUBE.sum(axis=2))
+
+
+@pytest.mark.parametrize("kind", ["file", "numpy", "dask"])
+@pytest.mark.parametrize(("dtype", "large"), [("i8", 2**62), ("i8", -(2**62) - 1), ("u8", 2**63)])
+def test_detectors_whose_sum_overflows_are_refused(run, tmp_path, kind, dtype, large):
+    def summed(values, **keys):
+        np.save(path := tmp_path / "f.npy", values)
+        source = {"file": path, "numpy": values, "dask": da.from_array(values, 2)}[kind]
+        steps = {"top": ops.Reduce("absmax", over="channel")}
+        return run(source, steps, axes="detector,y,x,channel", **keys)["top"].values
+
+    values = np.ones((2, 3, 4, 1), dtype)
+    values[0, 1, 2] = large
+    assert abs(int(summed(values)[1, 2])) == abs(large + 1)
+    values[1, 1, 2] = large
+    with pytest.raises((InputError, RunError), match=f"detectors overflows {values.dtype.name}"):
+        summed(values)
+    if kind == "file":
+        assert np.nansum(summed(values, mask=values[0, ..., 0] == 1)) == 22
+
+
+def test_a_sample_of_spectra_that_lie_apart_is_read_by_several_threads(tmp_path, monkeypatch):
+    readers, read = set(), sampling.read_window
+    monkeypatch.setattr(sampling, "read_window", lambda *a: readers.add(get_ident()) or read(*a))
+    np.save(path := tmp_path / "f.npy", np.moveaxis(CUBE, 2, 0).copy())
+    total = sample_spectra(opened(path, axes="channel,y,x"), [])
+    np.testing.assert_array_equal(total[0], CUBE.sum(axis=(0, 1)))
+    assert readers - {get_ident()}
+
+
+def test_a_nul_in_the_outputs_name_is_refused(run, tmp_path):
+    with pytest.raises(InputError, match="NUL"):
+        run(CUBE, STEPS, tmp_path / "a\0b.zarr")
 
 
 def test_the_device_is_printed_and_recorded(run, device, capsys):

@@ -180,3 +180,14 @@ def test_the_units_of_the_input_are_not_claimed_for_the_result(run_cpu, tmp_path
     result = run_cpu(counts, {"fit": fit, "squared": Apply("numpy:square", input="fit")})
     assert "units" in result["fit"].attrs
     assert "units" not in result["squared"].attrs
+
+
+def test_a_function_may_return_the_same_buffer_again(run_cpu):
+    def scaled(values, by):
+        kept = vars(threading.current_thread()).setdefault("buffers", {})
+        return np.multiply(values, by, out=kept.setdefault(values.shape, np.empty(values.shape)))
+
+    data = random_values("float64", (5, 6))
+    result = run_cpu(data, {f"by{by}": Apply(scaled, args={"by": by}) for by in (2, 3)})
+    assert_array_equal(result["by2"], 2 * data)
+    assert_array_equal(result["by3"], 3 * data)

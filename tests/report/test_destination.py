@@ -76,6 +76,7 @@ def test_the_scan_and_the_store_are_never_written(cli, result):
         (["export", "-o", "file", "--format", "tiff"], "file is not a folder"),
         (["report", "-o", "file/a.html"], "file is not a folder"),
         (["report", "-o", ""], "name is empty"),
+        (["report", "-o", "a\0.html"], "NUL"),
         (["report", "-o", "a" * 300], "too long"),
         (["report", "-o", "a.html", "--rgb", "a,b"], "no maps with components"),
     ],

@@ -137,6 +137,8 @@ def output_path(output: str | os.PathLike) -> Path:
         raise InputError(f"cannot write {output}: the output must be on a mounted file system")
     if not os.fspath(output):
         raise InputError("the output's name is empty")
+    if "\0" in os.fspath(output):
+        raise InputError(f"the output's name {os.fspath(output)!r} holds a NUL character")
     return absolute_path(output)
 
 

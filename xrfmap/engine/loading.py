@@ -11,8 +11,10 @@ from xrfmap.engine.scan import read_mask, read_scaler, read_window
 from xrfmap.engine.work import DATA, MASK, Role, Work
 from xrfmap.fields import CUBE
 from xrfmap.grid import Window
+from xrfmap.io.arranging import refuse_wrapped
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Resampler
+from xrfmap.ops.gaps import per_pixel
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class DevicePiece:
         detectors = lane.upload(piece.values)
         if len(detectors) > 1:
             self.data = detectors.sum(axis=0, dtype=field.dtype)
+            if detectors.dtype in (np.int64, np.uint64):
+                self._check_sum(detectors, piece.kept)
             if detectors.dtype in (np.float16, np.bool_):
                 detectors = detectors.astype(field.dtype)
         else:
@@ -76,6 +80,12 @@ class DevicePiece:
                 self.tally[cause] += np.count_nonzero(failed[counted])
                 self.valid = passed if self.valid is None else self.valid & passed
         self.extras = piece.extras
+
+    def _check_sum(self, detectors: Array, kept: np.ndarray | None) -> None:
+        pass_ = self.work.pass_
+        read = (..., slice(*pass_.channels) if pass_.channels else slice(None))
+        counted = True if kept is None else per_pixel(self.lane.upload(kept), pass_.field)
+        refuse_wrapped(detectors[read], self.data[read], counted)
 
     def block_for(self, step: Step) -> Block:
         stage, field, xp = step.stage, self.work.pass_.field, self.work.device.xp

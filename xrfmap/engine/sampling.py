@@ -51,6 +51,11 @@ def sample_spectra(source: Source, masks: list[Source]) -> np.ndarray:
 
 def _runs_are_quick(source: Source) -> bool:
     """Then threads would lose more time to the GIL than they gain."""
+    if (placement := source.placement) and (
+        placement.axes[0 if placement.arrays[0].fortran else -1] != "channel"
+    ):
+        # A run of pixels is a request to the disk for each channel.
+        return False
     decoded = math.prod(source.chunks) * source.field.depth * source.field.dtype.itemsize
     return source.route == "streamed" or (source.route == "inflated" and decoded <= _QUICK_BYTES)
 

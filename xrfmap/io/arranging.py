@@ -1,6 +1,7 @@
 """Applying the options `axes`, `shape`, `snake` and `detectors` to a numpy or dask array."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,35 @@ def _summed(array: Any, axes: tuple[str, ...], options: ReadOptions) -> tuple[An
         return array, axes
     at = axes.index("detector")
     first, *others = (array[(slice(None),) * at + (index,)] for index in chosen)
-    total = first.astype(sum_dtype(array.dtype, len(chosen))) if others else first
-    return sum(others, total), (*axes[:at], *axes[at + 1 :])
+    dtype = sum_dtype(array.dtype, len(chosen))
+    if not others:
+        total = first
+    elif hasattr(first, "map_blocks"):
+        total = first.map_blocks(_added, *others, dtype=dtype, meta=np.empty(0, dtype))
+    else:
+        total = _added(first, *others)
+    return total, (*axes[:at], *axes[at + 1 :])
+
+
+def _added(*detectors: Any) -> Any:
+    total = sum(detectors[1:], detectors[0].astype(sum_dtype(detectors[0].dtype, len(detectors))))
+    refuse_wrapped(detectors, total)
+    return total
+
+
+def refuse_wrapped(detectors: Sequence[Any], total: Any, counted: Any = True) -> None:
+    """64-bit integers have no wider dtype for their `total`. It matters only where `counted`."""
+    if total.dtype.kind == "f" or detectors[0].dtype.itemsize < 8:
+        return
+    safe = np.iinfo(total.dtype).max // len(detectors)
+    if all(-safe <= int(values.min()) and int(values.max()) <= safe for values in detectors):
+        return
+    # A wrapped total is off by a multiple of 2**64, which a sum in floats cannot miss.
+    rough = sum(values.astype(np.float64) for values in detectors)
+    if ((abs(rough - total) > 2.0**63) & counted).any():
+        raise InputError(
+            f"the sum of the detectors overflows {total.dtype.name}; choose fewer with `detectors`"
+        )
 
 
 def sum_dtype(dtype: np.dtype, detectors: int) -> np.dtype:

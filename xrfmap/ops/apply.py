@@ -144,7 +144,8 @@ class _ApplyStage(Stage):
                 f"{name} returned {returned.dtype}, but {dtype} in its trial; give a 'dtype'"
             )
         with np.errstate(invalid="ignore"):  # NaN at a masked pixel, which is blanked again
-            return returned.astype(dtype, copy=False)
+            # The function may fill the same buffer again before this result is written.
+            return returned.astype(dtype, copy=returned is not own)
 
     def _blended(self, block: Block, grid: PatchGrid) -> Array:
         xp, result = block.device.xp, self.result

@@ -14,6 +14,8 @@ def target_path(path: str | os.PathLike, inputs: Iterable[Path] = ()) -> Path:
     """Where the user wants the output. `inputs` are never written, even when that is asked for."""
     if not os.fspath(path):
         raise InputError("the output's name is empty")
+    if "\0" in os.fspath(path):
+        raise InputError(f"the output's name {os.fspath(path)!r} holds a NUL character")
     if "://" in os.fspath(path):
         raise InputError(f"cannot write {path}: the output must be on a mounted file system")
     target = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise on ~old.html)
