@@ -19,9 +19,11 @@ _PROCESS_BYTES = {"cpu": 340 * MB, "gpu": 1200 * MB}
 _CONTEXT_BYTES = 750 * MB
 # A stack, a heap of its own, and a compressor.
 _THREAD_BYTES = 4 * MB
-# A block's maps, a chunk of them on its way to the compressor, and that chunk compressed.
-_COPIES_OF_OUTPUTS = 3
-_INDEX_BYTES_A_CHUNK = 160
+# A block's maps, a chunk of them on its way to the compressor, and that chunk compressed. From a
+# GPU they arrive in pinned memory, which CuPy rounds up to a power of two.
+_COPIES_OF_OUTPUTS = {"cpu": 3, "gpu": 4}
+# The index, what sorting it takes, and HDF5's own cache while it lists the chunks.
+_INDEX_BYTES_A_CHUNK = 64
 # The bright parts of a map compress less than the whole.
 _DENSEST_TO_MEAN = 2
 
@@ -36,14 +38,15 @@ class Memory:
 
 def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memory:
     """A thread keeps its buffers, and CuPy what each stream has freed, so their peaks add up."""
-    scan, threads = plan.scan.source, capacity.threads_a_worker
+    scan, threads, device = plan.scan.source, capacity.threads_a_worker, capacity.device.name
     hosts: list[int] = []
     cards: list[int] = []
     on_shared_streams = 0
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
         piece = _piece_memory(pass_, tiling, scan, capacity.device == GPU)
-        hosts += [piece.host + _COPIES_OF_OUTPUTS * tiling.output_bytes + _THREAD_BYTES] * busy
+        outputs = _COPIES_OF_OUTPUTS[device] * tiling.output_bytes
+        hosts += [piece.host + outputs + _THREAD_BYTES] * busy
         if tiling.route == "host":
             cards += [piece.card] * busy
         else:
@@ -51,7 +54,7 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
             on_shared_streams = max(on_shared_streams, held)
     # At worst, each thread has had one of the most demanding blocks.
     host, card = (sum(sorted(needs)[-threads:]) for needs in (hosts, cards))
-    host += _PROCESS_BYTES[capacity.device.name] + _kept_by_the_reader(scan.placement)
+    host += _PROCESS_BYTES[device] + _kept_by_the_reader(scan.placement)
     return Memory(host, card + on_shared_streams + _CONTEXT_BYTES * (capacity.device == GPU))
 
 
@@ -83,6 +86,10 @@ def _copies_to_read(scan: Source, tiling: Tiling, halo: bool) -> float:
         return mirrored + (not in_order or array.fortran or scan.route == "host")
     shifted = halo or scan.field.map_shape != placement.raster.shape
     touched, inside = _in_chunks(piece, scan.chunks, shifted)
+    if "detector" in placement.axes:
+        # A chunk is read whole, with any detectors in it that were not chosen.
+        together = array.chunks[placement.axes.index("detector")]
+        touched *= max(together / len(scan.field.detectors), 1)
     copies = touched * _stored_share(placement)
     if scan.route == "host":
         # A library decodes whole chunks, and gathers them in an array of its own.

@@ -67,15 +67,13 @@ class ChunkIndex:
     def __init__(self, dataset: h5py.Dataset) -> None:
         self.chunks = dataset.chunks
         self._counts = tuple(map(ceil_div, dataset.shape, self.chunks))
-        origins, places = _listed(dataset)
-        numbers, inside = np.zeros(len(origins), np.int64), np.ones(len(origins), bool)
-        for along, size, count in zip(origins.T, self.chunks, self._counts, strict=True):
-            numbers = numbers * count + along // size
-            inside &= (along >= 0) & (along < count * size)
-        numbers, places = (numbers, places) if inside.all() else (numbers[inside], places[inside])
-        order = np.argsort(numbers, kind="stable")
-        self._numbers = numbers[order]
-        self._skipped, self._offsets, self._sizes = places.T.take(order, axis=1)
+        table = _listed(dataset, self._counts)
+        # This is all that grows with the map, so it is never copied whole.
+        if (table[0, 1:] < table[0, :-1]).any():
+            order = np.argsort(table[0], kind="stable")
+            for row in table:
+                row[:] = row[order]
+        self._numbers, self._skipped, self._offsets, self._sizes = table
 
     def agrees_with(self, dataset: h5py.Dataset, file: io.RawIOBase) -> bool:
         """Check the addresses against HDF5's own reading; some releases leave out a user block."""
@@ -119,22 +117,24 @@ class Chunked:
     fill: np.generic
 
 
-def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """The origin of each chunk, and its (skipped filters, offset, size)."""
-    if (possible := math.prod(map(ceil_div, dataset.shape, dataset.chunks))) > _MANY_CHUNKS:
+def _listed(dataset: h5py.Dataset, counts: tuple[int, ...]) -> np.ndarray:
+    """Four rows: each chunk's number, skipped filters, offset and size."""
+    if (possible := math.prod(counts)) > _MANY_CHUNKS:
         from xrfmap.io.hdf5.listing import list_chunks
 
-        if (rows := list_chunks(dataset, possible)) is not None:
-            return rows[:, 3:], rows[:, :3]
-    origins, places = [np.empty((0, dataset.ndim), np.int64)], [np.empty((0, 3), np.int64)]
+        if (table := list_chunks(dataset, possible)) is not None:
+            return table
+    parts, shape, chunks = [np.empty((4, 0), np.int64)], dataset.shape, dataset.chunks
     records: list[tuple] = []
 
     # A map may have millions of chunks, which as Python objects would take gigabytes.
     def pack() -> None:
         corners, *columns = zip(*records, strict=True)
         flat = np.fromiter(itertools.chain.from_iterable(corners), np.int64)
-        origins.append(flat.reshape(len(records), -1))
-        places.append(np.array(columns, np.int64).T)
+        origins = flat.reshape(len(records), -1)
+        inside = (origins < shape).all(axis=1)
+        numbers = np.ravel_multi_index(tuple((origins[inside] // chunks).T), counts)
+        parts.append(np.vstack([numbers, np.array(columns, np.int64)[:, inside]]))
         records.clear()
 
     def note(record: tuple) -> None:
@@ -145,4 +145,4 @@ def _listed(dataset: h5py.Dataset) -> tuple[np.ndarray, np.ndarray]:
     dataset.id.chunk_iter(note)
     if records:
         pack()
-    return np.concatenate(origins), np.concatenate(places)
+    return np.hstack(parts)

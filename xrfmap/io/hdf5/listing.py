@@ -12,9 +12,10 @@ import numpy as np
 from numba import types
 
 _WORDS = types.CPointer(types.int64)
-# The record that is filled starts with the rows used, the rows allowed and the rank.
+# The record that is filled starts with the chunks noted, the chunks allowed and the rank. The
+# dataset's shape and that of a chunk follow, and then the table.
 _HEADER = 3
-_FEW_ROWS = 2**18
+_FEW_CHUNKS = 2**18
 
 
 @numba.cfunc(types.int32(_WORDS, types.uint32, types.int64, types.int64, _WORDS), cache=True)
@@ -22,17 +23,25 @@ def _note(origin: np.ndarray, skipped: int, offset: int, size: int, record: np.n
     used, allowed, rank = record[0], record[1], record[2]
     if used == allowed:
         return 1
-    row = _HEADER + used * (3 + rank)
-    record[row], record[row + 1], record[row + 2] = skipped, offset, size
+    number = 0
     for axis in range(rank):
-        record[row + 3 + axis] = origin[axis]
+        length, side = record[_HEADER + axis], record[_HEADER + rank + axis]
+        if not 0 <= origin[axis] < length:
+            return 1
+        number = number * ((length - 1) // side + 1) + origin[axis] // side
+    column = _HEADER + 2 * rank + used
+    record[column], record[column + allowed] = number, skipped
+    record[column + 2 * allowed], record[column + 3 * allowed] = offset, size
     record[0] = used + 1
     return 0
 
 
 def list_chunks(dataset: h5py.Dataset, possible: int) -> np.ndarray | None:
-    """Rows of (skipped filters, offset, size, *origin); None if HDF5 cannot be called directly."""
-    if h5py.version.hdf5_version_tuple < (1, 14):
+    """Four rows: each chunk's number, skipped filters, offset and size.
+
+    None if HDF5 cannot be called directly, or a chunk lies outside the dataset.
+    """
+    if h5py.version.hdf5_version_tuple < (1, 14) or possible >= 2**63:
         return None
     try:
         iterate, lock = ctypes.CDLL(h5py.h5d.__file__).H5Dchunk_iter, h5py._objects.phil
@@ -40,10 +49,10 @@ def list_chunks(dataset: h5py.Dataset, possible: int) -> np.ndarray | None:
         return None
     iterate.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p]
     # Counting them takes as long as listing them, so it is only done to save much memory.
-    count = possible if possible <= _FEW_ROWS else dataset.id.get_num_chunks()
-    width = 3 + dataset.ndim
-    record = np.empty(_HEADER + count * width, np.int64)
-    record[:_HEADER] = (0, count, dataset.ndim)
+    count = possible if possible <= _FEW_CHUNKS else dataset.id.get_num_chunks()
+    table = _HEADER + 2 * dataset.ndim
+    record = np.empty(table + 4 * count, np.int64)
+    record[:table] = (0, count, dataset.ndim, *dataset.shape, *dataset.chunks)
     with lock:
         status = iterate(dataset.id.id, 0, _note.address, record.ctypes.data)
-    return record[_HEADER:].reshape(count, width)[: record[0]] if status == 0 else None
+    return record[table:].reshape(4, count)[:, : record[0]] if status == 0 else None
