@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.io.reading import write
 from xrfmap import InputError, ops
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.plan import make_plan
@@ -30,6 +31,13 @@ def test_blocks_and_pieces_hold_whole_chunks(chunks, device):
     for sides in (tiled.piece, tiled.blocks.tile):
         for side, chunk, size in zip(sides, chunks, (500, 1000), strict=True):
             assert side % chunk == 0 or side == size
+
+
+@pytest.mark.parametrize(("rows", "route"), [(1, "inflated"), (8, "host")])
+def test_too_few_chunks_for_the_card_are_left_to_the_hosts_threads(tmp_path, rows, route):
+    data = {"data": np.ones((32, 9, 128), "u2"), "chunks": (rows, 9, 128), "compression": "gzip"}
+    plan = make_plan(write(tmp_path / "f.h5", {"data": data}), as_workflow(COUNTS))
+    assert tile_passes(plan, Capacity(GPU, 1, 8, 4096 * MB))[0].route == route
 
 
 def test_more_workers_get_more_blocks():

@@ -60,7 +60,8 @@ def tile_passes(
         stored = plan.scan.source.field if pass_.input is None else pass_.field
         input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
         to_card = pass_.input is None and capacity.device == GPU
-        sizer = _Sizer(pass_, input_bytes, capacity, plan.scan.source.route if to_card else "host")
+        route = plan.scan.source.best_route() if to_card else "host"
+        sizer = _Sizer(pass_, input_bytes, capacity, route)
         tilings.append(sizer.tile(chunks_of[pass_.input], block))
         for step in pass_.steps:
             if (data := step.stage.outputs["data"]).is_map:
