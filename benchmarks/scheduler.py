@@ -2,10 +2,10 @@
 
     python benchmarks/scheduler.py [--blocks 4000] [--clusters 1x16,8x16,64x2,256x1]
 
-The job is the standard one with a single pixel in each block, so a block costs a worker little and
-returns partial results of the usual size. Real workers would be on other machines, so the figures
-are the CPU time of the scheduler's and of the driver's process alone. In the service, the two share
-a process.
+The job is the standard one with a single pixel in each block. A worker computes its first block,
+and returns those partial results for every other, so that few cores can keep a scheduler busy.
+Real workers would be on other machines, so the figures are the CPU time of the scheduler's and of
+the driver's process alone. In the service the two share a process, and so one core.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import dask.config
@@ -26,13 +27,30 @@ from scale import service
 from workload import CHANNELS, COUNTS, standard_steps
 
 from xrfmap.api.simulation import simulate
+from xrfmap.engine import dispatch
 from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, connected
 from xrfmap.engine.driver import drive
 from xrfmap.engine.plan import make_plan
+from xrfmap.engine.task import Assignment, BlockReport
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.physics.blas import one_blas_thread
 
 COLUMNS = 100
+
+
+def repeat_first_block() -> None:
+    run_block, reports = dispatch.run_block, []
+
+    def repeated(assignment: Assignment, block: int, parts: dict) -> BlockReport:
+        # Only a few blocks add to the display ranges, and the first does.
+        if block == 0:
+            return run_block(assignment, block, parts)
+        if not reports:
+            reports.append(run_block(assignment, 1, parts))
+        assignment.ledger.mark(0, block, reports[0].partials)
+        return replace(reports[0], block=block)
+
+    dispatch.run_block = repeated
 
 
 def host_workers(address: str, count: int, threads: int) -> None:
@@ -43,6 +61,7 @@ def host_workers(address: str, count: int, threads: int) -> None:
         ]
         await workers[0].finished()
 
+    repeat_first_block()
     logging.disable(logging.WARNING)
     with dask.config.set(WORKER_CONFIG), one_blas_thread():
         asyncio.run(stay())
