@@ -19,7 +19,7 @@ from xrfmap.io.store import FORMAT_VERSION
 ENERGY = 0.04 * np.arange(256)
 IRON = 20_000.0 + 1_000 * np.arange(12).reshape(3, 4)
 COPPER = IRON[::-1] / 2
-MASK = IRON > IRON.min()
+MASK = np.arange(12).reshape(3, 4) > 0
 MODEL = {
     "calibration": {"offset": 0, "gain": 0.04},
     "resolution": {"noise": 0.2, "fano": 0.001},
