@@ -1,6 +1,5 @@
 """Reading onto the GPU. `tests.io.reading` adds every layout and format."""
 
-
 import h5py
 import numpy as np
 import pytest
@@ -107,6 +106,20 @@ def test_gpu_reports_a_file_that_was_cut_short(tmp_path, keys):
         file.truncate(path.stat().st_size // 2)
     with pytest.raises(RunError, match="truncated"):
         source.read(window, out)
+
+
+@needs_gpu
+def test_gpu_leaves_only_a_corrupt_chunk_to_the_host(tmp_path, monkeypatch):
+    cube = spectra(16, 32, 600)
+    path = write(tmp_path / "f.h5", {"data": {"data": cube, "chunks": (1, 4, 600), **GZIP}})
+    corrupt_chunk(path, "data", (5, 8, 0))
+    source, left, via_host = opened(path, skip_bad_chunks=True), [], Array.read_via_host
+    monkeypatch.setattr(Array, "read_via_host", lambda *a: (left.extend(a[1]), via_host(*a)))
+    out = GPU.xp.empty((1, *cube.shape), np.uint32)
+    measured = source.read(Window(0, 16, 0, 32), out)
+    assert left == [(slice(5, 6), slice(8, 12), slice(0, 600))]
+    assert np.argwhere(~measured).tolist() == [[5, x] for x in range(8, 12)]
+    assert_array_equal(out.get()[0][measured], cube[measured])
 
 
 @pytest.mark.parametrize("keys", [{}, {"shuffle": True, "fletcher32": True}], ids=["gzip", "all"])

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ _WANTED_PIXELS = 1024
 _RUN_PIXELS = 32
 _MOST_RUNS_TRIED = 4096
 _MOST_RUNS_READ = 256
-_QUICK_BYTES = 2**21
+_QUICK_BYTES, _THREADS_FOR_QUICK_RUNS = 2**21, 2
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
 _STRIDES = (0.7548776662466927, 0.5698402909980532)
 
@@ -38,19 +37,18 @@ def sample_spectra(source: Source, masks: list[Source]) -> np.ndarray:
         valid = values.reshape(detectors, -1, channels) if keep.all() else values[:, keep]
         return valid.sum(axis=1, dtype=np.float64), valid.shape[1]
 
-    with ThreadPoolExecutor(8) as pool:
-        each: Any = map if _runs_are_quick(source) else pool.map
+    with ThreadPoolExecutor(_THREADS_FOR_QUICK_RUNS if _runs_are_quick(source) else 8) as pool:
         while pixels < _WANTED_PIXELS and (
             runs := list(itertools.islice(kept, _WANTED_PIXELS // _RUN_PIXELS))
         ):
-            for spectrum, count in each(summed, runs):
+            for spectrum, count in pool.map(summed, runs):
                 total += spectrum
                 pixels += count
     return total
 
 
 def _runs_are_quick(source: Source) -> bool:
-    """Then threads would lose more time to the GIL than they gain."""
+    """Then many threads would lose more time to the GIL than they gain."""
     if (placement := source.placement) and (
         placement.axes[0 if placement.arrays[0].fortran else -1] != "channel"
     ):

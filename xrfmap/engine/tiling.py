@@ -22,7 +22,9 @@ MAX_BLOCKS = 2_000_000
 # A piece and a block each hold the GIL for some milliseconds, which must be little beside the time
 # in which all threads together get through one. So the faster the route, the larger they are.
 _PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 1024 * MB, "inflated": 1024 * MB}
-_PIECE_BYTES_FOR_EACH_CPU_THREAD, _LEAST_PIECE_BYTES = 4 * MB, 16 * MB
+_PIECE_BYTES_FOR_EACH_CPU_THREAD = 4 * MB
+_LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
+_FEWEST_PIECES_A_GPU = 4
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 18432 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
@@ -174,12 +176,15 @@ class _Sizer:
         return piece
 
     def _wanted_piece_bytes(self) -> float:
+        whole = math.prod(self.map_shape) * self.used_bytes
         if self.capacity.device == GPU:
-            return _PIECE_BYTES_ON_A_GPU[self.route]
-        blocks = _BLOCKS_A_THREAD["cpu"] * self.capacity.threads
-        even_share = math.prod(self.map_shape) * self.used_bytes / blocks
+            even_share = whole / (_FEWEST_PIECES_A_GPU * self.capacity.workers)
+            return min(
+                max(even_share, _LEAST_PIECE_BYTES["gpu"]), _PIECE_BYTES_ON_A_GPU[self.route]
+            )
+        even_share = whole / (_BLOCKS_A_THREAD["cpu"] * self.capacity.threads)
         wanted = _PIECE_BYTES_FOR_EACH_CPU_THREAD * self.capacity.threads_a_worker
-        return max(min(wanted, even_share), _LEAST_PIECE_BYTES)
+        return max(min(wanted, even_share), _LEAST_PIECE_BYTES["cpu"])
 
     def _block(self, piece: Shape) -> Shape:
         device = self.capacity.device.name

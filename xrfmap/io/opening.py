@@ -9,7 +9,6 @@ from xrfmap.io import rows
 from xrfmap.io.formats import hdf5, lispix, npy, tiff, zarr
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.scan import Scan
-from xrfmap.io.source import Source
 from xrfmap.io.spectrum_file import holds_spectrum
 from xrfmap.io.stored import ScanSource
 from xrfmap.settings import absolute_path
@@ -17,7 +16,7 @@ from xrfmap.settings import absolute_path
 FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
 
 
-def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> Source:
+def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> ScanSource:
     """Describe the map at `location`: a path, `file.h5::/dataset`, or `scan_{row}.h5`.
 
     Raises InputError. No file stays open.

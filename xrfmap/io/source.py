@@ -86,11 +86,3 @@ class Source(ABC):
         with this source's `detectors`. Raises InputError, listing what there is.
         """
         raise InputError(f"this input has no per-pixel value named {name!r}")
-
-    def describe(self) -> dict[str, Any]:
-        """What was found and from where, as JSON values, for `xrfmap info`."""
-        return {
-            "axes": list(self.field.dims),
-            "shape": list(self.field.shape),
-            "dtype": self.field.dtype.name,
-        }

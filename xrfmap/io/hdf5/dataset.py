@@ -24,6 +24,7 @@ from xrfmap.io.readers.base import (
     Box,
     DamagedChunks,
     PerProcess,
+    box_at,
     delivered,
     extent,
     overlap,
@@ -124,8 +125,8 @@ class Hdf5Array(Array):
         if isinstance(storage, Array):
             storage.read(box, out)
         elif not isinstance(out, np.ndarray):
-            if storage is None or not decode_on_card(storage, box, out):
-                self.read_via_host(box, out)
+            if left := [box] if storage is None else decode_on_card(storage, box, out):
+                self.read_via_host(left, box, out)
         elif storage is None:
             self._read_with_h5py(box, out)
         else:
@@ -153,7 +154,7 @@ class Hdf5Array(Array):
                 for slab, values in stream_chunk(
                     file, *place, applied, storage.index.chunks, storage.stored
                 ):
-                    area = _box_at(stored.origins[0] + [part.start for part in slab], values.shape)
+                    area = box_at(stored.origins[0] + [part.start for part in slab], values.shape)
                     if piece := overlap(area, chunk):
                         yield piece, values[within(piece, area)].astype(self.dtype, copy=False)
             except CorruptStream:
@@ -261,7 +262,7 @@ class Hdf5Array(Array):
 
         damaged = []
         for number in np.flatnonzero(outcomes):
-            piece = overlap(_box_at(stored.origins[number], storage.index.chunks), box)
+            piece = overlap(box_at(stored.origins[number], storage.index.chunks), box)
             assert piece is not None
             if outcomes[number] == DAMAGED:
                 damaged.append(piece)
@@ -274,16 +275,12 @@ class Hdf5Array(Array):
             raise DamagedChunks(damaged, f"a {self.compression or 'stored'} chunk is corrupt")
 
 
-def _box_at(origin: np.ndarray, chunks: tuple[int, ...]) -> Box:
-    return tuple(slice(at, at + size) for at, size in zip(origin.tolist(), chunks, strict=True))
-
-
 def _read_plain(
     file: io.RawIOBase, storage: Chunked, stored: StoredChunks, box: Box, out: np.ndarray
 ) -> None:
     chunks = storage.index.chunks
     for origin, offset in zip(stored.origins, stored.offsets.tolist(), strict=True):
-        area = _box_at(origin, chunks)
+        area = box_at(origin, chunks)
         piece = overlap(area, box)
         assert piece is not None
         read_box(file, offset, chunks, storage.stored, within(piece, area), out[within(piece, box)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from xrfmap.grid import rounded_up
 from xrfmap.io.hdf5.chunks import Chunked
-from xrfmap.io.readers.base import Box
+from xrfmap.io.readers.base import Box, box_at, overlap
 from xrfmap.io.readers.raw import HAS_PREAD
 from xrfmap.io.source import Route
 from xrfmap.kernels.device import GPU
@@ -18,6 +18,7 @@ from xrfmap.kernels.device import GPU
 # wins by taking many chunks at once.
 FEWEST_CHUNKS = 32
 _LARGEST_CHUNK_BYTES = 2**23
+_MOST_REDONE_SINGLY = 256
 _INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32")
 
 
@@ -40,8 +41,8 @@ def worth_sending(count: int, chunks: tuple[int, ...], filtered: bool, wanted: i
     return count >= (FEWEST_CHUNKS if filtered else 1) and not wasteful
 
 
-def decode_on_card(storage: Chunked, box: Box, out: Any) -> bool:
-    """Fill `out`. False if the host must do it: it is faster, or a chunk was refused."""
+def decode_on_card(storage: Chunked, box: Box, out: Any) -> list[Box]:
+    """Fill `out`. Returns what is left to the host: all if that is faster, and refused chunks."""
     from xrfmap.io.readers.card import gather
 
     inflate, stored = GPU.kernels("inflate"), storage.index.locate(box)
@@ -51,16 +52,19 @@ def decode_on_card(storage: Chunked, box: Box, out: Any) -> bool:
         or not inflate.handles(storage.filters)
         or not storage.stored.isnative
     ):
-        return False
+        return [box]
     offsets, sizes, starts = stored.runs()
     # Few sizes, so that CuPy's pool serves every piece from the same memory.
     packed = GPU.xp.empty(rounded_up(int(sizes.sum()) + inflate.PADDING, 2**23), np.uint8)
     with io.FileIO(storage.path) as file:
         if not gather(file, offsets, sizes, packed):
-            return False
+            return [box]
     if not stored.complete:
         out[...] = storage.fill
     table = np.column_stack([starts, stored.sizes, stored.skipped])
     corners = stored.origins - [part.start for part in box]
     outcomes = inflate.decode(packed, table, corners, chunks, storage.filters, out)
-    return not GPU.to_host(outcomes).any()
+    refused = np.flatnonzero(GPU.to_host(outcomes))
+    if len(refused) > _MOST_REDONE_SINGLY:
+        return [box]
+    return [part for at in stored.origins[refused] if (part := overlap(box_at(at, chunks), box))]

@@ -73,13 +73,14 @@ class Array(ABC):
     def open_ahead(self) -> None:  # noqa: B027 - most arrays have nothing to look up
         """Look up now what the first read in this process would have to."""
 
-    def read_via_host(self, box: Box, on_card: Any) -> None:
-        """For what the card cannot read, or not as fast. Every error comes from here."""
-        values = np.empty(on_card.shape, on_card.dtype)
-        try:
-            self.read(box, values)
-        finally:
-            on_card[...] = GPU.xp.asarray(values)
+    def read_via_host(self, parts: list[Box], box: Box, on_card: Any) -> None:
+        """Fill the `parts` of `box` that the card cannot read. Every error comes from here."""
+        damage = DamageLog()
+        for part in parts:
+            values = np.empty(extent(part), self.dtype)
+            damage.read(self, part, values, lambda damaged: [damaged])
+            on_card[within(part, box)] = GPU.xp.asarray(values)
+        damage.report()
 
     def check(self) -> None:
         """Look closely, once this array is chosen: complete `files` and `warnings`, or refuse."""
@@ -107,6 +108,32 @@ class Array(ABC):
     @property
     def label(self) -> str:
         return f"{self.files[0]}::{self.name}" if self.name else str(self.files[0])
+
+
+class DamageLog:
+    """Lets several reads go on past damaged chunks, and reports them together."""
+
+    def __init__(self) -> None:
+        self._boxes: list[Box] = []
+        self._cause = ""
+
+    def read(
+        self,
+        array: Array,
+        box: Box,
+        out: np.ndarray,
+        translate: Callable[..., list[Box]],
+        where: str = "",
+    ) -> None:
+        try:
+            array.read(box, out)
+        except DamagedChunks as error:
+            self._boxes += [new for damaged in error.boxes for new in translate(damaged)]
+            self._cause = f"{error} in {where}" if where else str(error)
+
+    def report(self) -> None:
+        if self._boxes:
+            raise DamagedChunks(self._boxes, self._cause)
 
 
 class PerProcess(Generic[T]):
@@ -140,6 +167,10 @@ def delivered(stored: np.dtype) -> np.dtype:
 
 def whole(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, size) for size in shape)
+
+
+def box_at(origin: np.ndarray, chunks: tuple[int, ...]) -> Box:
+    return tuple(slice(at, at + size) for at, size in zip(origin.tolist(), chunks, strict=True))
 
 
 def extent(box: Box) -> tuple[int, ...]:

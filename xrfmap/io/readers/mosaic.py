@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrfmap.io.readers.base import Array, Box, common_route, extent, overlap, within
-from xrfmap.io.readers.views import DamageLog
+from xrfmap.io.readers.base import Array, Box, DamageLog, common_route, extent, overlap, within
 from xrfmap.io.source import Route
 
 

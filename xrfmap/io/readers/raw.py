@@ -72,7 +72,7 @@ class RawArray(Array):
             if isinstance(out, np.ndarray):
                 read_box(file, self._offset, shape, self._stored, part, target)
             elif self.route == "host" or not _stream(file, self._offset, shape, part, target):
-                self.read_via_host(box, out)
+                self.read_via_host([box], box, out)
 
 
 def read_exactly(file: io.RawIOBase, offset: int, into: memoryview) -> None:

@@ -20,6 +20,7 @@ from xrfmap.io.readers.base import (
     Array,
     Box,
     DamagedChunks,
+    DamageLog,
     PerProcess,
     chunks_in,
     extent,
@@ -28,7 +29,7 @@ from xrfmap.io.readers.base import (
     within,
 )
 from xrfmap.io.readers.raw import read_box
-from xrfmap.io.readers.views import DamageLog, View
+from xrfmap.io.readers.views import View
 
 # Windows hold smaller tiles whole.
 LARGE_TILE_BYTES = 2**27

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.readers.base import Array, Box, DamagedChunks, common_route
+from xrfmap.io.readers.base import Array, Box, DamagedChunks, DamageLog, common_route
 from xrfmap.io.source import Route
 
 
@@ -211,29 +211,3 @@ class Listed(Array):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self._values[box]
-
-
-class DamageLog:
-    """Lets several reads go on past damaged chunks, and reports them together."""
-
-    def __init__(self) -> None:
-        self._boxes: list[Box] = []
-        self._cause = ""
-
-    def read(
-        self,
-        array: Array,
-        box: Box,
-        out: np.ndarray,
-        translate: Callable[..., list[Box]],
-        where: str = "",
-    ) -> None:
-        try:
-            array.read(box, out)
-        except DamagedChunks as error:
-            self._boxes += [new for damaged in error.boxes for new in translate(damaged)]
-            self._cause = f"{error} in {where}" if where else str(error)
-
-    def report(self) -> None:
-        if self._boxes:
-            raise DamagedChunks(self._boxes, self._cause)
