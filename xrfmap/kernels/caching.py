@@ -11,6 +11,8 @@ from typing import Any
 
 import numba
 
+from xrfmap.errors import InputError
+
 
 def cached_with(sources: Iterable[Path], **options: Any) -> Callable[[Any], Any]:
     """`njit`, without the GIL, and with a cache that holds while `sources` stay as they are."""
@@ -19,6 +21,12 @@ def cached_with(sources: Iterable[Path], **options: Any) -> Callable[[Any], Any]
     def decorate(function: Any) -> Any:
         # The cache's files are named after it.
         function.__qualname__ += f"_{digest[:12]}"
-        return numba.njit(cache=True, nogil=True, **options)(function)
+        try:
+            return numba.njit(cache=True, nogil=True, **options)(function)
+        except RuntimeError as error:
+            raise InputError(
+                "there is no folder in which to keep compiled code, as neither xrfmap's own nor "
+                "the home folder can be written; set NUMBA_CACHE_DIR to one that can"
+            ) from error
 
     return decorate

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import numba
 import numpy as np
+
+from xrfmap.kernels.caching import cached_with
 
 
 def histogram(values: np.ndarray, valid: np.ndarray | None, edges: np.ndarray) -> np.ndarray:
@@ -16,7 +17,7 @@ def histogram(values: np.ndarray, valid: np.ndarray | None, edges: np.ndarray) -
     return counts
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_with([])
 def _count(values: Any, valid: Any, edges: Any, counts: Any) -> None:
     last = counts.shape[1] - 1
     for line in range(len(values)):

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from xrfmap.grid import Shape, Window, ceil_div
+from xrfmap.kernels.caching import cached_with
 from xrfmap.kernels.edges import Mode, extended
 from xrfmap.kernels.selection import median_network
 
@@ -119,7 +120,7 @@ def _exchange(typing: Any, work: Any, a: Any, b: Any, low: Any, high: Any) -> An
     return numba.void(work, *[numba.int64] * 4), generate
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_with([])
 def _run(
     plane: Any,
     rows: Any,
@@ -169,7 +170,7 @@ def _run(
     return met_nan
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_with([])
 def _redo_around_nan(
     plane: Any, rows: Any, columns: Any, outside: Any, size: Shape, out: Any
 ) -> None:
@@ -199,7 +200,7 @@ def _redo_around_nan(
             )
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_with([])
 def _middle(numbers: Any, count: int) -> Any:
     """The median of the first `count` numbers, by Hoare's selection. They are reordered."""
     rank, left, right = count // 2, 0, count - 1

@@ -8,12 +8,14 @@ from typing import Any
 import numba
 import numpy as np
 
+from xrfmap.kernels.caching import cached_with
+
 _MIN, _MAX, _ABSMAX = range(3)
 # Memory delivers four rows of this length side by side faster than one after another.
 _LONG_ROW = 512
 
 # Reassociation lets a sum use the vector lanes; NaN and infinity keep their meaning.
-_jit = numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
+_jit = cached_with([], fastmath={"reassoc"})
 
 
 def finite_spectra(cube: np.ndarray) -> np.ndarray:
