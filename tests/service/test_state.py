@@ -102,6 +102,15 @@ def test_an_unreadable_record_is_a_failed_job_and_is_left_alone(state, content, 
     assert path.read_bytes() == content
 
 
+def test_a_request_is_read_only_by_the_release_that_wrote_it(state, monkeypatch):
+    folder = state.folder("a" * 12)
+    folder.save_request({"device": "cpu"})
+    assert folder.request()["device"] == "cpu"
+    monkeypatch.setattr(uploads, "__version__", "99.0")
+    with pytest.raises(InputError, match=r"now runs 99\.0; submit it again"):
+        folder.request()
+
+
 def test_tidying_removes_only_what_no_job_needs(state, monkeypatch):
     monkeypatch.setattr(state_module, "MOST_ENDED_JOBS_KEPT", 3)
     now, month = time.time(), 30 * 86400

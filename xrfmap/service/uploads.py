@@ -14,6 +14,7 @@ import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.service.records import write_durably
+from xrfmap.version import __version__
 
 _PIECE_BYTES = 8 * 2**20
 _JOB_ID = re.compile(r"[0-9a-f]{12}")
@@ -92,16 +93,25 @@ class JobFolder:
 
     def save_request(self, request: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)
-        write_durably(self.path / "request.json", json.dumps(request).encode())
+        content = json.dumps(request | {"version": __version__})
+        write_durably(self.path / "request.json", content.encode())
 
     def request(self) -> dict[str, Any]:
+        """It names the package's inner classes, so only the release that wrote it reads it."""
         try:
-            return json.loads((self.path / "request.json").read_bytes())
-        except (FileNotFoundError, ValueError):
+            request = json.loads((self.path / "request.json").read_bytes())
+            version = request["version"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"the job's request in {self.path} is lost or damaged; submit it again, and the "
                 "finished blocks will be kept"
             ) from None
+        if version != __version__:
+            raise InputError(
+                f"the job was submitted to xrfmap {version}, and the service now runs "
+                f"{__version__}; submit it again"
+            )
+        return request
 
     def drop_arrays(self) -> None:
         for path in self.path.glob("*.npy"):
