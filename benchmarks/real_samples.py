@@ -19,6 +19,7 @@ import xrfmap
 from xrfmap import ops
 from xrfmap.engine.cluster import connected
 from xrfmap.io.spectrum_file import read_spectrum
+from xrfmap.ops.base import Op
 
 METHODS = ("weighted", "poisson", "nnls")
 # PyMca 5.9.7's full fit of Steel.spe with Steel.cfg.
@@ -30,7 +31,7 @@ Run = Callable[..., xrfmap.Result]
 Figures = dict[str, dict[str, float]]  # by method, then by element
 
 
-def fits(model: Any) -> dict[str, ops.Op]:
+def fits(model: Any) -> dict[str, Op]:
     return {method: ops.Fit(model=model, method=method) for method in METHODS}
 
 
@@ -112,7 +113,7 @@ def main(data: Path) -> None:
     warnings.simplefilter("once", xrfmap.XrfmapWarning)
     with tempfile.TemporaryDirectory() as folder, connected(device="cpu") as (client, _):
 
-        def run(source: Any, steps: dict[str, ops.Op]) -> xrfmap.Result:
+        def run(source: Any, steps: dict[str, Op]) -> xrfmap.Result:
             output = Path(tempfile.mkdtemp(dir=folder)) / "result.zarr"
             return xrfmap.run(source, steps, output, client=client, device="cpu", progress=False)
 

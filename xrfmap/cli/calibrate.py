@@ -17,7 +17,8 @@ Lines = Annotated[
     str | None, Option(metavar="Fe,Cu,Au_L", help="The line groups, in place of the model's.")
 ]
 Energy = Annotated[
-    str | None, Option(metavar="KEV", help="The beam's energy, if the model and input lack it.")
+    str | None,
+    Option(metavar="KEV", help="The beam's energy, in place of the model's or the input's."),
 ]
 Tube = Annotated[
     str | None, Option(metavar="ANODE", help="An X-ray tube, whose voltage is --energy.")

@@ -43,6 +43,7 @@ def fit(
     from xrfmap import ops
     from xrfmap.api.batch import list_batch
     from xrfmap.api.calibration import calibrate_from, overridden
+    from xrfmap.ops.base import Op
     from xrfmap.physics.model import Model
     from xrfmap.physics.reading import load_model
 
@@ -51,7 +52,7 @@ def fit(
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
     changes = (options.listed(lines), energy, tube)
 
-    def steps_with(chosen: Model | Path) -> dict[str, ops.Op]:
+    def steps_with(chosen: Model | Path) -> dict[str, Op]:
         scale = (load_model(chosen)[0] if isinstance(chosen, Path) else chosen).calibration
         return {
             "counts": ops.Reduce(stat="sum", over="channel"),
@@ -74,7 +75,7 @@ def fit(
     batch = list_batch(inputs, output, shard)
     found: dict[str, CalibratedModel] = {}
 
-    def calibrated_steps(source: str) -> dict[str, ops.Op]:
+    def calibrated_steps(source: str) -> dict[str, Op]:
         one, notes = calibrate_from(Model(lines=()), source, *changes, keys, fit_follows=True)
         prefix = "" if batch.single else f"{source}: "
         say(f"{prefix}Calibrated; lines: {', '.join(one.model.lines)}")

@@ -22,17 +22,22 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="auto takes a GPU if there is one.")]
 Block = Annotated[str | None, Option(metavar="NYxNX", help="Pixels of one task.")]
-Workers = Annotated[int | None, Option(metavar="N", help="GPUs or CPU threads; all by default.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="GPUs or, on the CPU, threads to use; all by default.")
+]
 Scheduler = Annotated[str | None, Option(metavar="ADDR", help="Use this Dask scheduler.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
 
 Dataset = Annotated[str | None, Option(metavar="PATH", help="The dataset that holds the map.")]
 Axes = Annotated[
-    str | None, Option(metavar="A,B,...", help="As stored: y, x, point, detector, channel.")
+    str | None,
+    Option(metavar="A,B,...", help="As stored, of y, x, point, detector, channel, component."),
 ]
 MapShape = Annotated[str | None, Option(metavar="NYxNX", help="For a flat list of points.")]
 Snake = Annotated[bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")]
-Detectors = Annotated[str | None, Option(metavar="0,1,...", help="Those to sum; all by default.")]
+Detectors = Annotated[
+    str | None, Option(metavar="0,1,...|all", help="Those to sum, in place of any stored sum.")
+]
 SkipBadChunks = Annotated[
     bool, Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on.")
 ]

@@ -29,10 +29,15 @@ OutputRoots = Annotated[
     list[Path] | None, Option(metavar="DIR", help="Write results only here; may be repeated.")
 ]
 Workers = Annotated[
-    int | None, Option(metavar="N", help="Processes; by default one a GPU, or one for 16 cores.")
+    int | None,
+    Option(
+        metavar="N",
+        help="Processes; by default one a GPU, or one for 16 cores. To limit the cores, as "
+        "`run --workers` does, set --threads too.",
+    ),
 ]
 Threads = Annotated[
-    int | None, Option(metavar="N", help="Of each; by default they share all cores.")
+    int | None, Option(metavar="N", help="Of each process; by default they share all cores.")
 ]
 Service = Annotated[
     str, Option(metavar="ADDR", envvar="XRFMAP_SCHEDULER", help="The scheduler's address.")

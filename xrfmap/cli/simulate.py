@@ -20,7 +20,9 @@ def simulate(
     shape: Annotated[str, Option(metavar="NYxNX", help="Pixels.")] = "128x192",
     channels: Annotated[int, Option(metavar="N", help="Channels of a spectrum.")] = 2048,
     counts: Annotated[float, Option(metavar="N", help="Mean counts a pixel.")] = 2400,
-    compression: Annotated[Compression, Option(case_sensitive=False)] = Compression.none,
+    compression: Annotated[
+        Compression, Option(case_sensitive=False, help="Of the spectra.")
+    ] = Compression.none,
     seed: Annotated[int, Option(metavar="N", min=0, help="Another seed, another sample.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the files.")] = False,
 ) -> None:

@@ -161,7 +161,7 @@ def _as_op(step: object) -> Op:
     known = {
         kind.op: kind
         for kind in vars(ops).values()
-        if isinstance(kind, type) and issubclass(kind, Op) and kind is not Op
+        if isinstance(kind, type) and issubclass(kind, Op)
     }
     keys = dict(step) if isinstance(step, Mapping) else {}
     op_key = next((key for key in keys if fold(key) == "op"), None)

@@ -1,7 +1,6 @@
 """The steps that a workflow is made of. An op is registered by being imported here."""
 
 from xrfmap.ops.apply import Apply as Apply
-from xrfmap.ops.base import Op as Op
 from xrfmap.ops.bin import Bin as Bin
 from xrfmap.ops.fit import Fit as Fit
 from xrfmap.ops.flip import Flip as Flip

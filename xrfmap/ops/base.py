@@ -150,7 +150,7 @@ class Stage(ABC):
         """
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
-        """Turn what `compute` gave into that, if the last of the work is quicker on the host.
+        """Finish the results of `compute` on the host, where the last of the work is quicker.
 
         `compute` should leave its results on the device, so that a GPU is handed the kernels of
         all steps at once.
