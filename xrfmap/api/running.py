@@ -20,7 +20,7 @@ from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.grid import Shape, parse_shape
 from xrfmap.io.store_claim import check_output
-from xrfmap.settings import absolute_path
+from xrfmap.report.destination import target_path
 
 if TYPE_CHECKING:
     import xarray
@@ -133,13 +133,7 @@ def lazy(
 
 
 def output_path(output: str | os.PathLike) -> Path:
-    if "://" in os.fspath(output):
-        raise InputError(f"cannot write {output}: the output must be on a mounted file system")
-    if not os.fspath(output):
-        raise InputError("the output's name is empty")
-    if "\0" in os.fspath(output):
-        raise InputError(f"the output's name {os.fspath(output)!r} holds a NUL character")
-    return absolute_path(output)
+    return target_path(output).absolute()
 
 
 def _warn(notes: Iterable[str]) -> None:

@@ -69,11 +69,15 @@ class Summary:
 
 
 def say(text: str) -> None:
-    """Print above any progress bar. A file's name cannot send the terminal control codes."""
+    """Print above any progress bar."""
     from tqdm import tqdm
 
-    shown = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-    tqdm.write("".join(shown).replace("\n", "\n    "), file=sys.stderr)
+    tqdm.write("\n    ".join(map(escaped, text.split("\n"))), file=sys.stderr)
+
+
+def escaped(text: str) -> str:
+    """Names come from files and other users, and must not send the terminal control codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _counted(count: int, thing: str) -> str:

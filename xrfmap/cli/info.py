@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xrfmap.cli import options
+from xrfmap.cli.batch import escaped
 
 _LABEL_WIDTH = 13
 _LINE_WIDTH = 100
@@ -131,7 +132,5 @@ def _scalers(scalers: dict[str, str]) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """Names come from the file, and must not steer the terminal."""
-    safe = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return safe.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)

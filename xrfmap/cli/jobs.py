@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from xrfmap.cli import FAILED, REFUSED, options
-from xrfmap.cli.batch import say
+from xrfmap.cli.batch import escaped, say
 from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
 from xrfmap.errors import InputError, RunError
 
@@ -37,7 +37,7 @@ def jobs(
         done, left = f"{int(job['progress'] * 100)}%", _duration(job["seconds_left"])
         cells = [job["id"], _state(job), done, left, job["device"], job["user"]]
         rows.append(
-            [_shown(cell or "-") for cell in (*cells, _time(job["submitted"]), job["output"])]
+            [escaped(cell or "-") for cell in (*cells, _time(job["submitted"]), job["output"])]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -57,7 +57,7 @@ def status(
         return
     for name, value in _facts(found):
         if value:
-            lines = map(_shown, value.splitlines() if name == "Error" else [value])
+            lines = map(escaped, value.splitlines() if name == "Error" else [value])
             print(f"{name + ':':11}" + f"\n{'':11}".join(lines))
 
 
@@ -118,7 +118,7 @@ def follow(job: "Job", timeout: float | None = None, quietly: bool = False) -> N
                     say(f"Job {job.id} is {now['note']}")
                 note = now["note"]
                 if bar is None and now["state"] == "running" and now["total_pixels"]:
-                    label = _shown(PurePath(now["output"]).name)
+                    label = escaped(PurePath(now["output"]).name)
                     style: dict[str, Any] = {"unit": "px", "unit_scale": True, "smoothing": 0.05}
                     style |= {"total": now["total_pixels"], "initial": now["done_pixels"]}
                     bar = stack.enter_context(tqdm(desc=label, leave=False, disable=None, **style))
@@ -173,8 +173,3 @@ def _duration(seconds: float | None) -> str | None:
 
 def _time(seconds: float | None) -> str | None:
     return None if seconds is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def _shown(text: str) -> str:
-    """Another user's file name must not send this terminal control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

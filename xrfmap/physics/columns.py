@@ -56,7 +56,7 @@ def design(
     *,
     calibration: Calibration | None = None,
     incident_energy: float | None = None,
-    detector: Detector | str | int | None = None,
+    detector: Detector | None = None,
     pyxrf: bool = False,
 ) -> Design:
     """Build the columns of `model` for spectra of `n_channels`.
@@ -72,7 +72,7 @@ def design(
     """
     own = _own_keys(model, detector)
     scale = own.calibration or model.calibration
-    from_file = detector.calibration if isinstance(detector, Detector) else None
+    from_file = detector.calibration if detector else None
     used = scale.calibration() if scale else from_file or calibration
     if used is None:
         raise InputError(
@@ -115,12 +115,9 @@ def design(
     )
 
 
-def _own_keys(model: Model, detector: Detector | str | int | None) -> DetectorModel:
-    name = detector.name if isinstance(detector, Detector) else str(detector)
-    if name in model.detectors:
-        return model.detectors[name]
-    if isinstance(detector, int) and detector < len(model.detectors):
-        return list(model.detectors.values())[detector]
+def _own_keys(model: Model, detector: Detector | None) -> DetectorModel:
+    if detector and detector.name in model.detectors:
+        return model.detectors[detector.name]
     return DetectorModel()
 
 
