@@ -9,6 +9,7 @@ import numpy as np
 
 from xrfmap.kernels.cpu._banded import dot, information, predict
 from xrfmap.kernels.cpu._pivoting import solve, start, sweep
+from xrfmap.kernels.cpu._sparse import Room, without_empty
 from xrfmap.kernels.cpu._tiles import Matrix
 from xrfmap.kernels.cpu._vectors import LANES, double, internal, load, store
 from xrfmap.kernels.problems import POISSON
@@ -85,6 +86,7 @@ def _slope(size: int, by_column: Vectors) -> float:
 def maximise(
     matrix: Matrix,
     coarse: Matrix,
+    rooms: tuple[Room, Room],
     total: float,
     by_channel: Vectors,
     by_column: Vectors,
@@ -93,10 +95,12 @@ def maximise(
     """Set the trial to the optimum for the counts, and say whether it converged.
 
     `by_channel` starts with the counts and the same in the bins of `coarse`, which summed to
-    `total` before they were scaled. The trial is `by_column[1]`.
+    `total` before they were scaled. Both may be overwritten. The trial is `by_column[1]`.
     """
     counts, coarse_counts, ratio, weights = by_channel
     x, trial, gradient, scale, target = by_column
+    matrix = without_empty(matrix, counts, rooms[0])
+    coarse = without_empty(coarse, coarse_counts, rooms[1])
     size, channels = matrix[0].shape
     one_count = 1 / (total if total > POISSON.fewest_counts else POISSON.fewest_counts)
     enough = POISSON.tolerance * one_count + POISSON.resolution

@@ -5,6 +5,7 @@ import numpy as np
 from xrfmap.kernels.cpu._banded import information, predict
 from xrfmap.kernels.cpu._likelihood import Vectors, maximise
 from xrfmap.kernels.cpu._pivoting import new_tableau, sweep
+from xrfmap.kernels.cpu._sparse import Room, room_for
 from xrfmap.kernels.cpu._tiles import Matrix, aligned, fit_tiles, in_vectors, padded
 from xrfmap.kernels.cpu._vectors import (
     LANES,
@@ -32,10 +33,10 @@ def fit(
     # The last of the wide bins, too, must find channels to add up.
     by_channel = tuple(aligned(4, matrices[1][0].shape[1] * problem.coarse.bin))
     by_column = tuple(aligned(5, padded(size), dtype=np.float64))
-    tableau = new_tableau(size)
+    rooms, tableau = (room_for(matrices[0]), room_for(matrices[1])), new_tableau(size)
 
     def fit_tile(tile: np.ndarray, pixels: int, out: np.ndarray) -> None:
-        _fit(tile, pixels, out, *sizes, *matrices, by_channel, by_column, tableau)
+        _fit(tile, pixels, out, *sizes, *matrices, rooms, by_channel, by_column, tableau)
 
     return fit_tiles(fit_tile, problem.channels, problem.rows, spectra, valid)
 
@@ -53,11 +54,12 @@ def _take_counts(tile: np.ndarray, pixel: int, bin: int, by_channel: Vectors) ->
     total = lane_sum(sums)
     for at in range(0, tile.shape[1], LANES):
         store(counts, at, load(counts, at) / total)
-    for at in range(len(counts) // bin):
-        in_bin = np.float32(0)
-        for channel in range(at * bin, (at + 1) * bin):
-            in_bin += item(counts, channel)
-        coarse_counts[at] = in_bin
+    bins = len(counts) // bin
+    for at in range(0, bins, LANES):
+        store(coarse_counts, at, 0.0)
+    for offset in range(bin):
+        for at in range(bins):
+            coarse_counts[at] += item(counts, at * bin + offset)
     return total, lane_max(below) > 0
 
 
@@ -73,6 +75,7 @@ def _fit(
     matrix: Matrix,
     coarse: Matrix,
     binned: Matrix,
+    rooms: tuple[Room, Room],
     by_channel: Vectors,
     by_column: Vectors,
     tableau: np.ndarray,
@@ -87,7 +90,7 @@ def _fit(
             for row in range(2 * lines + 3):
                 out[row, pixel] = 0
             continue
-        converged = maximise(matrix, coarse, total, by_channel, by_column, tableau)
+        converged = maximise(matrix, coarse, rooms, total, by_channel, by_column, tableau)
         out[2 * lines + 2, pixel] = not converged
 
         # The variances are those of the Fisher matrix, with one count spread over the range so
