@@ -99,7 +99,7 @@ class Client:
             raise
 
     def job(self, id: str) -> "Job":
-        """The job with this id, or its first four or more digits. Raises InputError if none."""
+        """By its id, or the first four or more characters of it. Raises InputError if none."""
         return Job(self._connection, self._connection.call("status", job=str(id))["id"])
 
     def jobs(self) -> list["Job"]:

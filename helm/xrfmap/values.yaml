@@ -80,7 +80,8 @@ worker:
     runtimeClassName: ""
   # Of the first process; the others follow it.
   port: 8790
-  # The threads that read and inflate follow the CPU limit, and blocks the memory limit.
+  # A worker has a thread for each CPU of the limit, and sizes its work by the memory limit. A GPU
+  # needs about 16 CPUs to be kept busy. Keep 4Gi for each CPU.
   resources:
     requests: {cpu: "4", memory: 16Gi}
     limits: {cpu: "4", memory: 16Gi}
