@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -7,10 +8,12 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from numcodecs import Zstd
 
 from tests.engine.probes import contents
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window
+from xrfmap.io.chunks import ChunkWriter, write_all
 from xrfmap.io.store_writer import StoreWriter
 
 
@@ -66,3 +69,16 @@ def assert_as_zarr_writes(store, values):
     unnamed = {"dimension_names": []}
     assert json.loads(written.pop("zarr.json")) == unnamed | json.loads(expected.pop("zarr.json"))
     assert written == expected
+
+
+@pytest.mark.parametrize("lost", [None, "a", "b", "c"])
+def test_large_arrays_are_written_side_by_side(tmp_path, lost):
+    sides = {"a": 1024, "b": 1024, "c": 8}
+    arrays = {n: np.random.default_rng(ord(n)).random((s, s), np.float32) for n, s in sides.items()}
+    writers = {n: ChunkWriter(tmp_path / n, a.shape, a.dtype) for n, a in arrays.items()}
+    for name in sides.keys() - {lost}:
+        writers[name].folder.mkdir()
+    with pytest.raises(FileNotFoundError) if lost else contextlib.nullcontext():
+        write_all([(writers[name], (slice(None),) * 2, arrays[name]) for name in sides])
+    for name in sides.keys() - {lost}:
+        assert Zstd().decode((tmp_path / name / "c.0.0").read_bytes()) == arrays[name].tobytes()

@@ -30,8 +30,13 @@ WORKER_CONFIG = {
     "distributed.worker.profile.enabled": False,
     # A nanny has glibc hand back memory at once, so that every piece would fault its pages in anew.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+GPU_WORKER_CONFIG = WORKER_CONFIG | {
     # With CUDA's usual 8, streams share a queue and wait for each other's work.
     "distributed.nanny.pre-spawn-environ.CUDA_DEVICE_MAX_CONNECTIONS": 32,
+    # Faulting a block's compressed maps in anew takes longer than the card takes to fit them.
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**26,
 }
 # Every thread calls BLAS. Dask would leave a setting of the user's or a batch system's in force.
 ONE_BLAS_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}

@@ -15,9 +15,9 @@ def main(gpus: int, threads: int) -> None:
         from dask_cuda import LocalCUDACluster
 
         from xrfmap.engine.capacity import first_gpus
-        from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, local_cluster_options
+        from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, local_cluster_options
 
-        dask.config.set(WORKER_CONFIG)
+        dask.config.set(GPU_WORKER_CONFIG)
         cluster = LocalCUDACluster(
             # Given only their number, dask-cuda takes the GPUs whose names sort first.
             CUDA_VISIBLE_DEVICES=first_gpus(gpus),

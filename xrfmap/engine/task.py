@@ -1,6 +1,7 @@
 """What a worker does with one block."""
 
 import contextlib
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,11 @@ from xrfmap.grid import Grid, Shape, Window
 from xrfmap.io import ome
 from xrfmap.io.chunks import ChunkWriter, write_all
 from xrfmap.io.progress import Ledger
+from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays
+
+# In Python's usual 5 ms, the card would run out of work.
+_LONGEST_WAIT_FOR_THE_GIL_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class BlockReport:
 def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarray]) -> BlockReport:
     """Compute a block, write its chunks, and only then mark it as done."""
     work, ledger = assignment.work, assignment.ledger
+    if work.device == GPU:
+        sys.setswitchinterval(_LONGEST_WAIT_FOR_THE_GIL_SECONDS)
     done = compute_block(work, block, parts, ledger.check_current)
     with done.timed("write"):
         ledger.check_current()

@@ -5,7 +5,7 @@ that took longer than reading and fitting the map. Tests hold these bytes equal 
 """
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from numcodecs import VLenUTF8, Zstd
 
 from xrfmap.io.progress import write_atomically
 
-_BYTES_WORTH_A_THREAD, _MOST_THREADS = 2**21, 4
+_BYTES_WORTH_A_THREAD = 2**21
+_helpers = ThreadPoolExecutor(32, "xrfmap-writer")
 
 
 def _zstd_settings(dtype: np.dtype) -> dict[str, Any]:
@@ -84,16 +85,24 @@ class ChunkWriter:
         return whole
 
 
-def write_all(writes: list[tuple[ChunkWriter, tuple[slice, ...], np.ndarray]]) -> None:
+Write = tuple[ChunkWriter, tuple[slice, ...], np.ndarray]
+
+
+def write_all(writes: list[Write]) -> None:
     """Large arrays are written side by side, since a job ends with its last block's writing."""
-    with ThreadPoolExecutor(_MOST_THREADS) as pool:
-        large = [
-            pool.submit(writer.write, index, values)
-            for writer, index, values in writes
-            if values.nbytes >= _BYTES_WORTH_A_THREAD
-        ]
-        for writer, index, values in writes:
-            if values.nbytes < _BYTES_WORTH_A_THREAD:
-                writer.write(index, values)
-    for written in large:
+
+    def write(batch: list[Write]) -> None:
+        for writer, index, values in batch:
+            writer.write(index, values)
+
+    large = [[each] for each in writes if each[2].nbytes >= _BYTES_WORTH_A_THREAD]
+    small = [each for each in writes if each[2].nbytes < _BYTES_WORTH_A_THREAD]
+    own, *others = [*large, small] if small or not large else large
+    helping = [_helpers.submit(write, batch) for batch in others]
+    try:
+        write(own)
+    finally:
+        # The values are the caller's buffers.
+        wait(helping)
+    for written in helping:
         written.result()

@@ -16,7 +16,7 @@ from distributed.core import Status
 from distributed.security import Security
 
 from xrfmap.engine.capacity import first_gpus, local_capacity
-from xrfmap.engine.cluster import LOOPBACK, ONE_BLAS_THREAD, WORKER_CONFIG
+from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, ONE_BLAS_THREAD, WORKER_CONFIG
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import GPU
@@ -77,7 +77,7 @@ async def keep_workers(settings: WorkerSettings) -> None:
     """Until cancelled. Nannies replace a worker that dies, but all end with their scheduler."""
     _choose_gpus(settings.crew)
     os.environ.update(ONE_BLAS_THREAD)
-    dask.config.set(WORKER_CONFIG)
+    dask.config.set(GPU_WORKER_CONFIG if settings.crew.on_gpu else WORKER_CONFIG)
     while True:
         await _scheduler_is_up(settings)
         nannies = _nannies(settings)

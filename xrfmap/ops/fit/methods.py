@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from xrfmap.kernels import problems
+from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays
 from xrfmap.ops.fit.templates import Template
 from xrfmap.physics import continuum
@@ -31,12 +32,14 @@ class Method(ABC):
         """The peaks and the background that this method finds in the sum spectrum."""
 
     @staticmethod
+    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
+        """On the device and in place, for the kernel's rows once they are summed over detectors."""
+        return rows
+
+    @staticmethod
     @abstractmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        """The maps and the tallies, from the kernel's rows summed over detectors.
-
-        It may overwrite `rows`.
-        """
+        """The maps and the tallies, from those rows on the host."""
 
 
 class Nnls(Method):
@@ -92,12 +95,18 @@ class _WithContinuum(Method):
         """The coefficients for the sum spectrum."""
 
     @staticmethod
+    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
+        never_negative, variances = rows[lines:], rows[lines : 2 * lines]
+        xp.maximum(never_negative, 0, out=never_negative)
+        xp.sqrt(variances, out=variances)
+        return rows
+
+    @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        np.maximum(rows[lines:], 0, out=rows[lines:])
-        variances, (misfit, expected) = rows[lines : 2 * lines], rows[2 * lines : 2 * lines + 2]
+        misfit, expected = rows[2 * lines : 2 * lines + 2]
         return {
             "data": rows[:lines],
-            "sigma": np.sqrt(variances, out=variances),
+            "sigma": rows[lines : 2 * lines],
             # Where noise explains nothing, as in an empty spectrum, the misfit stands by itself.
             "chi2": misfit / np.where(expected == 0, 1, expected),
         }

@@ -71,7 +71,9 @@ class FitStage(Stage):
             for fit, cube in zip(self.fits, cubes, strict=True)
         ]
         totals = {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
-        return totals | {"rows": sum((maps for maps, _ in fitted[1:]), fitted[0][0])}
+        rows = sum((maps for maps, _ in fitted[1:]), fitted[0][0])
+        kind, lines = METHODS[self.method], len(self.setup.names)
+        return totals | {"rows": kind.finish_rows(rows, lines, device.xp)}
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         kind, rows = METHODS[self.method], results.pop("rows")
