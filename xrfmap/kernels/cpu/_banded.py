@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xrfmap.kernels.cpu._tiles import Matrix
+from xrfmap.kernels.cpu._arrays import Matrix
 from xrfmap.kernels.cpu._vectors import LANES, internal, item, lane_sum, load, single, store
 from xrfmap.kernels.problems import POISSON
 

@@ -7,10 +7,10 @@ channels, so the bins do not move the optimum.
 
 import numpy as np
 
+from xrfmap.kernels.cpu._arrays import Matrix
 from xrfmap.kernels.cpu._banded import dot, information, predict
 from xrfmap.kernels.cpu._pivoting import solve, start, sweep
 from xrfmap.kernels.cpu._sparse import Room, without_empty
-from xrfmap.kernels.cpu._tiles import Matrix
 from xrfmap.kernels.cpu._vectors import LANES, double, internal, load, store
 from xrfmap.kernels.problems import POISSON
 

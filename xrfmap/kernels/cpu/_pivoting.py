@@ -9,7 +9,7 @@ rank-1 update.
 
 import numpy as np
 
-from xrfmap.kernels.cpu._tiles import aligned, padded
+from xrfmap.kernels.cpu._arrays import aligned, padded
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     double,
@@ -24,7 +24,7 @@ from xrfmap.kernels.cpu._vectors import (
 # Below this squared distance from the span of the free columns, a column is one of them.
 _DEPENDENT = 1e-11
 # The diagonal is at most -1 for a column that has been swept in, and at least 0 for any other.
-_FREE = -0.5
+FREE = -0.5
 _GRADIENT_TOLERANCE = 1e-12
 _PIVOTS_PER_COLUMN = 20
 
@@ -79,7 +79,7 @@ def solve(tableau: np.ndarray, size: int, x: np.ndarray) -> None:
         for at in range(0, size, LANES):
             value, own = load(tableau, sides + at), load(tableau, diagonal + at)
             descent = if_less(descent, if_less(_DEPENDENT, own, value, 0.0), value, descent)
-            overshoot = if_less(own, _FREE, if_less(value, 0.0, 1.0, overshoot), overshoot)
+            overshoot = if_less(own, FREE, if_less(value, 0.0, 1.0, overshoot), overshoot)
         # Walk towards the solution for the free columns until the first of them reaches 0.
         # If none does, free the column with the steepest descent.
         pivot, step, sign = -1, 1.0, 1.0
@@ -87,7 +87,7 @@ def solve(tableau: np.ndarray, size: int, x: np.ndarray) -> None:
             sign = -1.0
             for column in range(size):
                 aim = item(tableau, sides + column)
-                falls = (item(tableau, diagonal + column) < _FREE) & (aim < 0)
+                falls = (item(tableau, diagonal + column) < FREE) & (aim < 0)
                 if falls and x[column] <= step * (x[column] - aim):
                     pivot, step = column, x[column] / (x[column] - aim)
         else:
@@ -100,7 +100,7 @@ def solve(tableau: np.ndarray, size: int, x: np.ndarray) -> None:
         for at in range(0, size, LANES):
             moved = load(x, at) + (load(tableau, sides + at) - load(x, at)) * step
             moved = if_less(0.0, moved, moved, 0.0)
-            store(x, at, if_less(load(tableau, diagonal + at), _FREE, moved, 0.0))
+            store(x, at, if_less(load(tableau, diagonal + at), FREE, moved, 0.0))
         if pivot < 0:
             break
         x[pivot] = 0

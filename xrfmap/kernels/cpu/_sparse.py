@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xrfmap.kernels.cpu._tiles import Matrix, aligned
+from xrfmap.kernels.cpu._arrays import Matrix, aligned
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     if_less,

@@ -4,10 +4,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from xrfmap.kernels.cpu._arrays import aligned, padded, uniform
 from xrfmap.kernels.cpu._lanes import into_lanes
-from xrfmap.kernels.cpu._pivoting import new_tableau, solve, start, sweep
+from xrfmap.kernels.cpu._pivoting import FREE, new_tableau, solve, start, sweep
 from xrfmap.kernels.cpu._snip import Passes, arranged, subtract_background
-from xrfmap.kernels.cpu._tiles import aligned, padded, uniform
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     Vector,
@@ -89,15 +89,15 @@ def _solve(
     """Most pixels need few pivots, or none, from the solution in which the columns are free."""
     size, diagonal = len(sides), len(sides) + 2
     for column in range(size):
-        amount = double(0.0) if swept[diagonal, column] < -0.5 else load(sides, column * LANES)
+        amount = double(0.0) if swept[diagonal, column] < FREE else load(sides, column * LANES)
         for other in range(size):
-            if swept[diagonal, other] < -0.5:
+            if swept[diagonal, other] < FREE:
                 amount -= load(sides, other * LANES) * swept[column, other]
         store(amounts, column * LANES, amount)
     for lane in range(LANES):
         settled = True
         for column in range(size):
-            settled &= (amounts[column, lane] >= 0) & (swept[diagonal, column] < -0.5)
+            settled &= (amounts[column, lane] >= 0) & (swept[diagonal, column] < FREE)
         if settled:
             continue
         for at in range(0, swept.size, LANES):

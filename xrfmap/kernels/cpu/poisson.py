@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from xrfmap.kernels.cpu._arrays import Matrix, aligned, in_vectors, padded, uniform
 from xrfmap.kernels.cpu._banded import information, predict
 from xrfmap.kernels.cpu._likelihood import Vectors, maximise
 from xrfmap.kernels.cpu._pivoting import new_tableau, sweep
 from xrfmap.kernels.cpu._sparse import Room, room_for
-from xrfmap.kernels.cpu._tiles import Matrix, aligned, fit_tiles, in_vectors, padded
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     compiled,
@@ -22,6 +22,9 @@ from xrfmap.kernels.cpu._vectors import (
 )
 from xrfmap.kernels.problems import POISSON, PoissonProblem
 
+# Spectra become float32 this many at a time, so that only the copy is compiled for each dtype.
+_TILE_PIXELS = 128
+
 
 def fit(
     problem: PoissonProblem, spectra: np.ndarray, valid: np.ndarray | None
@@ -34,11 +37,32 @@ def fit(
     by_channel = tuple(aligned(4, matrices[1][0].shape[1] * problem.coarse.bin))
     by_column = tuple(aligned(5, padded(size), dtype=np.float64))
     rooms, tableau = (room_for(matrices[0]), room_for(matrices[1])), new_tableau(size)
-
-    def fit_tile(tile: np.ndarray, pixels: int, out: np.ndarray) -> None:
+    source, kept = uniform(spectra, valid)
+    tile, out = aligned(_TILE_PIXELS, padded(channels)), aligned(problem.rows, _TILE_PIXELS)
+    maps, total = np.empty((problem.rows, len(spectra)), np.float32), np.zeros(channels)
+    for start in range(0, len(spectra), _TILE_PIXELS):
+        pixels = min(_TILE_PIXELS, len(spectra) - start)
+        _copy_tile(source, kept, start, problem.channels[0], tile, total)
         _fit(tile, pixels, out, *sizes, *matrices, rooms, by_channel, by_column, tableau)
+        maps[:, start : start + pixels] = out[:, :pixels]
+    maps[:, ~kept] = np.nan
+    return maps, total
 
-    return fit_tiles(fit_tile, problem.channels, problem.rows, spectra, valid)
+
+@compiled
+def _copy_tile(
+    spectra: np.ndarray, valid: np.ndarray, start: int, lo: int, tile: np.ndarray, total: np.ndarray
+) -> None:
+    """Fill `tile` with the pixels from `start` on, or 0 for invalid ones; add them to `total`."""
+    for row in range(len(tile)):
+        if start + row < len(spectra) and valid[start + row]:
+            for channel in range(len(total)):
+                value = spectra[start + row, np.uint64(lo + channel)]
+                tile[row, channel] = value
+                total[channel] += value
+        else:
+            for channel in range(len(total)):
+                tile[row, channel] = 0
 
 
 @internal

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from xrfmap.grid import ceil_div, rounded_up
+from xrfmap.kernels.cpu._arrays import aligned, uniform
 from xrfmap.kernels.cpu._lanes import into_lanes
-from xrfmap.kernels.cpu._tiles import aligned, uniform
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     WIDE,
