@@ -1,6 +1,6 @@
 """How many blocks a second one scheduler and one driver can hand out and merge.
 
-    python benchmarks/scheduler.py [--blocks 4000] [--clusters 1x16,8x16,64x2,256x1]
+    python benchmarks/scheduler.py [--blocks 4000] [--clusters 1x16,8x16,64x2]
 
 The job is the standard one with a single pixel in each block. A worker computes its first block,
 and returns those partial results for every other, so that few cores can keep a scheduler busy.
@@ -135,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=4000)
     parser.add_argument(
-        "--clusters", default="1x16,8x16,64x2,256x1", help="workers x their threads"
+        "--clusters", default="1x16,8x16,64x2", help="workers x their threads"
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
