@@ -97,7 +97,7 @@ def figures(sample: Sample, bound: np.ndarray, fit) -> dict:
 
 
 def spread(values: np.ndarray | None) -> str:
-    return "" if values is None else f"{values.min():.2f} to {values.max():.2f}"
+    return "" if values is None or not values.size else f"{values.min():.2f} to {values.max():.2f}"
 
 
 def main() -> None:

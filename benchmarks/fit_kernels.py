@@ -1,15 +1,16 @@
 """The fit kernels alone, on spectra of the standard map that are already on the device.
 
-    python benchmarks/fit_kernels.py [--device cpu|gpu]
+    python benchmarks/fit_kernels.py [--device cpu|gpu] [--counts 2400]
 
-The CPU's figures are for one core.
+The CPU's figures are for one core. Its `poisson` is faster with fewer counts a pixel.
 """
 
 import argparse
 import time
 
 import numpy as np
-from measuring import print_table, processor
+from measuring import card, print_table, processor
+from workload import CHANNELS, COUNTS
 
 from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
@@ -18,13 +19,13 @@ from xrfmap.ops.fit.methods import METHODS
 from xrfmap.ops.fit.templates import from_model
 from xrfmap.physics.phantom import Phantom
 
-SHAPE, CHANNELS, COUNTS = (64, 64), 4096, 2400
+SHAPE = (64, 64)
 # The pixels of one piece of a job, and on a GPU enough to fill the card.
 BATCHES = {"cpu": (512,), "gpu": (4096, 262_144)}
 
 
-def standard_problems() -> tuple[np.ndarray, dict]:
-    phantom = Phantom(SHAPE, CHANNELS, COUNTS)
+def standard_problems(counts: float) -> tuple[np.ndarray, dict]:
+    phantom = Phantom(SHAPE, CHANNELS, counts)
     expected = phantom.abundance(Window.covering(SHAPE)) @ phantom.spectra
     spectra = np.random.default_rng(0).poisson(expected).astype(np.uint32)
     field = Field(CUBE, spectra.shape, spectra.dtype)
@@ -52,15 +53,17 @@ def rate(device: Device, method: str, problem, spectra: np.ndarray, pixels: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=list(BATCHES))
-    device = Device(parser.parse_args().device)
-    spectra, problems = standard_problems()
+    parser.add_argument("--counts", type=float, default=COUNTS, help="in a pixel, on average")
+    arguments = parser.parse_args()
+    device = Device(arguments.device)
+    spectra, problems = standard_problems(arguments.counts)
     batches = BATCHES[device.name]
     rows = [
         (f"`{method}`", *(f"{rate(device, method, problem, spectra, n):,.0f}" for n in batches))
         for method, problem in problems.items()
     ]
     if device.name == "gpu":
-        print(device.xp.cuda.runtime.getDeviceProperties(0)["name"].decode())
+        print(card())
     print(processor())
     print_table(("Method", *(f"Spectra/s, {n:,} at once" for n in batches)), rows)
 

@@ -16,7 +16,8 @@ import cupy
 import dask.system
 import deflate
 import numpy as np
-from measuring import median_seconds, print_table, processor
+from measuring import card, median_seconds, print_table, processor
+from workload import CHANNELS, COLUMNS, COUNTS, ROWS
 
 from xrfmap.grid import Window
 from xrfmap.io.hdf5.decode import decode
@@ -25,7 +26,7 @@ from xrfmap.kernels.device import GPU
 from xrfmap.kernels.gpu import inflate
 from xrfmap.physics.phantom import Phantom
 
-MAP = ROWS, COLUMNS, CHANNELS = 512, 1024, 4096
+MAP = (ROWS, COLUMNS, CHANNELS)
 STRIP_ROWS, STREAMS, CORES = 16, 16, dask.system.CPU_COUNT
 POOL = ThreadPoolExecutor(max(STREAMS, CORES))
 
@@ -53,7 +54,7 @@ STORAGES = {
 
 
 def standard_strip() -> np.ndarray:
-    phantom = Phantom((ROWS, COLUMNS), CHANNELS, 2400)
+    phantom = Phantom((ROWS, COLUMNS), CHANNELS, COUNTS)
 
     def row(y: int) -> np.ndarray:
         means = phantom.abundance(Window(y, y + 1, 0, COLUMNS)) @ phantom.spectra
@@ -144,7 +145,7 @@ def measure(strip: np.ndarray, storage: Storage) -> list[str]:
 
 
 def main() -> None:
-    print(f"{cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}; {processor()}")
+    print(f"{card()}; {processor()}")
     strip, rows = standard_strip(), []
     for name, storage in STORAGES.items():
         rows.append([name, *measure(strip, storage)])

@@ -7,10 +7,10 @@ threads, is the figure to trust on a machine that others use.
 """
 
 import argparse
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dask.system
@@ -18,7 +18,7 @@ import deflate
 import h5py
 import numpy as np
 from measuring import print_table, processor
-from workload import CHANNELS, COLUMNS, DATASET, ROWS, standard_map, standard_steps
+from workload import CHANNELS, COLUMNS, DATASET, ROWS, standard_map, standard_steps, time_job
 
 import xrfmap
 from xrfmap.engine.cluster import connected
@@ -42,8 +42,8 @@ def rechunked(scan: Path, path: Path, name: str, chunks: tuple[int, ...]) -> Pat
         return path
     order = (2, 0, 1) if name == MAPS_DATASET else (0, 1, 2)
     stored = tuple(chunks[axis] for axis in order)
-    partial = path.with_suffix(".partial")
-    with h5py.File(scan) as source, h5py.File(partial, "w") as target:
+    unfinished = path.with_suffix(".partial")
+    with h5py.File(scan) as source, h5py.File(unfinished, "w") as target:
         spectra = source[DATASET]
         shape = tuple(spectra.shape[axis] for axis in order)
         dataset = target.create_dataset(name, shape, "u4", chunks=stored, compression="gzip")
@@ -54,7 +54,7 @@ def rechunked(scan: Path, path: Path, name: str, chunks: tuple[int, ...]) -> Pat
                     part.start + y * (axis == 0) for part, axis in zip(box, order, strict=True)
                 ]
                 dataset.id.write_direct_chunk(corner, deflate.zlib_compress(band[box].tobytes(), 4))
-    return partial.replace(path)
+    return unfinished.replace(path)
 
 
 def timed(action: Callable[[], object], repeats: int) -> np.ndarray:
@@ -105,25 +105,17 @@ def main() -> None:
     ):
         cases[label] = (rechunked(by_rows, folder / f"{stem}-{rows}.h5", name, chunks), name)
     spectra, row_gigabytes = rows * COLUMNS, COLUMNS * CHANNELS * 4 / 1e9
-    store, table, first = folder / "layouts.zarr", [], None
+    table, first = [], None
     with connected(device="cpu") as (client, capacity):
         print(f"{processor()}; {capacity}; {rows} x {COLUMNS} x {CHANNELS}", flush=True)
         for label, (scan, name) in cases.items():
-
-            def job(scan: Path = scan) -> None:
-                shutil.rmtree(store, ignore_errors=True)
-                xrfmap.run(
-                    scan, standard_steps(), store, client=client, device="cpu", progress=False
-                )
-
+            job = partial(time_job, scan, standard_steps(), client, "cpu")
             clock, cpu = timed(job, arguments.repeats)
-            counts = xrfmap.open(store)["counts"].values
+            counts = xrfmap.open(scan.with_suffix(".zarr"))["counts"].values
             first = first or (clock, cpu, counts)
             np.testing.assert_array_equal(counts, first[2])
-            ours = timed(lambda scan=scan: read_everything(scan), arguments.repeats)[1]
-            peer = timed(lambda scan=scan, name=name: read_with_h5py(scan, name, automatic[0]), 1)[
-                1
-            ]
+            ours = timed(partial(read_everything, scan), arguments.repeats)[1]
+            peer = timed(partial(read_with_h5py, scan, name, automatic[0]), 1)[1]
             table.append(
                 (
                     label,

@@ -50,6 +50,12 @@ def processor() -> str:
     return f"{name}, {psutil.cpu_count()} cores"
 
 
+def card() -> str:
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """In Markdown, for the docs."""
     for row in (header, ["---"] * len(header), *rows):

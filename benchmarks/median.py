@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from measuring import print_table, processor
+from measuring import card, print_table, processor
 
 from xrfmap.grid import Window
 from xrfmap.kernels.device import GPU, Array, Device
@@ -103,7 +103,7 @@ def main() -> None:
         cells = ["-" if np.isnan(n) else f"{n:,.{0 if n > 100 else 2}f}" for n in rates]
         rows.append([image.dtype, size, *cells, f"{rates[0] / rates[1]:.1f}"])
     if device.name == "gpu":
-        print(device.xp.cuda.runtime.getDeviceProperties(0)["name"].decode())
+        print(card())
     print(f"{processor()}; Mpixel/s\n")
     print_table(["dtype", "window", *peers, f"times {list(peers)[1]}"], rows)
 
