@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--methods", default="nnls,weighted,poisson", help="on a GPU")
     parser.add_argument("--rows", type=int, default=ROWS)
-    parser.add_argument("--repeats", type=int, default=15, help="on a GPU; the CPU gets 3")
+    parser.add_argument("--repeats", type=int, default=21, help="on a GPU; the CPU gets 3")
     arguments = parser.parse_args()
     folder, rows, devices = arguments.folder, arguments.rows, arguments.devices.split(",")
     scans = {storage: standard_map(folder, storage, rows) for storage in ("contiguous", "gzip")}
