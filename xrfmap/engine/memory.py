@@ -15,13 +15,10 @@ from xrfmap.kernels.device import GPU
 
 # Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
 # side of the CUDA context, and the readers' pinned buffers.
-_PROCESS_BYTES = {"cpu": 340 * MB, "gpu": 1200 * MB}
+_PROCESS_BYTES = {"cpu": 360 * MB, "gpu": 1200 * MB}
 _CONTEXT_BYTES = 750 * MB
 # A stack, a heap of its own, and a compressor.
-_THREAD_BYTES = 4 * MB
-# A block's maps, a chunk of them on its way to the compressor, and that chunk compressed. From a
-# GPU they arrive in pinned memory, which CuPy rounds up to a power of two.
-_COPIES_OF_OUTPUTS = {"cpu": 3, "gpu": 4}
+_THREAD_BYTES = 6 * MB
 # The index, what sorting it takes, and HDF5's own cache while it lists the chunks.
 _INDEX_BYTES_A_CHUNK = 64
 # The bright parts of a map compress less than the whole.
@@ -44,13 +41,12 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     on_shared_streams = 0
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
-        piece = _piece_memory(pass_, tiling, scan, capacity.device == GPU)
-        outputs = _COPIES_OF_OUTPUTS[device] * tiling.output_bytes
-        hosts += [piece.host + outputs + _THREAD_BYTES] * busy
+        block = _block_memory(pass_, tiling, scan, capacity.device == GPU)
+        hosts += [block.host + _THREAD_BYTES] * busy
         if tiling.route == "host":
-            cards += [piece.card] * busy
+            cards += [block.card] * busy
         else:
-            held = piece.card * pieces_at_once(tiling.route, busy)
+            held = block.card * pieces_at_once(tiling.route, busy)
             on_shared_streams = max(on_shared_streams, held)
     # At worst, each thread has had one of the most demanding blocks.
     host, card = (sum(sorted(needs)[-threads:]) for needs in (hosts, cards))
@@ -58,7 +54,7 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     return Memory(host, card + on_shared_streams + _CONTEXT_BYTES * (capacity.device == GPU))
 
 
-def _piece_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
+def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
     piece, computing = tiling.input_bytes, tiling.step_bytes
     # An earlier step's output comes from zarr, which fills an array of its own.
     reading = piece
@@ -67,12 +63,15 @@ def _piece_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Me
         detectors, stored = max(len(scan.field.detectors), 1), scan.field.dtype
         if detectors > 1 or stored != pass_.field.dtype:
             computing += piece // detectors // stored.itemsize * pass_.field.dtype.itemsize
+    # The maps are copied and compressed once the last piece's scratch memory is free again.
+    maps, writing = tiling.output_bytes, 2 * tiling.output_bytes
     if not on_gpu:
-        return Memory(piece + reading + computing)
+        return Memory(piece + maps + max(reading + computing, writing))
+    # Both ways, data passes through pinned memory, which CuPy rounds up to a power of two.
+    results = 2 * maps + writing
     if tiling.route == "host":
-        # CuPy rounds pinned memory up to a power of two.
-        return Memory(2 ** (piece - 1).bit_length() + reading, piece + computing)
-    return Memory(0, piece + reading + computing)
+        return Memory(2 ** (piece - 1).bit_length() + reading + results, piece + computing)
+    return Memory(results, piece + reading + computing)
 
 
 def _copies_to_read(scan: Source, tiling: Tiling, halo: bool) -> float:
