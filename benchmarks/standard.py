@@ -91,7 +91,6 @@ def main() -> None:
         rate = read_rate(scans["contiguous"], megabytes * 2**20, "gpu" in devices)
         seconds = rows * COLUMNS * CHANNELS * 4 / rate
         note(f"Reading alone, {megabytes} MB at a time", "cpu", "contiguous", [seconds])
-    differences = []
     for device in devices:
         on_gpu = device == "gpu"
         jobs = {m: standard_steps(m) for m in arguments.methods.split(",") if on_gpu}
@@ -105,9 +104,10 @@ def main() -> None:
             for scan in scans.values():
                 ours = time_job(scan, nnls["nnls"], client, device)[1]["elements"]
                 error = np.abs(ours[:, : peer_maps.shape[1]].values - peer_maps).max()
-                differences.append(error / peer_maps.max())
+                share = error / peer_maps.max()
+                print(f"{scan.name}: PyXRF's maps differ by {share:.1e} at most", flush=True)
     print_table(("Program", "Device", "File", "Seconds", "Spectra/s", "Times PyXRF"), table)
-    print(f"\nLargest difference from PyXRF's maps: {max(differences):.1e}\n", flush=True)
+    print()
     cold = {device: cold_run(scans["gzip"], device) for device in devices}
     print_table(
         ("Device", "Seconds from a cold start, gzip", "Peak resident GB"),
