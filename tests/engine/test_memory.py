@@ -83,3 +83,12 @@ def test_pieces_that_go_straight_to_the_card_count_only_there(tmp_path, storage,
     more = (pieces_at_once("inflated", 16) - 1) * copies * piece
     assert more <= many.card - one.card <= 1.2 * more
     assert many.host - one.host < 15 * (memory._THREAD_BYTES + piece / 10)
+
+
+def test_one_piece_of_scratch_memory_on_the_card_may_be_lost(tmp_path):
+    gpu, block, piece = Capacity(GPU, 1, 1, 2**33), (8, 256), 8 * 256 * 1024 * 2
+    in_place, shuffled = (
+        estimated(planned(tmp_path, (256, 256, 1024), False, **GZIP, shuffle=shuffle), gpu, block)
+        for shuffle in (False, True)
+    )
+    assert shuffled.card - in_place.card == pytest.approx(2 * piece, rel=0.01)

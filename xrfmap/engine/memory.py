@@ -47,6 +47,9 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
             cards += [block.card] * busy
         else:
             held = block.card * pieces_at_once(tiling.route, busy)
+            if _copies_to_read(scan, tiling, any(pass_.halo)) >= 1:
+                # CuPy may cut a small, lasting array from freed scratch memory, and need it anew.
+                held += tiling.input_bytes
             on_shared_streams = max(on_shared_streams, held)
     # At worst, each thread has had one of the most demanding blocks.
     host, card = (sum(sorted(needs)[-threads:]) for needs in (hosts, cards))
