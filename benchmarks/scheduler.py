@@ -134,9 +134,7 @@ def measure(scan: Path, folder: Path, workers: int, threads: int) -> tuple:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=4000)
-    parser.add_argument(
-        "--clusters", default="1x16,8x16,64x2", help="workers x their threads"
-    )
+    parser.add_argument("--clusters", default="1x16,8x16,64x2", help="workers x their threads")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scan = Path(name) / "scan.h5"
