@@ -228,6 +228,9 @@ def test_a_small_job_passes_large_ones(service, scan, cube, gate, tmp_path):
     assert_sums(service.client.submit(scan, SUMS, tmp_path / "small").result(), cube)
     states = [(job.status()["state"], job.status()["note"]) for job in (*queue, waiting)]
     assert states == [("running", None)] * 4 + [("queued", "waiting for its turn")] * 2
+    # The small job can end before the others' first blocks do. They must then advance together.
+    for job in queue[:4]:
+        wait_for_blocks(job, 5)
     assert all(0 < job.status()["progress"] < 0.5 for job in queue[:4])
     assert {job.cancel()["state"] for job in reversed(queue)} == {"cancelled"}
     expected = np.moveaxis(np.load(large)[..., 1:3], -1, 0)
