@@ -39,7 +39,7 @@ def run_blocks(
     assignment: Assignment,
     blocks: Iterable[int],
     stop: threading.Event,
-    meanwhile: Callable[[], None] = lambda: None,
+    meanwhile: Callable[[], None],
 ) -> Generator[BlockReport, None, None]:
     """Run `blocks`, and yield each one's report as it finishes.
 

@@ -70,7 +70,7 @@ def drive(
             tilings = tile_passes(plan, capacity, earlier)
         else:
             _make_folders(plan, tilings, store, ledger)
-        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress, earlier is not None)
+        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
@@ -104,7 +104,6 @@ class _Run:
     client: distributed.Client
     capacity: Capacity
     on_progress: Callable[[Progress], None]
-    laid_out: bool
 
     def to_the_end(self, stop: threading.Event) -> None:
         self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
@@ -122,13 +121,13 @@ class _Run:
         """Whatever they do not need in order to begin."""
         if work.preparation:
             work.preparation.send(self.client)
-        if not self.laid_out:
+        if work.pass_.number > 0:
+            return
+        if self.ledger.block_shapes() is None:
             with _refused_if_unwritable(self.store):
                 self.store.write_layout()
                 self.ledger.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
-            self.laid_out = True
-        if work.pass_.number == 0:
-            write_root(self.store.path, self.record)
+        write_root(self.store.path, self.record)
 
     def _progress_so_far(self) -> Progress:
         grids = [tiling.blocks for tiling in self.tilings]

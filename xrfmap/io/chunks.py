@@ -97,7 +97,7 @@ def write_all(writes: list[Write]) -> None:
 
     large = [[each] for each in writes if each[2].nbytes >= _BYTES_WORTH_A_THREAD]
     small = [each for each in writes if each[2].nbytes < _BYTES_WORTH_A_THREAD]
-    own, *others = [*large, small] if small or not large else large
+    own, *others = [*large, small]
     helping = [_helpers.submit(write, batch) for batch in others]
     try:
         write(own)
