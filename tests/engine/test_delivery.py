@@ -36,7 +36,11 @@ def test_a_worker_that_missed_it_makes_its_own(process_client):
 @pytest.mark.parametrize("arrives", [True, False])
 def test_a_fit_that_is_prepared_late_gives_the_same_store(run_cpu, tmp_path, monkeypatch, arrives):
     simulate(scan := tmp_path / "scan.h5", (40, 64), 2048, 500)
-    steps = {"elements": ops.Fit(model=model_path(scan))}
+    steps = {
+        "elements": ops.Fit(model=model_path(scan)),
+        "pyxrf": ops.Fit(model=model_path(scan), method="nnls"),
+        "counts": ops.Reduce("sum", over="channel"),
+    }
     expected = contents(run_cpu(scan, steps, block=(8, 64)).path)
     monkeypatch.setattr(Work, "_would_idle", lambda _: True)
     if not arrives:

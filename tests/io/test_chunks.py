@@ -8,12 +8,14 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
 from numcodecs import Zstd
 
 from tests.engine.probes import contents
+from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.io.chunks import ChunkWriter, write_all
+from xrfmap.io.chunks import ChunkFiles, write_all
 from xrfmap.io.store_writer import StoreWriter
 
 
@@ -33,8 +35,38 @@ def test_the_bytes_are_those_that_zarr_writes(dims, dtype, pixels, block):
         store.write_layout()
         for window in Grid(Window.covering(pixels), block):
             index = field.index(window)
-            store.chunk_writer("ours", "data", field).write(index, values[index])
+            store.chunk_files("ours", "data", field).write(index, values[index])
         assert_as_zarr_writes(store, values)
+
+
+@given(st.data(), st.sampled_from(["?", "u2", "f4"]), array_shapes(min_dims=2, max_dims=3))
+def test_any_part_is_read_as_zarr_reads_it(data, dtype, shape):
+    chunks = tuple(data.draw(st.integers(1, size)) for size in shape)
+    starts = [data.draw(st.integers(0, size - 1)) for size in shape]
+    index = tuple(
+        slice(start, data.draw(st.integers(start + 1, size)))
+        for start, size in zip(starts, shape, strict=True)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        files = ChunkFiles(Path(folder), chunks, np.dtype(dtype))
+        (files.folder / "zarr.json").write_text(json.dumps(files.metadata(shape)))
+        array = zarr.open_array(folder)
+        values = np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
+        array.with_config({"write_empty_chunks": True})[...] = values
+        files.read(index, out := np.empty_like(values[index], order="C"))
+    np.testing.assert_array_equal(out, values[index])
+
+
+@pytest.mark.parametrize(
+    "harm", [None, lambda _: b"", lambda b: b[:-9], lambda b: b[:50] + bytes([b[50] ^ 1]) + b[51:]]
+)
+def test_a_lost_or_damaged_chunk_is_no_gap(tmp_path, harm):
+    values, everything = np.random.default_rng(0).random((8, 8)), (slice(None),) * 2
+    files, chunk = ChunkFiles(tmp_path, (4, 8), values.dtype), tmp_path / "c.1.0"
+    files.write(everything, values)
+    chunk.write_bytes(harm(chunk.read_bytes())) if harm else chunk.unlink()
+    with pytest.raises(RunError, match=r"c\.1\.0 is missing or damaged"):
+        files.read(everything, np.empty_like(values))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +83,7 @@ def test_labels_and_summaries(tmp_path, values):
 
 
 def assert_as_zarr_writes(store, values):
-    ours = store.array("ours", "data")
+    ours = zarr.open_array(store.path / "ours/data", mode="r")
     np.testing.assert_array_equal(ours[...], values)
     zarr.create_array(
         store.path / "theirs",
@@ -75,7 +107,7 @@ def assert_as_zarr_writes(store, values):
 def test_large_arrays_are_written_side_by_side(tmp_path, lost):
     sides = {"a": 1024, "b": 1024, "c": 8}
     arrays = {n: np.random.default_rng(ord(n)).random((s, s), np.float32) for n, s in sides.items()}
-    writers = {n: ChunkWriter(tmp_path / n, a.shape, a.dtype) for n, a in arrays.items()}
+    writers = {n: ChunkFiles(tmp_path / n, a.shape, a.dtype) for n, a in arrays.items()}
     for name in sides.keys() - {lost}:
         writers[name].folder.mkdir()
     with pytest.raises(FileNotFoundError) if lost else contextlib.nullcontext():

@@ -6,8 +6,9 @@ import pytest
 from xrfmap import kernels
 
 FOLDER = Path(kernels.__file__).parent
-# The twin of `inflate` is libdeflate, in io.hdf5.decode.
-TOPICS = sorted({path.stem for path in FOLDER.glob("[cg]pu/[a-z]*.py")} - {"cuda", "inflate"})
+# The twin of `inflate` is libdeflate, in io.hdf5.decode. `halving` runs on the host in any job.
+SINGLE = {"cuda", "inflate", "halving"}
+TOPICS = sorted({path.stem for path in FOLDER.glob("[cg]pu/[a-z]*.py")} - SINGLE)
 
 
 def public_functions(device, topic):

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from xrfmap import ops
-from xrfmap.fields import IMAGE, Field
+from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import CPU
 from xrfmap.ops.base import Block
@@ -65,6 +65,21 @@ def test_no_integer_overflows(image):
     assert_array_equal(
         stage.compute(Block(CPU, image, None, window, window))["data"], halved(image)
     )
+
+
+@given(
+    st.sampled_from(["f4", "f8"]).flatmap(
+        lambda dtype: arrays(dtype, array_shapes(min_dims=3, max_dims=3, max_side=5))
+    )
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_no_float_overflows(stack):
+    window, limits = Window.covering(stack.shape[1:]), np.finfo(stack.dtype)
+    stage = HalfSize(Field(STACK, stack.shape, stack.dtype))
+    means = stage.compute(Block(CPU, stack, None, window, window))["data"]
+    assert means.dtype == stack.dtype
+    rounding = 4 * limits.eps * np.abs(stack[np.isfinite(stack)]).max(initial=1)
+    assert_allclose(means / 4, halved(stack / 4), atol=rounding)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])

@@ -148,7 +148,7 @@ class _Run:
     def _work(self, pass_: Pass, findings: Findings) -> Work:
         def output(step: str, name: str) -> StepSource:
             described = self.plan.steps[step].stage.outputs[name]
-            return StepSource(self.store.array(step, name), described)
+            return StepSource(self.store.chunk_files(step, name, described), described)
 
         tiling = self.tilings[pass_.number]
         work = gather_work(self.plan, pass_, tiling, self.capacity.device, output)
@@ -156,7 +156,7 @@ class _Run:
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
-            (step.name, name): self.store.chunk_writer(step.name, name, described)
+            (step.name, name): self.store.chunk_files(step.name, name, described)
             for step in work.pass_.steps
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map

@@ -11,6 +11,7 @@ from xrfmap.grid import Shape, ceil_div, rounded_up
 from xrfmap.io.placement import Placement
 from xrfmap.io.readers import unpacked
 from xrfmap.io.source import Source
+from xrfmap.io.store_writer import LARGEST_CHUNK_BYTES
 from xrfmap.kernels.device import GPU
 
 # Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
@@ -41,7 +42,7 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     on_shared_streams = 0
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
-        block = _block_memory(pass_, tiling, scan, capacity.device == GPU)
+        block = _block_memory(pass_, tiling, scan, capacity.device == GPU and not pass_.on_host)
         hosts += [block.host + _THREAD_BYTES] * busy
         if tiling.route == "host":
             cards += [block.card] * busy
@@ -59,8 +60,8 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
 
 def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
     piece, computing = tiling.input_bytes, tiling.step_bytes
-    # An earlier step's output comes from zarr, which fills an array of its own.
-    reading = piece
+    # Of an earlier step's output, one chunk at a time is held as stored and as decoded.
+    reading = 2 * min(piece, LARGEST_CHUNK_BYTES)
     if pass_.input is None:
         reading = int(piece * _copies_to_read(scan, tiling, any(pass_.halo)))
         detectors, stored = max(len(scan.field.detectors), 1), scan.field.dtype

@@ -61,6 +61,10 @@ class Pass:
         return stage if isinstance(stage, Resampler) else None
 
     @property
+    def on_host(self) -> bool:
+        return self.steps[0].stage.on_host
+
+    @property
     def map_shape(self) -> Shape:
         """Of the grid that blocks are cut on."""
         return (self.resampler.outputs["data"] if self.resampler else self.field).map_shape
@@ -152,7 +156,7 @@ def make_plan(location: Any, workflow: Workflow) -> Plan:
     groups: dict[tuple, list[Step]] = {}
     for step in sorted(binder.steps.values(), key=lambda step: step.turn):
         alone = step.name if isinstance(step.stage, Resampler) else None
-        groups.setdefault((step.turn, step.input, alone), []).append(step)
+        groups.setdefault((step.turn, step.input, step.stage.on_host, alone), []).append(step)
     passes = tuple(
         Pass(number, steps[0].input, binder.field_of(steps[0].input), tuple(steps))
         for number, steps in enumerate(groups.values())

@@ -17,7 +17,7 @@ from xrfmap.engine.work import SWATCHES, TALLY, Partials, Role, Work
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
 from xrfmap.io import ome
-from xrfmap.io.chunks import ChunkWriter, write_all
+from xrfmap.io.chunks import ChunkFiles, write_all
 from xrfmap.io.progress import Ledger
 from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays
@@ -31,7 +31,7 @@ class Assignment:
     """A pass, and where its blocks go. Each worker receives it once."""
 
     work: Work
-    arrays: Mapping[tuple[str, str], ChunkWriter]
+    arrays: Mapping[tuple[str, str], ChunkFiles]
     ledger: Ledger
 
 
@@ -140,8 +140,9 @@ class ComputedBlock:
                 raw = read_piece(work, core, lane)
             with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
                 piece = DevicePiece(work, core, raw, lane)
-            steps, results = work.ready().pass_.steps, []
-            for step in steps:
+            steps, results = [], []
+            for step in work.steps_as_they_get_ready():
+                steps.append(step)
                 with self.timed("compute"), self._blamed(f"step {step.name!r}"):
                     results.append(step.stage.compute(piece.block_for(step)))
             with self.timed("compute"), self._blamed(f"computing {work.pass_.label}"):

@@ -24,6 +24,8 @@ MAX_BLOCKS = 2_000_000
 _PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 1024 * MB, "inflated": 1024 * MB}
 _PIECE_BYTES_FOR_EACH_CPU_THREAD = 4 * MB
 _LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
+# A pass that stays on the host is quick, and should add little to the memory of the others.
+_PIECE_AND_BLOCK_BYTES_ON_THE_HOST = (4 * MB, 16 * MB)
 _FEWEST_PIECES_A_GPU = 4
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 18432 * MB}
@@ -176,6 +178,8 @@ class _Sizer:
         return piece
 
     def _wanted_piece_bytes(self) -> float:
+        if self.pass_.on_host:
+            return _PIECE_AND_BLOCK_BYTES_ON_THE_HOST[0]
         whole = math.prod(self.map_shape) * self.used_bytes
         if self.capacity.device == GPU:
             even_share = whole / (_FEWEST_PIECES_A_GPU * self.capacity.workers)
@@ -187,6 +191,8 @@ class _Sizer:
         return max(min(wanted, even_share), _LEAST_PIECE_BYTES["cpu"])
 
     def _block(self, piece: Shape) -> Shape:
+        if self.pass_.on_host:
+            return self._grown(piece, _PIECE_AND_BLOCK_BYTES_ON_THE_HOST[1] / self.used_bytes)
         device = self.capacity.device.name
         least, most = (size / self.used_bytes for size in _BLOCK_INPUT_BYTES[device])
         wanted = _BLOCKS_A_THREAD[device] * self.capacity.threads

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from xrfmap.engine.sampling import sample_spectra
 from xrfmap.engine.tiling import Tiling
 from xrfmap.io.arrays import ArraySource
 from xrfmap.io.source import Source
-from xrfmap.kernels.device import Device
+from xrfmap.kernels.device import CPU, Device
 from xrfmap.ops.base import Arrays
 
 # Keys of `Work.sources`: what a source is for, and a name.
@@ -32,14 +32,14 @@ TALLY, SWATCHES = "", "/"
 class Work:
     """Everything that the blocks of a pass have in common.
 
-    While there is a `preparation`, only the reading may begin; `ready` gives the stages to run.
+    While there is a `preparation`, the steps that need a sample must come from `ready`.
     """
 
     pass_: Pass
     tiling: Tiling
     device: Device
     sources: Mapping[Role, Source]
-    preparation: Delivery[Pass] | None = None
+    preparation: Delivery[dict[str, Step]] | None = None
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
         """What a block reads of the arrays that the caller holds."""
@@ -77,25 +77,27 @@ class Work:
         self, statistics: Mapping[str, Arrays], samples: Mapping[str, np.ndarray]
     ) -> "Work":
         """This work with each stage told what it needs to know of the whole map."""
-        steps = tuple(
-            replace(step, stage=step.stage.prepare(_Survey(step, statistics, samples)))
-            for step in self.pass_.steps
-        )
+        return self._with_steps(_prepared(self.pass_.steps, statistics, samples))
+
+    def _with_steps(self, changed: Mapping[str, Step]) -> "Work":
+        steps = tuple(changed.get(step.name, step) for step in self.pass_.steps)
         return replace(self, pass_=replace(self.pass_, steps=steps))
 
     def preparing(self, statistics: Mapping[str, Arrays]) -> "Work":
-        """As `prepared`, but where a GPU would idle meanwhile, it is left for the first reads."""
+        """As `prepared`, but where a GPU would idle meanwhile, samples are taken as it starts."""
         if not self._would_idle():
             return self.prepared(statistics, self.samples())
-        prepare = functools.partial(self._prepared_pass, dict(statistics))
-        return replace(self, preparation=Delivery(prepare))
+        early = _prepared((s for s in self.pass_.steps if not s.stage.sampled), statistics, {})
+        late = Delivery(functools.partial(self._sampled_steps, dict(statistics)))
+        return replace(self._with_steps(early), preparation=late)
 
     def _would_idle(self) -> bool:
         sampled = any(step.stage.sampled for step in self.pass_.steps)
         return sampled and self.tiling.route != "host" and not self.in_memory()
 
-    def _prepared_pass(self, statistics: Mapping[str, Arrays]) -> Pass:
-        return self.prepared(statistics, self.samples()).pass_
+    def _sampled_steps(self, statistics: Mapping[str, Arrays]) -> dict[str, Step]:
+        sampled = (step for step in self.pass_.steps if step.stage.sampled)
+        return _prepared(sampled, statistics, self.samples())
 
     def open_ahead(self) -> None:
         """On a worker, use the time in which the first blocks are on their way to it."""
@@ -105,7 +107,11 @@ class Work:
     def ready(self) -> "Work":
         if self.preparation is None:
             return self
-        return replace(self, pass_=self.preparation.get(), preparation=None)
+        return replace(self._with_steps(self.preparation.get()), preparation=None)
+
+    def steps_as_they_get_ready(self) -> Iterator[Step]:
+        yield from (step for step in self.pass_.steps if not step.stage.sampled)
+        yield from (step for step in self.ready().pass_.steps if step.stage.sampled)
 
     def merged(self, first: Partials, second: Partials) -> Partials:
         stages = {step.name: step.stage for step in self.ready().pass_.steps}
@@ -136,6 +142,15 @@ class _Survey:
         return self.samples[self.step.name]
 
 
+def _prepared(
+    steps: Iterable[Step], statistics: Mapping[str, Arrays], samples: Mapping[str, np.ndarray]
+) -> dict[str, Step]:
+    return {
+        step.name: replace(step, stage=step.stage.prepare(_Survey(step, statistics, samples)))
+        for step in steps
+    }
+
+
 def gather_work(
     plan: Plan, pass_: Pass, tiling: Tiling, device: Device, output: Callable[[str, str], Source]
 ) -> Work:
@@ -153,4 +168,4 @@ def gather_work(
             sources["scaler", name] = plan.scalers[name]
         for name in step.stage.beside:
             sources["beside", name] = output(str(pass_.input), name)
-    return Work(pass_, tiling, device, sources)
+    return Work(pass_, tiling, CPU if pass_.on_host else device, sources)

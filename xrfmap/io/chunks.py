@@ -1,10 +1,9 @@
-"""Writing zarr v3 arrays: their metadata, and whole chunks from many threads.
+"""The zarr v3 arrays of a running job: their metadata, and whole chunks for many threads.
 
-Zarr itself passes every write through one event loop. With 16 threads contending for the GIL,
-that took longer than reading and fitting the map. Tests hold these bytes equal to zarr's own.
+Zarr itself passes every chunk through one event loop. With 16 threads contending for the GIL,
+that takes longer than reading and fitting the map. Tests hold these bytes equal to zarr's own.
 """
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 from numcodecs import VLenUTF8, Zstd
 
+from xrfmap.errors import RunError
 from xrfmap.io.progress import write_atomically
+from xrfmap.io.readers.base import Box, chunks_in, extent, within
 
 _BYTES_WORTH_A_THREAD = 2**21
 _helpers = ThreadPoolExecutor(32, "xrfmap-writer")
@@ -28,8 +29,13 @@ def _is_text(dtype: np.dtype) -> bool:
     return dtype.kind in "UOT"
 
 
+def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
+    starts = (part.start or 0 for part in index)
+    return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
 @dataclass(frozen=True)
-class ChunkWriter:
+class ChunkFiles:
     """The array in `folder`."""
 
     folder: Path
@@ -65,14 +71,33 @@ class ChunkWriter:
         corner = [part.start or 0 for part in index]
         if any(start % size for start, size in zip(corner, self.chunks, strict=True)):
             raise ValueError(f"{corner} is not the corner of a chunk of {self.chunks}")
-        steps = (range(0, n, size) for n, size in zip(values.shape, self.chunks, strict=True))
-        for offset in itertools.product(*steps):
-            inside = (slice(o, o + n) for o, n in zip(offset, self.chunks, strict=True))
-            key = (str((c + o) // n) for c, o, n in zip(corner, offset, self.chunks, strict=True))
-            packed = Zstd(**_zstd_settings(self.dtype)).encode(
-                self._bytes(np.asarray(values[tuple(inside)]))
-            )
-            write_atomically(self.folder / ".".join(["c", *key]), packed)
+        box, codec = _box(index, values.shape), Zstd(**_zstd_settings(self.dtype))
+        for part in chunks_in(box, self.chunks):
+            packed = codec.encode(self._bytes(np.asarray(values[within(part, box)])))
+            write_atomically(self._path(part), packed)
+
+    def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
+        """Every chunk was written. Zarr would take a lost one for NaN or 0."""
+        box, stored = _box(index, out.shape), self.dtype.newbyteorder("<")
+        for part in chunks_in(box, self.chunks):
+            target = out[within(part, box)]
+            if extent(part) == self.chunks and target.flags.c_contiguous and out.dtype == stored:
+                self._decode(self._path(part), target)
+            else:
+                self._decode(self._path(part), whole := np.empty(self.chunks, stored))
+                starts = (p.start % size for p, size in zip(part, self.chunks, strict=True))
+                target[...] = whole[_box(tuple(slice(s, None) for s in starts), target.shape)]
+
+    def _path(self, part: Box) -> Path:
+        key = (str(p.start // size) for p, size in zip(part, self.chunks, strict=True))
+        return self.folder / ".".join(["c", *key])
+
+    @staticmethod
+    def _decode(path: Path, out: np.ndarray) -> None:
+        try:
+            Zstd().decode(path.read_bytes(), out)
+        except (FileNotFoundError, RuntimeError, ValueError):
+            raise RunError(f"{path} is missing or damaged; run again with --overwrite") from None
 
     def _bytes(self, part: np.ndarray) -> Any:
         if _is_text(self.dtype):
@@ -85,15 +110,15 @@ class ChunkWriter:
         return whole
 
 
-Write = tuple[ChunkWriter, tuple[slice, ...], np.ndarray]
+Write = tuple[ChunkFiles, tuple[slice, ...], np.ndarray]
 
 
 def write_all(writes: list[Write]) -> None:
     """Large arrays are written side by side, since a job ends with its last block's writing."""
 
     def write(batch: list[Write]) -> None:
-        for writer, index, values in batch:
-            writer.write(index, values)
+        for files, index, values in batch:
+            files.write(index, values)
 
     large = [[each] for each in writes if each[2].nbytes >= _BYTES_WORTH_A_THREAD]
     small = [each for each in writes if each[2].nbytes < _BYTES_WORTH_A_THREAD]

@@ -4,20 +4,17 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.chunks import ChunkWriter
+from xrfmap.io.chunks import ChunkFiles
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.store_claim import write_root
 
-if TYPE_CHECKING:
-    import zarr
-
-_LARGEST_CHUNK_BYTES = 8_000_000
+LARGEST_CHUNK_BYTES = 8_000_000
 _LONGEST_CHUNK_SIDE = 1024
 
 
@@ -44,7 +41,7 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
             side = ceil_div(side, 2)
         sizes[dim] = side
     # Few chunks write fastest; a large one is split so that one component can be read alone.
-    too_large = math.prod(sizes.values()) * field.dtype.itemsize > _LARGEST_CHUNK_BYTES
+    too_large = math.prod(sizes.values()) * field.dtype.itemsize > LARGEST_CHUNK_BYTES
     if too_large and "component" in sizes:
         sizes["component"] = 1
     return tuple(sizes.values())
@@ -87,10 +84,10 @@ class StoreWriter:
         # xarray finds coordinates that are not named after a dimension through this attribute.
         if others := [name for name, coord in field.coords.items() if name != coord.dim]:
             attributes["coordinates"] = " ".join(others)
-        writer = ChunkWriter(self.path / node, chunk_shape(field, block), field.dtype)
-        writer.folder.mkdir()
+        files = ChunkFiles(self.path / node, chunk_shape(field, block), field.dtype)
+        files.folder.mkdir()
         labels = {"attributes": attributes, "dimension_names": list(field.dims)}
-        self._nodes[node] = writer.metadata(field.shape) | labels
+        self._nodes[node] = files.metadata(field.shape) | labels
 
     def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
         self._nodes[group] = _group_metadata(attributes)
@@ -104,21 +101,13 @@ class StoreWriter:
             self._nodes[node] = json.loads((self.path / node / "zarr.json").read_bytes())
         return self._nodes[node]
 
-    def chunk_writer(self, group: str, name: str, field: Field) -> ChunkWriter:
+    def chunk_files(self, group: str, name: str, field: Field) -> ChunkFiles:
         grid = self._metadata(f"{group}/{name}")["chunk_grid"]["configuration"]
-        return ChunkWriter(self.path / group / name, tuple(grid["chunk_shape"]), field.dtype)
+        return ChunkFiles(self.path / group / name, tuple(grid["chunk_shape"]), field.dtype)
 
     def write_whole(self, group: str, name: str, field: Field, values: np.ndarray) -> None:
         everything = (slice(None),) * len(field.shape)
-        self.chunk_writer(group, name, field).write(everything, np.reshape(values, field.shape))
-
-    def array(self, group: str, name: str) -> "zarr.Array":
-        """For reading."""
-        import zarr
-        from zarr.storage import LocalStore
-
-        store = LocalStore(self.path, read_only=True)
-        return zarr.open_array(store, path=f"{group}/{name}", mode="r", zarr_format=3)
+        self.chunk_files(group, name, field).write(everything, np.reshape(values, field.shape))
 
     def seal(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
         """Mark the store as finished, together with the index of its arrays that xarray reads.

@@ -114,6 +114,8 @@ class Stage(ABC):
         full depth, but its other channels may hold anything.
     per_detector, beside, scalers
         What `Block` must carry in addition to `data`.
+    on_host
+        Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
     sampled
         Whether `prepare` calls `Survey.sample`.
     statistics
@@ -133,6 +135,7 @@ class Stage(ABC):
     per_detector: bool = False
     beside: tuple[str, ...] = ()
     scalers: tuple[str, ...] = ()
+    on_host: bool = False
     sampled: bool = False
     statistics: Mapping[str, "Op"] = MappingProxyType({})
     resolved: Mapping[str, Any] = MappingProxyType({})
