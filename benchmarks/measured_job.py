@@ -36,8 +36,8 @@ def measure(
     scan: str, workflow: dict, store: str, device: str, threads: int, scheduler: str, runs: int
 ) -> dict[str, Any]:
     """Without a `scheduler`, the cluster is that of `xrfmap run --workers THREADS`."""
-    job = as_workflow(workflow)
-    with connected(scheduler, device, None if scheduler else threads) as (client, capacity):
+    job, workers = as_workflow(workflow), None if scheduler else threads if device == "cpu" else 1
+    with connected(scheduler, device, workers) as (client, capacity):
         seconds = []
         for _ in range(runs):
             start = time.perf_counter()

@@ -18,13 +18,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import dask.system
 import repeated_maps as maps
 from large_image import write_image
 from measuring import print_table, processor
-from workload import CHANNELS, COLUMNS
+from workload import CHANNELS, COLUMNS, ROWS
 
+from xrfmap.ops.pyramid import LONGEST_SIDE_OF_LAST_LEVEL
 from xrfmap.physics.phantom import standard_model
 from xrfmap.physics.reading import save_model
 
@@ -113,26 +115,27 @@ def megabytes(size: float) -> str:
 
 def growth(folder: Path, device: str) -> list[str]:
     """Print the table, and return the limits that were broken."""
-    threads = min(dask.system.CPU_COUNT, 16 if device == "cpu" else 8)
-    storages = [maps.GZIP]
+    threads = min(dask.system.CPU_COUNT, 16)
+    filling = ROWS_A_THREAD["cpu"] * threads if device == "cpu" else ROWS
+    # Only the larger gzip map gets a pyramid, which must fit within the limits too.
+    storages = {maps.GZIP: max(filling, LONGEST_SIDE_OF_LAST_LEVEL // 8)}
     # Ten times a plain map that fills many threads would not fit in the page cache.
     if device == "cpu" and threads <= 4:
-        storages += [maps.CONTIGUOUS, maps.AUTOMATIC, maps.PER_PIXEL]
+        storages |= dict.fromkeys([maps.CONTIGUOUS, maps.AUTOMATIC, maps.PER_PIXEL], filling)
     places = (*ROLES, *["card"] * (device == "gpu"))
     table, broken = [], []
-    for storage in storages:
-        found, heights = [], [n * ROWS_A_THREAD[device] * threads for n in (1, GROWTH)]
+    for storage, fewest_rows in storages.items():
+        found, heights = [], [fewest_rows, GROWTH * fewest_rows]
         with contextlib.ExitStack() as stack:
             # They start while the maps are written.
             clusters = [stack.enter_context(one_worker(folder, device, threads)) for _ in heights]
             jobs = [standard_job(folder, storage, rows, threads) for rows in heights]
-            if device == "cpu":
-                # Or the first would compile the kernels, and the second not.
-                measure(jobs[0], folder, device, None)
+            # Or one of the two would compile the kernels, and the other not.
+            measure(jobs[1], folder, device, None)
             for rows, job, address in zip(heights, jobs, clusters, strict=True):
-                peaks = measure(job, folder, device, address(), runs=4)
+                peaks = measure(job, folder, device, address(), runs=6)
                 # The first run loads the kernels, which would flatter the ratio.
-                found.append([min(peaks["seconds"][1:]), *(peaks[place] for place in places)])
+                found.append([median(peaks["seconds"][1:]), *(peaks[place] for place in places)])
                 sizes = map(megabytes, found[-1][1:])
                 table.append((storage.name, f"{rows * COLUMNS:,}", f"{found[-1][0]:.2f}", *sizes))
         jobs[1].scan.unlink()
