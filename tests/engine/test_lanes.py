@@ -32,11 +32,8 @@ def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatc
             busy.remove(piece.lane)
         return block_for(piece, step)
 
-    shared = type(lanes._shared)()
-    for _ in range(lanes._SHARED_LANES):
-        shared.put(None)
-    monkeypatch.setattr(lanes, "_shared", shared)
-    monkeypatch.setattr(lanes, "_GpuLane", lanes.Lane)
+    shared = lanes._unused_lanes(count := lanes._SHARED_LANES["gpu"])
+    monkeypatch.setitem(lanes._shared, "cpu", shared)
     monkeypatch.setattr(driver, "tile_passes", streamed)
     monkeypatch.setattr(DevicePiece, "block_for", slowly)
     with connected(device="cpu", workers=16) as (client, _):
@@ -45,4 +42,4 @@ def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatc
         result = xrfmap.run(tmp_path / "scan.npy", steps, tmp_path / "out.zarr", **keys)
     np.testing.assert_array_equal(result["counts"], cube.sum(axis=2))
     assert 1 < max(seen) <= lanes.pieces_at_once("streamed", 16) < 16
-    assert shared.qsize() == lanes._SHARED_LANES
+    assert shared.qsize() == count

@@ -14,13 +14,21 @@ from xrfmap.kernels.device import CPU, GPU, Array, Device
 
 # A rare larger piece must not pin its memory for the life of the worker.
 _LARGEST_KEPT_BYTES = 256 * 2**20
-# Where the readers fill the card, this many pieces keep both busy.
-_SHARED_LANES = 8
+# Where the readers fill the card, this many pieces keep both busy. On the CPU, lanes are shared by
+# passes so light that more threads would only wait for the GIL.
+_SHARED_LANES = {"gpu": 8, "cpu": 6}
+
+
+def _unused_lanes(count: int) -> "queue.LifoQueue[Lane | None]":
+    """Last in, first out: CuPy keeps freed memory for the stream that used it."""
+    lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
+    for _ in range(count):
+        lanes.put(None)
+    return lanes
+
+
 _of_this_thread = threading.local()
-# Last in, first out: CuPy keeps freed memory for the stream that used it.
-_shared: "queue.LifoQueue[Lane | None]" = queue.LifoQueue()
-for _ in range(_SHARED_LANES):
-    _shared.put(None)
+_shared = {device: _unused_lanes(count) for device, count in _SHARED_LANES.items()}
 
 
 class Lane:
@@ -79,20 +87,21 @@ class _GpuLane(Lane):
 
 def pieces_at_once(route: Route, threads: int) -> int:
     """How many pieces a worker holds at most."""
-    return threads if route == "host" else min(threads, _SHARED_LANES)
+    return threads if route == "host" else min(threads, _SHARED_LANES["gpu"])
 
 
 @contextlib.contextmanager
-def borrowed_lane(device: Device, route: Route) -> Iterator[Lane]:
-    """This thread's own, or one of the few that bound the memory of the routes to the card."""
-    if route == "host":
+def borrowed_lane(device: Device, shared: bool) -> Iterator[Lane]:
+    """This thread's own, or one of the few that bound the memory of all threads together."""
+    new = Lane if device == CPU else _GpuLane
+    if not shared:
         own = vars(_of_this_thread)
         if device.name not in own:
-            own[device.name] = Lane() if device == CPU else _GpuLane()
+            own[device.name] = new()
         yield own[device.name]
         return
-    lane = _shared.get()
+    lane = _shared[device.name].get()
     try:
-        yield (lane := lane or _GpuLane())
+        yield (lane := lane or new())
     finally:
-        _shared.put(lane)
+        _shared[device.name].put(lane)

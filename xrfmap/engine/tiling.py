@@ -25,7 +25,7 @@ _PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 1024 * MB, "inflated": 10
 _PIECE_BYTES_FOR_EACH_CPU_THREAD = 4 * MB
 _LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
 # A pass that stays on the host is quick, and should add little to the memory of the others.
-_PIECE_AND_BLOCK_BYTES_ON_THE_HOST = (4 * MB, 16 * MB)
+_LIGHT_PIECE_BYTES, _LIGHT_BLOCK_INPUT_BYTES = 4 * MB, (4 * MB, 16 * MB)
 _FEWEST_PIECES_A_GPU = 4
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 18432 * MB}
@@ -179,7 +179,7 @@ class _Sizer:
 
     def _wanted_piece_bytes(self) -> float:
         if self.pass_.on_host:
-            return _PIECE_AND_BLOCK_BYTES_ON_THE_HOST[0]
+            return _LIGHT_PIECE_BYTES
         whole = math.prod(self.map_shape) * self.used_bytes
         if self.capacity.device == GPU:
             even_share = whole / (_FEWEST_PIECES_A_GPU * self.capacity.workers)
@@ -191,10 +191,9 @@ class _Sizer:
         return max(min(wanted, even_share), _LEAST_PIECE_BYTES["cpu"])
 
     def _block(self, piece: Shape) -> Shape:
-        if self.pass_.on_host:
-            return self._grown(piece, _PIECE_AND_BLOCK_BYTES_ON_THE_HOST[1] / self.used_bytes)
         device = self.capacity.device.name
-        least, most = (size / self.used_bytes for size in _BLOCK_INPUT_BYTES[device])
+        limits = _LIGHT_BLOCK_INPUT_BYTES if self.pass_.on_host else _BLOCK_INPUT_BYTES[device]
+        least, most = (size / self.used_bytes for size in limits)
         wanted = _BLOCKS_A_THREAD[device] * self.capacity.threads
         # Rounded up, or a few blocks would be left over to run alone at the end.
         even_share = rounded_up(ceil_div(math.prod(self.map_shape), wanted), math.prod(piece))

@@ -53,7 +53,9 @@ def not_all_nan(values: np.ndarray, field: Field) -> np.ndarray | None:
     if values.dtype.kind != "f":
         return None
     depth = tuple(axis for axis, dim in enumerate(field.dims) if dim not in IMAGE)
-    return ~np.isnan(values).all(axis=depth)
+    # Nearly always the first value of each pixel settles it.
+    gaps = np.isnan(values[tuple(slice(None) if dim in IMAGE else 0 for dim in field.dims)])
+    return ~(np.isnan(values).all(axis=depth) if depth and gaps.any() else gaps)
 
 
 def is_array(value: object) -> bool:
