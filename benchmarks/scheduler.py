@@ -33,6 +33,7 @@ from xrfmap.engine.driver import drive
 from xrfmap.engine.plan import make_plan
 from xrfmap.engine.task import Assignment, BlockReport
 from xrfmap.engine.workflow import as_workflow
+from xrfmap.grid import ceil_div
 from xrfmap.physics.blas import one_blas_thread
 
 COLUMNS = 100
@@ -138,7 +139,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         scan = Path(name) / "scan.h5"
-        simulate(scan, (options.blocks // COLUMNS, COLUMNS), CHANNELS, COUNTS)
+        simulate(scan, (ceil_div(options.blocks, COLUMNS), COLUMNS), CHANNELS, COUNTS)
         rows = [
             measure(scan, Path(name) / cluster, *map(int, cluster.split("x")))
             for cluster in options.clusters.split(",")

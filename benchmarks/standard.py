@@ -52,6 +52,15 @@ def read_rate(scan: Path, buffer_bytes: int, pinned: bool) -> float:
         return size / median_seconds(lambda: list(pool.map(read, range(threads))), repeats=5)
 
 
+def bus_rate() -> float:
+    """Bytes a second from pinned memory to the card."""
+    import cupy
+    from cupyx import empty_pinned
+
+    source, target = empty_pinned(2**30, np.uint8), cupy.empty(2**30, np.uint8)
+    return source.size / median_seconds(lambda: target.set(source), repeats=5)
+
+
 def cold_run(scan: Path, device: str) -> tuple[int, float]:
     """Peak memory and seconds of the command, from a new process."""
     workflow = scan.with_suffix(".yaml")
@@ -76,7 +85,7 @@ def main() -> None:
     folder, rows, devices = arguments.folder, arguments.rows, arguments.devices.split(",")
     scans = {storage: standard_map(folder, storage, rows) for storage in ("contiguous", "gzip")}
     others = {s.name: s.write(folder, rows) for s in (SHUFFLED, AUTOMATIC) if "gpu" in devices}
-    table = []
+    table, size = [], rows * COLUMNS * CHANNELS * 4
 
     def note(program: str, device: str, file: str, times: list[float]) -> None:
         rate = rows * COLUMNS / np.median(times)
@@ -89,8 +98,9 @@ def main() -> None:
     note("PyXRF, fit alone", "cpu", "chunked float32", [rows * COLUMNS / peer])
     for megabytes in READ_BUFFER_MEGABYTES:
         rate = read_rate(scans["contiguous"], megabytes * 2**20, "gpu" in devices)
-        seconds = rows * COLUMNS * CHANNELS * 4 / rate
-        note(f"Reading alone, {megabytes} MB at a time", "cpu", "contiguous", [seconds])
+        note(f"Reading alone, {megabytes} MB at a time", "cpu", "contiguous", [size / rate])
+    if "gpu" in devices:
+        note("Copying to the card alone", "gpu", "contiguous", [size / bus_rate()])
     for device in devices:
         on_gpu = device == "gpu"
         jobs = {m: standard_steps(m) for m in arguments.methods.split(",") if on_gpu}

@@ -37,6 +37,8 @@ GPU_WORKER_CONFIG = WORKER_CONFIG | {
     # Faulting a block's compressed maps in anew takes longer than the card takes to fit them.
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**26,
+    # With a heap for each thread, each would keep that much.
+    "distributed.nanny.pre-spawn-environ.MALLOC_ARENA_MAX": 2,
 }
 # Every thread calls BLAS. Dask would leave a setting of the user's or a batch system's in force.
 ONE_BLAS_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}

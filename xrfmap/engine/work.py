@@ -51,6 +51,8 @@ class Work:
         return replace(self, sources={**self.sources, **emptied})
 
     def with_parts(self, block: int, parts: Mapping[Role, np.ndarray]) -> "Work":
+        if not parts:
+            return self
         window = self.pass_.reads(self.tiling.blocks[block])
         filled = {
             role: source.holding(parts[role], (window.y0, window.x0))
@@ -114,6 +116,8 @@ class Work:
         yield from (step for step in self.ready().pass_.steps if step.stage.sampled)
 
     def merged(self, first: Partials, second: Partials) -> Partials:
+        if not first:
+            return second
         stages = {step.name: step.stage for step in self.ready().pass_.steps}
         merged = first | second
         for name in first.keys() & second.keys():

@@ -88,14 +88,14 @@ class ChunkFiles:
                 starts = (p.start % size for p, size in zip(part, self.chunks, strict=True))
                 target[...] = whole[_box(tuple(slice(s, None) for s in starts), target.shape)]
 
-    def _path(self, part: Box) -> Path:
+    def _path(self, part: Box) -> str:
         key = (str(p.start // size) for p, size in zip(part, self.chunks, strict=True))
-        return self.folder / ".".join(["c", *key])
+        return ".".join([f"{self.folder}/c", *key])
 
     @staticmethod
-    def _decode(path: Path, out: np.ndarray) -> None:
+    def _decode(path: str, out: np.ndarray) -> None:
         try:
-            Zstd().decode(path.read_bytes(), out)
+            Zstd().decode(Path(path).read_bytes(), out)
         except (FileNotFoundError, RuntimeError, ValueError):
             raise RunError(f"{path} is missing or damaged; run again with --overwrite") from None
 

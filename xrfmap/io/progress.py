@@ -1,7 +1,7 @@
 """The bookkeeping of an unfinished store: who is writing it, and which blocks are done."""
 
-import io
 import json
+import math
 import os
 import threading
 import uuid
@@ -18,9 +18,10 @@ _THIS_PROCESS = uuid.uuid4().hex
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path | str, content: bytes) -> None:
     # Each system call gives up the GIL and queues for it again, so there are as few as can be.
-    partial = path.with_name(f"{_THIS_PROCESS}-{os.getpid()}-{threading.get_ident()}.partial")
+    # Paths are text here, since pathlib would take a tenth of a block's time under the GIL.
+    partial = f"{path}-{_THIS_PROCESS}-{os.getpid()}-{threading.get_ident()}.partial"
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY, 0o666)
     try:
         left = memoryview(content)
@@ -28,10 +29,10 @@ def write_atomically(path: Path, content: bytes) -> None:
             left = left[os.write(descriptor, left) :]
     finally:
         os.close(descriptor)
-    partial.replace(path)
+    os.replace(partial, path)  # noqa: PTH105
 
 
-def _read_run_id(path: Path) -> str | None:
+def _read_run_id(path: str) -> str | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -64,7 +65,7 @@ class Ledger:
         (self.folder / "run").unlink(missing_ok=True)
 
     def check_current(self) -> None:
-        if _read_run_id(self.folder / "run") != self.run_id:
+        if _read_run_id(f"{self.folder}/run") != self.run_id:
             raise RunError(
                 f"{self.folder.parent} is not open for this run: it was stopped, moved or taken "
                 "over, or this worker does not see it at the same path"
@@ -89,23 +90,27 @@ class Ledger:
         return {int(marker.name) for marker in markers if marker.name.isdigit()}
 
     def mark(self, pass_number: int, block: int, partials: dict[str, dict]) -> None:
-        content = io.BytesIO()
-        names = {step: list(arrays) for step, arrays in partials.items()}
-        content.write(json.dumps(names).encode() + b"\n")
-        for arrays in partials.values():
-            for array in arrays.values():
-                np.save(content, array, allow_pickle=False)
-        write_atomically(self.folder / str(pass_number) / str(block), content.getvalue())
+        """A line of JSON describes the arrays, and their bytes follow it."""
+        described = {
+            step: {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
+            for step, arrays in partials.items()
+        }
+        values = (array.tobytes() for arrays in partials.values() for array in arrays.values())
+        content = b"".join([json.dumps(described).encode(), b"\n", *values])
+        write_atomically(f"{self.folder}/{pass_number}/{block}", content)
 
     def partials(self, pass_number: int, block: int) -> dict[str, dict]:
         marker = self.folder / str(pass_number) / str(block)
         try:
             with marker.open("rb") as file:
                 return {
-                    step: {name: np.load(file, allow_pickle=False) for name in names}
-                    for step, names in json.loads(file.readline()).items()
+                    step: {
+                        name: np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+                        for name, (dtype, shape) in arrays.items()
+                    }
+                    for step, arrays in json.loads(file.readline()).items()
                 }
-        except (ValueError, EOFError):
+        except ValueError:
             raise RunError(
                 f"{marker} is damaged, as after a power cut; run again with --overwrite"
             ) from None

@@ -1,5 +1,6 @@
 """The choice between the twin kernels."""
 
+import functools
 import importlib
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 Array: TypeAlias = Any
 
 _LARGEST_PINNED_BYTES = 2**25
+_imported = functools.cache(importlib.import_module)
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,11 @@ class Device:
     @property
     def xp(self) -> Any:
         """numpy or cupy."""
-        return importlib.import_module("cupy") if self.name == "gpu" else np
+        return _imported("cupy") if self.name == "gpu" else np
 
     def kernels(self, topic: str) -> Any:
         """This device's module of that name, such as `kernels.cpu.median` for "median"."""
-        return importlib.import_module(f"xrfmap.kernels.{self.name}.{topic}")
+        return _imported(f"xrfmap.kernels.{self.name}.{topic}")
 
     def wait(self) -> None:
         """Sleep until the current stream is done. CUDA would spin, on a core that readers need."""

@@ -41,6 +41,8 @@ class StoredChunks:
 
     def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The offsets and sizes of few reads, and where each chunk starts in their joined bytes."""
+        if len(self.offsets) == 1:
+            return self.offsets, self.sizes, np.zeros(1, np.int64)
         ends = self.offsets + self.sizes
         gaps = self.offsets[1:] - ends[:-1]
         opens_run = np.append(True, (gaps > SMALL_GAP_BYTES) | (gaps < 0))
@@ -74,6 +76,10 @@ class ChunkIndex:
             for row in table:
                 row[:] = row[order]
         self._numbers, self._skipped, self._offsets, self._sizes = table
+        # A damaged file may list a chunk twice.
+        self._all_once = len(self._numbers) == math.prod(self._counts) and bool(
+            (self._numbers[1:] > self._numbers[:-1]).all()
+        )
 
     def agrees_with(self, dataset: h5py.Dataset, file: io.RawIOBase) -> bool:
         """Check the addresses against HDF5's own reading; some releases leave out a user block."""
@@ -90,17 +96,19 @@ class ChunkIndex:
         return sample.fetch(file)[0].tobytes() == expected
 
     def locate(self, box: Box) -> StoredChunks:
-        numbers = np.zeros(1, np.int64)
-        for axis, (part, size) in enumerate(zip(box, self.chunks, strict=True)):
-            along = np.arange(part.start // size, ceil_div(part.stop, size))
-            numbers = np.add.outer(numbers, along * math.prod(self._counts[axis + 1 :])).ravel()
-        rows = np.searchsorted(self._numbers, numbers)
-        listed = rows < len(self._numbers)
-        rows = rows[listed][self._numbers[rows[listed]] == numbers[listed]]
-        return self._chosen(rows[np.argsort(self._offsets[rows])], len(rows) == len(numbers))
+        along = (
+            range(part.start // size, ceil_div(part.stop, size))
+            for part, size in zip(box, self.chunks, strict=True)
+        )
+        rows = numbers = np.ravel_multi_index(np.ix_(*along), self._counts).ravel()
+        if not self._all_once:
+            rows = self._numbers.searchsorted(numbers)
+            listed = rows < len(self._numbers)
+            rows = rows[listed][self._numbers[rows[listed]] == numbers[listed]]
+        return self._chosen(rows[self._offsets[rows].argsort()], len(rows) == len(numbers))
 
     def _chosen(self, rows: np.ndarray, complete: bool) -> StoredChunks:
-        origins = np.column_stack(np.unravel_index(self._numbers[rows], self._counts)) * self.chunks
+        origins = np.array(np.unravel_index(self._numbers[rows], self._counts)).T * self.chunks
         return StoredChunks(
             origins, self._offsets[rows], self._sizes[rows], self._skipped[rows], complete
         )

@@ -2,17 +2,18 @@
 
 import io
 import math
+import threading
 from typing import Any
 
 import h5py
 import numpy as np
 
 from xrfmap.grid import rounded_up
-from xrfmap.io.hdf5.chunks import Chunked
+from xrfmap.io.hdf5.chunks import Chunked, StoredChunks
 from xrfmap.io.readers.base import Box, box_at, overlap
 from xrfmap.io.readers.raw import HAS_PREAD
 from xrfmap.io.source import Route
-from xrfmap.kernels.device import GPU
+from xrfmap.kernels.device import GPU, Array
 
 # A stream is decoded in sequence, and a core does that many times faster than a warp. The card
 # wins by taking many chunks at once.
@@ -20,6 +21,8 @@ FEWEST_CHUNKS = 32
 _LARGEST_CHUNK_BYTES = 2**23
 _MOST_REDONE_SINGLY = 256
 _INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32")
+# Threads that all started at once would reach the card together and late, and then write together.
+_sending = threading.Semaphore(2)
 
 
 def likely_route(dataset: h5py.Dataset, compression: str | None) -> Route:
@@ -43,28 +46,36 @@ def worth_sending(count: int, chunks: tuple[int, ...], filtered: bool, wanted: i
 
 def decode_on_card(storage: Chunked, box: Box, out: Any) -> list[Box]:
     """Fill `out`. Returns what is left to the host: all if that is faster, and refused chunks."""
+    with _sending:
+        stored = storage.index.locate(box)
+        outcomes = _started(storage, stored, box, out)
+    if outcomes is None:
+        return [box]
+    refused = stored.origins[np.flatnonzero(GPU.to_host(outcomes))]
+    if len(refused) > _MOST_REDONE_SINGLY:
+        return [box]
+    return [part for at in refused if (part := overlap(box_at(at, storage.index.chunks), box))]
+
+
+def _started(storage: Chunked, stored: StoredChunks, box: Box, out: Any) -> Array | None:
+    """Send the chunks and enqueue their decoding. None if they are all left to the host."""
     from xrfmap.io.readers.card import gather
 
-    inflate, stored = GPU.kernels("inflate"), storage.index.locate(box)
-    chunks = storage.index.chunks
+    inflate, chunks = GPU.kernels("inflate"), storage.index.chunks
     if (
         not worth_sending(len(stored.offsets), chunks, bool(storage.filters), out.size)
         or not inflate.handles(storage.filters)
         or not storage.stored.isnative
     ):
-        return [box]
+        return None
     offsets, sizes, starts = stored.runs()
     # Few sizes, so that CuPy's pool serves every piece from the same memory.
     packed = GPU.xp.empty(rounded_up(int(sizes.sum()) + inflate.PADDING, 2**23), np.uint8)
     with io.FileIO(storage.path) as file:
         if not gather(file, offsets, sizes, packed):
-            return [box]
+            return None
     if not stored.complete:
         out[...] = storage.fill
     table = np.column_stack([starts, stored.sizes, stored.skipped])
     corners = stored.origins - [part.start for part in box]
-    outcomes = inflate.decode(packed, table, corners, chunks, storage.filters, out)
-    refused = np.flatnonzero(GPU.to_host(outcomes))
-    if len(refused) > _MOST_REDONE_SINGLY:
-        return [box]
-    return [part for at in stored.origins[refused] if (part := overlap(box_at(at, chunks), box))]
+    return inflate.decode(packed, table, corners, chunks, storage.filters, out)

@@ -77,16 +77,13 @@ def decode(
     members = np.empty((5 + _RANK, count), np.int64)
     members[:3], members[3:] = table.T, 0
     decoded, at_home, origins = members[3], members[4], members[-rank:]
-    for origin, axis in zip(origins, order, strict=True):
-        origin[:] = corners[:, axis]
+    origins[:] = corners.T[order]
     if not shuffle and all(
         size == 1 or stride == step * out.itemsize
         for size, step, stride in zip(chunks, steps, out.strides, strict=True)
     ):
-        decoded[:], at_home[:] = out.data.ptr, True
-        for origin, axis in zip(origins, order, strict=True):
-            decoded += origin * out.strides[axis]
-            at_home &= (origin >= 0) & (origin <= out.shape[axis] - chunks[axis])
+        decoded[:] = corners @ out.strides + out.data.ptr
+        at_home[:] = ((corners >= 0) & (corners <= np.subtract(out.shape, chunks))).all(axis=1)
     if away := count - int(np.count_nonzero(at_home)):
         # The pool gives this memory out again only to later work on the same stream.
         room = ceil_div(chunk_bytes, _ALIGNMENT) * _ALIGNMENT
