@@ -133,6 +133,8 @@ class WeightedProblem:
     mixing
         float64 (rank, lines + rank). It takes the first `rank` products to the counts of the
         lines, and to coordinates in an orthonormal basis of the weighted model.
+    solution
+        (rank, column). It takes coordinates in that basis to the columns' coefficients.
     """
 
     channels: tuple[int, int]
@@ -140,6 +142,7 @@ class WeightedProblem:
     weights: np.ndarray
     sums: Columns
     mixing: np.ndarray
+    solution: np.ndarray
 
     @classmethod
     def of(
@@ -154,7 +157,7 @@ class WeightedProblem:
         weights = weights.astype(np.float32)
         root = np.sqrt(weights, dtype=np.float64)[:, None]
         weighed = matrix * root
-        basis, solution = orthonormalised(weighed, rcond)
+        basis, solution = _orthonormalised(weighed, rcond)
         spanning, coordinates = _mostly_banded(weighed, basis)
         rank = len(coordinates)
         sums = np.empty((rank + lines + 1, len(matrix)), np.float32).T
@@ -163,8 +166,8 @@ class WeightedProblem:
         responses *= root
         np.square(responses, out=sums[:, rank:-1])
         sums[:, -1] = weights * (1 - np.einsum("ij,ij->i", basis, basis))
-        mixing = np.hstack([coordinates @ solution[:, :lines], coordinates])
-        return cls(channels, lines, weights, Columns.of(sums), np.ascontiguousarray(mixing))
+        mixing = np.ascontiguousarray(np.hstack([coordinates @ solution[:, :lines], coordinates]))
+        return cls(channels, lines, weights, Columns.of(sums), mixing, solution)
 
     @property
     def rows(self) -> int:
@@ -225,7 +228,7 @@ def _in_bins(matrix: np.ndarray, width: int) -> np.ndarray:
     return sums
 
 
-def orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.ndarray]:
+def _orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.ndarray]:
     """`basis` and `solution`, such that `y @ basis @ solution` fits `matrix` to `y`.
 
     Columns are scaled to one length first, so that `rcond` judges their shapes alone.

@@ -118,9 +118,8 @@ class Weighted(_WithContinuum):
         return problems.WeightedProblem.of(channels, matrix, lines, self.weights, self.rcond)
 
     def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
-        root = np.sqrt(self.weights)
-        basis, solution = problems.orthonormalised(matrix * root[:, None], self.rcond)
-        return (total * root) @ basis @ solution
+        solution = self.problem.solution
+        return (solution @ ((total * self.problem.weights) @ matrix)) @ solution
 
 
 class Poisson(_WithContinuum):
