@@ -40,6 +40,19 @@ def test_too_few_chunks_for_the_card_are_left_to_the_hosts_threads(tmp_path, row
     assert tile_passes(plan, Capacity(GPU, 1, 8, 4096 * MB))[0].route == route
 
 
+def test_a_long_job_on_the_card_takes_half_as_many_pieces_of_twice_the_size(tmp_path):
+    def tiled(rows, block=None):
+        data = {"shape": (rows, 1024, 4096), "dtype": "u4", "chunks": (1, 64, 4096)}
+        path = write(tmp_path / f"{rows} {block}.h5", {"data": data | {"compression": "gzip"}})
+        plan = make_plan(path, as_workflow(COUNTS))
+        return tile_passes(plan, Capacity(GPU, 1, 16, 5000 * MB), block)[0]
+
+    short, long = tiled(512), tiled(5120)
+    assert (short.piece, short.shared_lanes) == ((64, 1024), 8)
+    assert (long.piece, long.shared_lanes) == ((128, 1024), 4)
+    assert tiled(5120, block=(16, 1024)).shared_lanes == 8
+
+
 def test_more_workers_get_more_blocks():
     few, many = (tiling((512, 1024, 4096), (1, 64), Capacity(CPU, n, n, 2**32)) for n in (2, 64))
     assert len(few.blocks) < 64 * 4 <= len(many.blocks)
@@ -69,9 +82,9 @@ def test_too_many_blocks_are_refused():
 sides = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
 
 
-@given(sides, sides, st.sampled_from([IMAGE, CUBE]))
-def test_no_chunk_of_the_store_has_two_writers(shape, block, dims):
-    field = Field(dims, (*shape, 64)[: len(dims)], np.dtype(np.float32))
+@given(sides, sides, st.sampled_from([IMAGE, CUBE]), st.sampled_from([3, 64]))
+def test_no_chunk_of_the_store_has_two_writers(shape, block, dims, depth):
+    field = Field(dims, (*shape, depth)[: len(dims)], np.dtype(np.float32))
     second = Grid(Window.covering(shape), block)[0]
     chunks = chunk_shape(field, second.shape)
     for edge, size, chunk in zip(second.shape, shape, chunks, strict=False):

@@ -2,33 +2,26 @@
 
 import contextlib
 import math
-import queue
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from xrfmap.io.source import Route
 from xrfmap.kernels.device import CPU, GPU, Array, Device
 
 # A rare larger piece must not pin its memory for the life of the worker.
 _LARGEST_KEPT_BYTES = 256 * 2**20
-# Where the readers fill the card, this many pieces keep both busy. On the CPU, lanes are shared by
-# passes so light that more threads would only wait for the GIL.
-_SHARED_LANES = {"gpu": 8, "cpu": 6}
-
-
-def _unused_lanes(count: int) -> "queue.LifoQueue[Lane | None]":
-    """Last in, first out: CuPy keeps freed memory for the stream that used it."""
-    lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
-    for _ in range(count):
-        lanes.put(None)
-    return lanes
-
-
+# Where the readers fill the card, a few pieces keep both busy. In a light pass on the host, more
+# threads would only wait for the GIL.
+LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS = 8, 4, 6
+_turns = {
+    count: threading.Semaphore(count)
+    for count in (LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS)
+}
+# Last in, first out: CuPy keeps freed memory for the stream that used it.
+_spare: "dict[str, list[Lane]]" = {"cpu": [], "gpu": []}
 _of_this_thread = threading.local()
-_shared = {device: _unused_lanes(count) for device, count in _SHARED_LANES.items()}
 
 
 class Lane:
@@ -85,23 +78,22 @@ class _GpuLane(Lane):
         self._cupy.get_default_memory_pool().free_all_blocks()
 
 
-def pieces_at_once(route: Route, threads: int) -> int:
-    """How many pieces a worker holds at most."""
-    return threads if route == "host" else min(threads, _SHARED_LANES["gpu"])
-
-
 @contextlib.contextmanager
-def borrowed_lane(device: Device, shared: bool) -> Iterator[Lane]:
-    """This thread's own, or one of the few that bound the memory of all threads together."""
+def borrowed_lane(device: Device, shared: int | None) -> Iterator[Lane]:
+    """This thread's own, or one of the `shared` few that bound the memory of all threads."""
     new = Lane if device == CPU else _GpuLane
-    if not shared:
+    if shared is None:
         own = vars(_of_this_thread)
         if device.name not in own:
             own[device.name] = new()
         yield own[device.name]
         return
-    lane = _shared[device.name].get()
-    try:
-        yield (lane := lane or new())
-    finally:
-        _shared[device.name].put(lane)
+    with _turns[shared]:
+        try:
+            lane = _spare[device.name].pop()
+        except IndexError:
+            lane = new()
+        try:
+            yield lane
+        finally:
+            _spare[device.name].append(lane)

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.lanes import pieces_at_once
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.tiling import MB, Tiling
 from xrfmap.grid import Shape, ceil_div, rounded_up
@@ -47,7 +46,7 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
         if tiling.route == "host":
             cards += [block.card] * busy
         else:
-            held = block.card * pieces_at_once(tiling.route, busy)
+            held = block.card * min(tiling.shared_lanes or busy, busy)
             if _copies_to_read(scan, tiling, any(pass_.halo)) >= 1:
                 # CuPy may cut a small, lasting array from freed scratch memory, and need it anew.
                 held += tiling.input_bytes
@@ -72,7 +71,7 @@ def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Me
     if not on_gpu:
         return Memory(piece + maps + max(reading + computing, writing))
     # Both ways, data passes through pinned memory, which CuPy rounds up to a power of two.
-    results = 2 * maps + writing
+    results = 3 * maps + min(maps, LARGEST_CHUNK_BYTES)
     if tiling.route == "host":
         return Memory(2 ** (piece - 1).bit_length() + reading + results, piece + computing)
     return Memory(results, piece + reading + computing)

@@ -114,10 +114,9 @@ class ComputedBlock:
         self.seconds[activity] += time.perf_counter() - start  # type: ignore[assignment]
 
     def fill(self, area: Window, piece: Shape, before_each_piece: Callable[[], None]) -> None:
-        shared = self._work.tiling.route != "host" or self._work.pass_.on_host
         for core in Grid(area, piece):
             before_each_piece()
-            with borrowed_lane(self._work.device, shared) as lane:
+            with borrowed_lane(self._work.device, self._work.tiling.shared_lanes) as lane:
                 try:
                     partials = self._compute_piece(core, lane)
                 except MemoryError as error:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.lanes import pieces_at_once
+from xrfmap.engine.lanes import LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS, LANES_TO_THE_CARD
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
@@ -27,6 +27,9 @@ _LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
 # A pass that stays on the host is quick, and should add little to the memory of the others.
 _LIGHT_PIECE_BYTES, _LIGHT_BLOCK_INPUT_BYTES = 4 * MB, (4 * MB, 16 * MB)
 _FEWEST_PIECES_A_GPU = 4
+# The card inflates and fits a piece in less time than the piece holds the GIL. In a job this long,
+# pieces twice as large gain more than their slower start and end lose.
+_INPUT_OF_A_GPU_IN_A_LONG_JOB = 32 * 1024 * MB
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 18432 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
@@ -42,7 +45,8 @@ _CORE_TO_HALO = 8
 @dataclass(frozen=True)
 class Tiling:
     """`input_bytes` is a piece as it is read, halo included. `step_bytes` is the steps' scratch
-    memory and results for it, and `output_bytes` the maps of a whole block.
+    memory and results for it, and `output_bytes` the maps of a whole block. `shared_lanes` is how
+    many pieces a worker holds at once, unless each thread holds one.
     """
 
     blocks: Grid
@@ -51,6 +55,7 @@ class Tiling:
     step_bytes: int
     output_bytes: int
     route: Route
+    shared_lanes: int | None
 
 
 def tile_passes(
@@ -96,6 +101,13 @@ class _Sizer:
     def __init__(self, pass_: Pass, input_bytes: int, capacity: Capacity, route: Route) -> None:
         self.pass_ = pass_
         self.route = route
+        self.lanes = (
+            LANES_TO_THE_CARD
+            if route != "host"
+            else LANES_OF_A_LIGHT_PASS
+            if pass_.on_host
+            else None
+        )
         self.capacity = capacity
         self.map_shape = pass_.map_shape
         self.input_bytes = input_bytes
@@ -118,7 +130,8 @@ class _Sizer:
         self.pixel_bytes = input_bytes + copies * working + extras + scratch + self.output_bytes
 
     def tile(self, chunks: Shape, requested: Shape | None) -> Tiling:
-        piece = self._piece(chunks)
+        usual = self._piece(chunks)
+        piece = self._piece(chunks, scale=2) if self._is_long() else usual
         if requested is None:
             block = self._block(piece)
         else:
@@ -142,7 +155,17 @@ class _Sizer:
         pixels = round(self._piece_bytes(piece) / self.pixel_bytes)
         steps = int(pixels * (self.pixel_bytes - self.input_bytes - self.working_bytes))
         outputs = int(math.prod(block) * self.output_bytes)
-        return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route)
+        lanes = LANES_FOR_DOUBLE_PIECES if math.prod(piece) > math.prod(usual) else self.lanes
+        return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route, lanes)
+
+    def _is_long(self) -> bool:
+        """With enough threads that half as many pieces, each twice the size, take no more room."""
+        share = math.prod(self.map_shape) * self.input_bytes / self.capacity.workers
+        return (
+            self.route == "inflated"
+            and share >= _INPUT_OF_A_GPU_IN_A_LONG_JOB
+            and self.capacity.threads_a_worker >= LANES_TO_THE_CARD
+        )
 
     def _clipped(self, ny: int, nx: int) -> Shape:
         return (min(ny, self.map_shape[0]), min(nx, self.map_shape[1]))
@@ -152,11 +175,10 @@ class _Sizer:
         central = Window.covering(piece).shifted(y0, x0)
         return max(self.pass_.reads(central).pixels, central.pixels) * self.pixel_bytes
 
-    def _piece(self, chunks: Shape) -> Shape:
+    def _piece(self, chunks: Shape, scale: int = 1) -> Shape:
         device, available = self.capacity.device.name, self.capacity.thread_bytes / 2
-        share = _MEMORY_OF_ALL_PIECES[device] / pieces_at_once(
-            self.route, self.capacity.threads_a_worker
-        )
+        threads = self.capacity.threads_a_worker
+        share = _MEMORY_OF_ALL_PIECES[device] / min(self.lanes or threads, threads)
         preferred = min(available, max(share, _LEAST_MEMORY_OF_A_THREAD))
         long_rows = chunks[0] == 1 and chunks[1] * self.input_bytes > _LONGEST_ROW_READ_WHOLE
         if self.pass_.resampler or (long_rows and chunks[1] >= self.map_shape[1]):
@@ -166,13 +188,13 @@ class _Sizer:
         least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
         piece = self._clipped(*map(rounded_up, least, unit))
         pixels = min(
-            self._wanted_piece_bytes() / self.used_bytes,
-            preferred / self.pixel_bytes,
+            scale * self._wanted_piece_bytes() / self.used_bytes,
+            scale * preferred / self.pixel_bytes,
             # One thread compresses and writes them.
             _PIECE_OUTPUT_BYTES / max(self.output_bytes, 1e-3),
         )
         piece = self._grown(piece, pixels)
-        limit = min(available, _MOST_MEMORY_OF_A_THREAD[device])
+        limit = scale * min(available, _MOST_MEMORY_OF_A_THREAD[device])
         while self._piece_bytes(piece) > limit and (smaller := halved(self.pass_, piece)):
             piece = smaller
         return piece

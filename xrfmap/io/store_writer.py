@@ -40,9 +40,11 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
         while side > _LONGEST_CHUNK_SIDE and (alone or side % 2 == 0):
             side = ceil_div(side, 2)
         sizes[dim] = side
-    # Few chunks write fastest; a large one is split so that one component can be read alone.
-    too_large = math.prod(sizes.values()) * field.dtype.itemsize > LARGEST_CHUNK_BYTES
-    if too_large and "component" in sizes:
+    # Few chunks write fastest; a very large one is split so that one component can be read alone.
+    excess = math.prod(sizes.values()) * field.dtype.itemsize / LARGEST_CHUNK_BYTES
+    if 1 < excess <= 2 and sizes["y"] % 2 == 0:
+        sizes["y"] //= 2
+    elif excess > 1 and "component" in sizes:
         sizes["component"] = 1
     return tuple(sizes.values())
 
