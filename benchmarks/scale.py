@@ -33,6 +33,7 @@ from xrfmap.physics.reading import save_model
 GROWTH, MOST_TIME, MOST_MEMORY, LOOSEST_ESTIMATE = 10, 11, 1.2, 2
 # Enough for every thread to work on whole pieces.
 ROWS_A_THREAD = {"cpu": 16, "gpu": 64}
+ROWS_OF_A_LONG_JOB = 4 * ROWS
 IMAGE_SIDE = 16_384
 REAL_MAP, REAL_MODEL = "nsls2/scan2D_16411_1.h5", "nsls2/scan2D_16411_params.json"
 ROLES = ("worker", "scheduler", "driver")
@@ -170,7 +171,11 @@ def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterato
     yield standard(maps.FOUR_DETECTORS, 2)
     yield standard(maps.AUTOMATIC, 16 if device == "cpu" else 4)
     yield standard(maps.CONTIGUOUS, 16 if device == "cpu" else 2)
-    if device == "cpu":
+    if device == "gpu":
+        for storage, method in ((maps.GZIP, "weighted"), (maps.AUTOMATIC, "nnls")):
+            job = standard_job(folder, storage, ROWS_OF_A_LONG_JOB, 16, method)
+            yield replace(job, name=f"{job.name}, 34 GB")
+    else:
         yield standard(maps.CONTIGUOUS, 2)
         yield standard(maps.PER_PIXEL, 16)
         yield standard(maps.SHUFFLED_FLOATS, 16, "weighted")
