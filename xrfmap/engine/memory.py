@@ -10,7 +10,7 @@ from xrfmap.grid import Shape, ceil_div, rounded_up
 from xrfmap.io.placement import Placement
 from xrfmap.io.readers import unpacked
 from xrfmap.io.source import Source
-from xrfmap.io.store_writer import LARGEST_CHUNK_BYTES
+from xrfmap.io.store_writer import chunk_shape
 from xrfmap.kernels.device import GPU
 
 # Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
@@ -59,22 +59,32 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
 
 def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:
     piece, computing = tiling.input_bytes, tiling.step_bytes
-    # Of an earlier step's output, one chunk at a time is held as stored and as decoded.
-    reading = 2 * min(piece, LARGEST_CHUNK_BYTES)
+    # An earlier step's chunk is held as it is stored, and also decoded if a halo cuts it.
+    reading = piece * (1 + any(pass_.halo))
     if pass_.input is None:
         reading = int(piece * _copies_to_read(scan, tiling, any(pass_.halo)))
         detectors, stored = max(len(scan.field.detectors), 1), scan.field.dtype
         if detectors > 1 or stored != pass_.field.dtype:
             computing += piece // detectors // stored.itemsize * pass_.field.dtype.itemsize
-    # The maps are copied and compressed once the last piece's scratch memory is free again.
-    maps, writing = tiling.output_bytes, 2 * tiling.output_bytes
+    # A chunk of each map is copied and compressed once the last piece's scratch memory is free.
+    maps, writing = tiling.output_bytes, 2 * _one_chunk_of_each_map(pass_, tiling)
     if not on_gpu:
         return Memory(piece + maps + max(reading + computing, writing))
     # Both ways, data passes through pinned memory, which CuPy rounds up to a power of two.
-    results = 3 * maps + min(maps, LARGEST_CHUNK_BYTES)
+    results = 2 * maps + writing
     if tiling.route == "host":
         return Memory(2 ** (piece - 1).bit_length() + reading + results, piece + computing)
     return Memory(results, piece + reading + computing)
+
+
+def _one_chunk_of_each_map(pass_: Pass, tiling: Tiling) -> int:
+    return sum(
+        math.prod(chunk_shape(field, tiling.blocks[0].shrunk(step.stage.shrink).shape))
+        * field.dtype.itemsize
+        for step in pass_.steps
+        for field in step.stage.outputs.values()
+        if field.is_map
+    )
 
 
 def _copies_to_read(scan: Source, tiling: Tiling, halo: bool) -> float:

@@ -14,7 +14,7 @@ from xrfmap.io.chunks import ChunkFiles
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.store_claim import write_root
 
-LARGEST_CHUNK_BYTES = 8_000_000
+_LARGEST_CHUNK_BYTES = 8_000_000
 _LONGEST_CHUNK_SIDE = 1024
 
 
@@ -41,7 +41,7 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
             side = ceil_div(side, 2)
         sizes[dim] = side
     # Few chunks write fastest; a very large one is split so that one component can be read alone.
-    excess = math.prod(sizes.values()) * field.dtype.itemsize / LARGEST_CHUNK_BYTES
+    excess = math.prod(sizes.values()) * field.dtype.itemsize / _LARGEST_CHUNK_BYTES
     if 1 < excess <= 2 and sizes["y"] % 2 == 0:
         sizes["y"] //= 2
     elif excess > 1 and "component" in sizes:

@@ -7,7 +7,7 @@ from pydantic import Field as Key
 from pydantic import field_validator
 
 from xrfmap.errors import InputError
-from xrfmap.fields import Field
+from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
@@ -68,9 +68,11 @@ class _MedianStage(Stage):
         self.op = op
         self.outputs = {"data": field}
         self.halo = (op.size[0] // 2 * op.repeats, op.size[1] // 2 * op.repeats)
-        self.bytes_per_pixel = (
-            field.depth * field.dtype.itemsize * (3 if op.threshold is None else 6)
-        )
+        copies = 3 if op.threshold is None else 6
+        if field.dims != CUBE and not field.gaps and op.repeats == 1 and op.threshold is None:
+            # The kernel takes the block as it is, unless an earlier step left pixels NaN.
+            copies = field.dtype.kind == "f"
+        self.bytes_per_pixel = field.depth * field.dtype.itemsize * copies
 
     def compute(self, block: Block) -> dict[str, Array]:
         op, field, device = self.op, self.outputs["data"], block.device
