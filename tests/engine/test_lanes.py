@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from xrfmap import ops
 from xrfmap.engine import driver, lanes
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.loading import DevicePiece
+from xrfmap.kernels.device import CPU
 
 
 @pytest.mark.parametrize("count", [lanes.LANES_TO_THE_CARD, lanes.LANES_FOR_DOUBLE_PIECES])
@@ -44,3 +46,18 @@ def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatc
         result = xrfmap.run(tmp_path / "scan.npy", steps, tmp_path / "out.zarr", **keys)
     np.testing.assert_array_equal(result["counts"], cube.sum(axis=2))
     assert 1 < max(seen) <= len(spare) <= count < 16
+
+
+def test_jobs_with_single_and_double_pieces_share_the_room():
+    held, most = [], []
+
+    def work(count):
+        with lanes.borrowed_lane(CPU, count):
+            held.append(1 / count)
+            most.append(sum(held))
+            time.sleep(0.01)
+            held.remove(1 / count)
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(work, [lanes.LANES_TO_THE_CARD, lanes.LANES_FOR_DOUBLE_PIECES] * 40))
+    assert 0.5 < max(most) <= 1

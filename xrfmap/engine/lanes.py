@@ -15,10 +15,10 @@ _LARGEST_KEPT_BYTES = 256 * 2**20
 # Where the readers fill the card, a few pieces keep both busy. In a light pass on the host, more
 # threads would only wait for the GIL.
 LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS = 8, 4, 6
-_turns = {
-    count: threading.Semaphore(count)
-    for count in (LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS)
-}
+# Jobs that run side by side share this room, of which a double piece takes twice as much.
+_ROOM = math.lcm(LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS)
+_free = {device: threading.Semaphore(_ROOM) for device in ("cpu", "gpu")}
+_first_in_line = {device: threading.Lock() for device in _free}
 # Last in, first out: CuPy keeps freed memory for the stream that used it.
 _spare: "dict[str, list[Lane]]" = {"cpu": [], "gpu": []}
 _of_this_thread = threading.local()
@@ -79,6 +79,18 @@ class _GpuLane(Lane):
 
 
 @contextlib.contextmanager
+def _room_for_one_of(count: int, device: Device) -> Iterator[None]:
+    # Two threads that each held a part of their share could wait for each other.
+    with _first_in_line[device.name]:
+        for _ in range(_ROOM // count):
+            _free[device.name].acquire()
+    try:
+        yield
+    finally:
+        _free[device.name].release(_ROOM // count)
+
+
+@contextlib.contextmanager
 def borrowed_lane(device: Device, shared: int | None) -> Iterator[Lane]:
     """This thread's own, or one of the `shared` few that bound the memory of all threads."""
     new = Lane if device == CPU else _GpuLane
@@ -88,7 +100,7 @@ def borrowed_lane(device: Device, shared: int | None) -> Iterator[Lane]:
             own[device.name] = new()
         yield own[device.name]
         return
-    with _turns[shared]:
+    with _room_for_one_of(shared, device):
         try:
             lane = _spare[device.name].pop()
         except IndexError:
