@@ -10,7 +10,7 @@ import pytest
 
 import xrfmap
 from xrfmap import ops
-from xrfmap.engine import driver, lanes
+from xrfmap.engine import driver, lanes, task
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.loading import DevicePiece
 from xrfmap.kernels.device import CPU
@@ -37,6 +37,15 @@ def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatc
             busy.remove(piece.lane)
         return block_for(piece, step)
 
+    def slow_disk(writes):
+        writing.append(None)
+        most_writing.append(len(writing))
+        time.sleep(0.1)
+        write_all(writes)
+        writing.pop()
+
+    writing, most_writing, write_all = [], [], task.write_all
+    monkeypatch.setattr(task, "write_all", slow_disk)
     monkeypatch.setitem(lanes._spare, "cpu", spare := [])
     monkeypatch.setattr(driver, "tile_passes", streamed)
     monkeypatch.setattr(DevicePiece, "block_for", slowly)
@@ -46,6 +55,7 @@ def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatc
         result = xrfmap.run(tmp_path / "scan.npy", steps, tmp_path / "out.zarr", **keys)
     np.testing.assert_array_equal(result["counts"], cube.sum(axis=2))
     assert 1 < max(seen) <= len(spare) <= count < 16
+    assert max(most_writing) <= count + lanes.BLOCKS_BEYOND_THE_LANES
 
 
 def test_jobs_with_single_and_double_pieces_share_the_room():

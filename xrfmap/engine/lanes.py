@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,8 @@ _LARGEST_KEPT_BYTES = 256 * 2**20
 # Where the readers fill the card, a few pieces keep both busy. In a light pass on the host, more
 # threads would only wait for the GIL.
 LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS = 8, 4, 6
-# Jobs that run side by side share this room, of which a double piece takes twice as much.
-_ROOM = math.lcm(LANES_TO_THE_CARD, LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS)
-_free = {device: threading.Semaphore(_ROOM) for device in ("cpu", "gpu")}
-_first_in_line = {device: threading.Lock() for device in _free}
+# So many more blocks may be writing meanwhile. On a slow disk, every thread would hold one.
+BLOCKS_BEYOND_THE_LANES = 2
 # Last in, first out: CuPy keeps freed memory for the stream that used it.
 _spare: "dict[str, list[Lane]]" = {"cpu": [], "gpu": []}
 _of_this_thread = threading.local()
@@ -78,16 +77,37 @@ class _GpuLane(Lane):
         self._cupy.get_default_memory_pool().free_all_blocks()
 
 
-@contextlib.contextmanager
-def _room_for_one_of(count: int, device: Device) -> Iterator[None]:
-    # Two threads that each held a part of their share could wait for each other.
-    with _first_in_line[device.name]:
-        for _ in range(_ROOM // count):
-            _free[device.name].acquire()
-    try:
-        yield
-    finally:
-        _free[device.name].release(_ROOM // count)
+class _Room:
+    """For jobs that run side by side, each with its own idea of how many fit."""
+
+    def __init__(self) -> None:
+        self._free = Fraction(1)
+        self._freed = threading.Condition()
+        # Or small shares would pass a large one for ever.
+        self._first_in_line = threading.Lock()
+
+    @contextlib.contextmanager
+    def for_one_of(self, count: int) -> Iterator[None]:
+        share = Fraction(1, count)
+        with self._first_in_line, self._freed:
+            self._freed.wait_for(lambda: self._free >= share)
+            self._free -= share
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += share
+                self._freed.notify()
+
+
+_for_pieces, _for_blocks = ({device: _Room() for device in _spare} for _ in range(2))
+
+
+def room_for_a_block(device: Device, shared: int | None) -> contextlib.AbstractContextManager:
+    """From its first read until its maps are written."""
+    if shared is None:
+        return contextlib.nullcontext()
+    return _for_blocks[device.name].for_one_of(shared + BLOCKS_BEYOND_THE_LANES)
 
 
 @contextlib.contextmanager
@@ -100,7 +120,7 @@ def borrowed_lane(device: Device, shared: int | None) -> Iterator[Lane]:
             own[device.name] = new()
         yield own[device.name]
         return
-    with _room_for_one_of(shared, device):
+    with _for_pieces[device.name].for_one_of(shared):
         try:
             lane = _spare[device.name].pop()
         except IndexError:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
+from xrfmap.engine.lanes import BLOCKS_BEYOND_THE_LANES
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.tiling import MB, Tiling
 from xrfmap.grid import Shape, ceil_div, rounded_up
@@ -42,11 +43,13 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
         block = _block_memory(pass_, tiling, scan, capacity.device == GPU and not pass_.on_host)
-        hosts += [block.host + _THREAD_BYTES] * busy
+        lanes = min(tiling.shared_lanes or busy, busy)
+        begun = min(lanes + BLOCKS_BEYOND_THE_LANES, busy)
+        hosts += [block.host + _THREAD_BYTES] * begun + [_THREAD_BYTES] * (busy - begun)
         if tiling.route == "host":
             cards += [block.card] * busy
         else:
-            held = block.card * min(tiling.shared_lanes or busy, busy)
+            held = block.card * lanes
             if _copies_to_read(scan, tiling, any(pass_.halo)) >= 1:
                 # CuPy may cut a small, lasting array from freed scratch memory, and need it anew.
                 held += tiling.input_bytes

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrfmap.engine.lanes import Lane, borrowed_lane
+from xrfmap.engine.lanes import Lane, borrowed_lane, room_for_a_block
 from xrfmap.engine.loading import DevicePiece, read_piece
 from xrfmap.engine.plan import Step
 from xrfmap.engine.tiling import halved
@@ -46,9 +46,17 @@ class BlockReport:
 
 def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarray]) -> BlockReport:
     """Compute a block, write its chunks, and only then mark it as done."""
-    work, ledger = assignment.work, assignment.ledger
+    work = assignment.work
     if work.device == GPU:
         sys.setswitchinterval(_LONGEST_WAIT_FOR_THE_GIL_SECONDS)
+    with room_for_a_block(work.device, work.tiling.shared_lanes):
+        return _computed_and_written(assignment, block, parts)
+
+
+def _computed_and_written(
+    assignment: Assignment, block: int, parts: Mapping[Role, np.ndarray]
+) -> BlockReport:
+    work, ledger = assignment.work, assignment.ledger
     done = compute_block(work, block, parts, ledger.check_current)
     with done.timed("write"):
         ledger.check_current()
@@ -95,17 +103,7 @@ class ComputedBlock:
         self.window = work.tiling.blocks[block]
         self.seconds: Counter[str] = Counter()
         self.partials: Partials = {}
-        self.maps: dict[str, Arrays] = {}
-        self._allocate_maps()
-
-    def _allocate_maps(self) -> None:
-        for step in self._work.pass_.steps:
-            pixels = self.window.shrunk(step.stage.shrink).shape
-            self.maps[step.name] = {
-                name: np.empty(field.shape_of(pixels), field.dtype)
-                for name, field in step.stage.outputs.items()
-                if field.is_map
-            }
+        self.maps: dict[str, Arrays] = {step.name: {} for step in work.pass_.steps}
 
     @contextlib.contextmanager
     def timed(self, activity: str) -> Iterator[None]:
@@ -130,7 +128,7 @@ class ComputedBlock:
                 raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
             if core == self.window:
                 # Some may now be the steps' own results, which are not ours to write.
-                self._allocate_maps()
+                self.maps = {name: {} for name in self.maps}
             self.fill(core, smaller, before_each_piece)
 
     def _compute_piece(self, core: Window, lane: Lane) -> Partials:
@@ -156,16 +154,20 @@ class ComputedBlock:
 
     def _keep(self, step: Step, core: Window, results: Arrays) -> Arrays:
         """Put a piece's maps in their places, and return its partial results."""
-        place = core.shrunk(step.stage.shrink).within(self.window.shrunk(step.stage.shrink))
-        for name, values in self.maps[step.name].items():
-            target = values[step.stage.outputs[name].index(place)]
+        owned, maps = self.window.shrunk(step.stage.shrink), self.maps[step.name]
+        place = core.shrunk(step.stage.shrink).within(owned)
+        for name, field in step.stage.outputs.items():
+            if not field.is_map:
+                continue
             result = results.pop(name)
-            if result.shape != target.shape:
-                raise RunError(f"{name} has shape {result.shape}, not {target.shape}")
-            if core == self.window and result.dtype == values.dtype:
-                self.maps[step.name][name] = result
-            else:
-                np.copyto(target, result, casting="same_kind")
+            if result.shape != (expected := field.shape_of(place.shape)):
+                raise RunError(f"{name} has shape {result.shape}, not {expected}")
+            if core == self.window and result.dtype == field.dtype:
+                maps[name] = result
+                continue
+            if name not in maps:
+                maps[name] = np.empty(field.shape_of(owned.shape), field.dtype)
+            np.copyto(maps[name][field.index(place)], result, casting="same_kind")
         # A result on the CPU may be a view of the read buffer, which the next piece overwrites.
         return {name: np.array(values) for name, values in results.items()}
 

@@ -116,6 +116,7 @@ class Stage(ABC):
         What `Block` must carry in addition to `data`.
     on_host
         Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
+        Threads then share their read buffers, so its results must not be views of the block.
     sampled
         Whether `prepare` calls `Survey.sample`.
     statistics
