@@ -58,7 +58,12 @@ def bus_rate() -> float:
     from cupyx import empty_pinned
 
     source, target = empty_pinned(2**30, np.uint8), cupy.empty(2**30, np.uint8)
-    return source.size / median_seconds(lambda: target.set(source), repeats=5)
+
+    def copy() -> None:
+        target.set(source)
+        cupy.cuda.runtime.deviceSynchronize()
+
+    return source.size / median_seconds(copy, repeats=5)
 
 
 def cold_run(scan: Path, device: str) -> tuple[int, float]:
