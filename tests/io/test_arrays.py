@@ -52,3 +52,22 @@ def test_a_data_array_brings_its_positions_and_calibration():
     field = open_array(named).field
     assert field.calibration == Calibration(0.02, 0.01)
     assert_array_equal(field.coords["x"].values, [0, 2, 4, 6, 8])
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">u2", "f4", "i8", "?"])
+@pytest.mark.parametrize("slab_bytes", [8, 100, 2**22])
+def test_identity_follows_every_value_and_not_the_layout(monkeypatch, dtype, slab_bytes):
+    monkeypatch.setattr("xrfmap.io.arrays._BYTES_A_CHECKSUM", slab_bytes)
+    cube = np.random.default_rng(0).integers(2, size=(4, 5, 6)).astype(dtype)
+    identity = open_array(cube).identity
+    for same in (
+        np.asfortranarray(cube),
+        cube.repeat(2, axis=2)[..., ::2],
+        cube[::-1].copy()[::-1],
+    ):
+        assert open_array(same).identity == identity
+    assert open_array(cube[::-1]).identity != identity
+    for place in np.ndindex(cube.shape):
+        changed = cube.copy()
+        changed[place] = not cube[place]
+        assert open_array(changed).identity != identity

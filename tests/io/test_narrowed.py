@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from tests.io.reading import counts, opened, write
 from xrfmap.errors import RunError
 from xrfmap.grid import Window
+from xrfmap.io.arrays import open_array
 
 UNREAD, LO, HI = 111, 100, 400
 
@@ -47,6 +48,17 @@ def test_floats_are_read_whole_since_a_nan_anywhere_makes_a_gap(tmp_path):
     assert_array_equal(
         read(opened(write(tmp_path / "f.h5", {"d": cube})), Window(0, 12, 0, 20))[0], cube
     )
+
+
+@pytest.mark.parametrize(("dtype", "copied"), [("u2", slice(LO, HI)), ("f4", slice(None))])
+def test_a_workers_part_of_an_array_is_narrowed_like_a_file(dtype, copied):
+    cube, window = counts(12, 20, 2048, dtype=dtype), Window(1, 11, 3, 19)
+    source = open_array(cube).narrowed((LO, HI))
+    out = np.full(source.buffer_shape(window), UNREAD, dtype)
+    source.holding(None).holding(source.part(window), (1, 3)).read(window, out)
+    expected = np.full_like(out[0], UNREAD)
+    expected[..., copied] = cube[*window.slices, copied]
+    assert_array_equal(out[0], expected)
 
 
 def test_a_file_that_was_cut_short(tmp_path):

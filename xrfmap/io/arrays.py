@@ -1,8 +1,10 @@
 """Arrays that the caller holds: numpy, dask or xarray."""
 
+import copy
 import hashlib
 from typing import Any
 
+import deflate
 import numpy as np
 
 from xrfmap.errors import InputError
@@ -12,9 +14,10 @@ from xrfmap.io.arranging import arranged
 from xrfmap.io.axes import guess_axes, labelled_axes
 from xrfmap.io.energies import calibration_from_axis
 from xrfmap.io.options import ReadOptions
+from xrfmap.io.readers.base import chunks_in, slab_shape, whole
 from xrfmap.io.source import Source
 
-_DIGEST_BYTES_AT_ONCE = 16_000_000
+_BYTES_A_CHECKSUM = 2**22
 
 
 class ArraySource(Source):
@@ -33,6 +36,7 @@ class ArraySource(Source):
         self.field = field
         self.origin = origin
         self.nan_is_gap = nan_is_gap
+        self._channels = slice(None)
         sizes = dict(zip(field.dims, getattr(array, "chunksize", ()), strict=False))
         self.chunks = (sizes["y"], sizes["x"]) if sizes else (1, field.map_shape[1])
 
@@ -41,10 +45,19 @@ class ArraySource(Source):
 
     def holding(self, part: np.ndarray | None, origin: Shape = (0, 0)) -> "ArraySource":
         """The same map with only `part` of it at hand."""
-        return ArraySource(part, self.field, origin, self.nan_is_gap)
+        held = copy.copy(self)
+        held.array, held.origin = part, origin
+        return held
+
+    def narrowed(self, channels: tuple[int, int]) -> "ArraySource":
+        narrow = copy.copy(self)
+        # A NaN in any channel makes its pixel a gap.
+        if self.field.dtype.kind != "f":
+            narrow._channels = slice(*channels)
+        return narrow
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
-        out[0] = np.asarray(self.part(window))
+        out[0, ..., self._channels] = np.asarray(self.part(window)[..., self._channels])
         return not_all_nan(out[0], self.field) if self.nan_is_gap else None
 
 
@@ -133,9 +146,9 @@ def _digest(array: Any) -> str:
     if not isinstance(array, np.ndarray):
         # Dask names an array after its inputs and the operations on them.
         return str(array.name)
-    digest = hashlib.sha256()
-    flags: Any = ["external_loop", "buffered"]
-    step = _DIGEST_BYTES_AT_ONCE // array.itemsize
-    for values in np.nditer(array, flags, order="C", buffersize=step):
-        digest.update(np.ascontiguousarray(values).view(np.uint8).data)
-    return digest.hexdigest()
+    # SHA-256 of the values themselves would take longer than fitting them.
+    slabs = chunks_in(
+        whole(array.shape), slab_shape(array.shape, _BYTES_A_CHECKSUM // array.itemsize)
+    )
+    checksums = [deflate.crc32(np.ascontiguousarray(array[s]).view(np.uint8).data) for s in slabs]
+    return hashlib.sha256(np.array(checksums, "<u4").data).hexdigest()
