@@ -9,10 +9,15 @@ write nothing. PyMca runs as one process a core, and its set-up time is taken of
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import dask.system
@@ -26,10 +31,9 @@ from workload import (
     pyxrf_rate,
     standard_map,
     standard_steps,
-    time_jobs,
+    time_job,
 )
 
-import xrfmap
 from xrfmap.engine.cluster import ONE_BLAS_THREAD, connected
 from xrfmap.physics.columns import design
 from xrfmap.physics.phantom import standard_model
@@ -95,12 +99,13 @@ def pymca_process(scan: Path, way: Way, core: int, together) -> tuple[float, np.
     fitter, keys = FastXRFLinearFit(), {"weight": 0, "refit": way.refit, "save": False}
     configuration, results = pymca_configuration(way.snip), []
 
-    def seconds_for(spectra) -> float:
+    def seconds_for(spectra, repeats: int) -> float:
         together.wait(timeout=120)
         return median_seconds(
             lambda: results.append(
                 fitter.fitMultipleSpectra(y=spectra, configuration=configuration, **keys)
-            )
+            ),
+            repeats,
         )
 
     with h5py.File(scan) as file:
@@ -108,39 +113,49 @@ def pymca_process(scan: Path, way: Way, core: int, together) -> tuple[float, np.
         rows = min(way.rows or len(spectra), len(spectra) // CORES)
         if not way.from_file:
             spectra = spectra[core * rows : (core + 1) * rows]
-        setup = seconds_for(spectra[:1, :2])
-        rate = len(spectra) * COLUMNS / (seconds_for(spectra) - setup)
+        setup = seconds_for(spectra[:1, :2], 3)
+        rate = len(spectra) * COLUMNS / (seconds_for(spectra, 1) - setup)
     iron = list(results[-1].labels("parameters")).index("Fe K")
     return rate, results[-1]["parameters"][iron]
 
 
-def pymca_rates(scan: Path, ways: dict[str, Way]) -> tuple[dict[str, float], np.ndarray]:
-    """Spectra a second of all processes together, and the last way's iron in the first rows."""
+@contextlib.contextmanager
+def pymca_on_all_cores(scan: Path) -> Iterator[Callable[[Way], tuple[float, np.ndarray]]]:
+    """The call gives the spectra a second of all processes together, and the first rows' iron."""
     os.environ.update(ONE_BLAS_THREAD)
-    context, rates = multiprocessing.get_context("spawn"), {}
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(CORES, context) as pool:
         together = manager.Barrier(CORES)
-        for name, way in ways.items():
+
+        def run(way: Way) -> tuple[float, np.ndarray]:
             shares = [pool.submit(pymca_process, scan, way, n, together) for n in range(CORES)]
-            rates[name] = sum(share.result()[0] for share in shares)
-    return rates, shares[0].result()[1]
+            return sum(share.result()[0] for share in shares), shares[0].result()[1]
+
+        yield run
 
 
-def xrfmap_rates(scan: Path, methods: list[str], repeats: int) -> tuple[dict, np.ndarray]:
-    """Spectra a second, and the last method's map of iron."""
-    seconds = {}
-    with connected(device="cpu") as (client, _):
-        for method in methods:
-            steps = standard_steps(method)
-            jobs = {
-                f"xrfmap `{method}`": {"elements": steps["elements"]},
-                f"xrfmap `{method}`, with counts and sum spectrum": steps,
-            }
-            if method == "poisson":
-                jobs.popitem()
-            seconds |= time_jobs(scan, jobs, client, "cpu", 1 if method == "poisson" else repeats)
-    iron = xrfmap.open(scan.with_suffix(".zarr"))["elements"].sel(component="Fe_K").values
-    return {job: iron.size / np.median(times) for job, times in seconds.items()}, iron
+def xrfmap_fit(scan: Path, steps: dict, client, in_memory=False) -> tuple[float, np.ndarray]:
+    """Spectra a second, and the map of iron."""
+    seconds, result = time_job(scan, steps, client, "cpu", in_memory)
+    iron = result["elements"].sel(component="Fe_K").values
+    return iron.size / seconds, iron
+
+
+def contestants(scan: Path, method: str, client, pymca: Callable) -> dict[str, Callable]:
+    steps, name = standard_steps(method), f"xrfmap `{method}`"
+    fit_alone = partial(xrfmap_fit, scan, {"elements": steps["elements"]}, client)
+    # PyMca takes a dataset only whole, so processes cannot share one.
+    runs = {
+        peer: partial(pymca, way)
+        for peer, way in PYMCA_BESIDE[method].items()
+        if CORES == 1 or not way.from_file
+    }
+    runs[name] = fit_alone
+    if method == "weighted":
+        runs[f"{name}, from a numpy array"] = partial(fit_alone, in_memory=True)
+    if method != "poisson":
+        runs[f"{name}, with counts and sum spectrum"] = partial(xrfmap_fit, scan, steps, client)
+    return runs
 
 
 def main() -> None:
@@ -148,32 +163,36 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--methods", default="poisson,nnls,weighted")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7, help="`poisson` gets one")
     arguments = parser.parse_args()
-    methods = arguments.methods.split(",")
     scan = standard_map(arguments.folder, "contiguous", arguments.rows)
-    # PyMca takes a dataset only whole, so processes cannot share one.
-    ways = {
-        name: way
-        for method in methods
-        for name, way in PYMCA_BESIDE[method].items()
-        if CORES == 1 or not way.from_file
-    }
-    ours, iron = xrfmap_rates(scan, methods, arguments.repeats)
-    pymca, their_iron = pymca_rates(scan, ways)
+    found, irons = defaultdict(list), {}
+    with pymca_on_all_cores(scan) as pymca, connected(device="cpu") as (client, _):
+        for method in arguments.methods.split(","):
+            runs = contestants(scan, method, client, pymca)
+            # They take turns, so that a drift of the machine favours none. The first warms up.
+            for _ in range(1 + (1 if method == "poisson" else arguments.repeats)):
+                for name, run in runs.items():
+                    rate, irons[name] = run()
+                    found[name].append(rate)
     pyxrf = pyxrf_rate(scan, arguments.folder)[0]
 
-    rates = {"PyXRF, from a file": pyxrf} | pymca | ours
-    peers = {"PyXRF": pyxrf} | {n: pymca[n] for n, way in ways.items() if not way.refit}
+    rates = {"PyXRF": [pyxrf]} | {name: each[1:] for name, each in found.items()}
+    peers = {name: median(each) for name, each in rates.items() if not name.startswith("xrfmap")}
     print(f"{processor()}; {CORES} used")
     print_table(
-        ("Program", "Spectra/s", *(f"Times {name}" for name in peers)),
+        ("Program", "Spectra/s (range)", *(f"Times {name}" for name in peers)),
         [
-            (name, f"{rate:,.0f}", *(f"{rate / peer:.2f}" for peer in peers.values()))
-            for name, rate in rates.items()
+            (
+                name,
+                f"{median(each):,.0f} ({min(each):,.0f}-{max(each):,.0f})",
+                *(f"{median(each) / peer:.2f}" for peer in peers.values()),
+            )
+            for name, each in rates.items()
         ],
     )
-    correlation = np.corrcoef(iron[: len(their_iron)].ravel(), their_iron.ravel())[0, 1]
+    theirs, *_, ours = (irons[name] for name in runs)
+    correlation = np.corrcoef(ours[: len(theirs)].ravel(), theirs.ravel())[0, 1]
     print(f"\nPyMca's iron correlates with ours at {correlation:.4f}.")
 
 

@@ -41,12 +41,15 @@ def standard_steps(method: str = "nnls") -> dict:
     }
 
 
-def time_job(scan: Path, steps: dict, client: distributed.Client, device: str):
+def time_job(scan: Path, steps: dict, client: distributed.Client, device: str, in_memory=False):
     """The seconds of one job, and its result."""
-    store = scan.with_suffix(".zarr")
+    store, source = scan.with_suffix(".zarr"), scan
     shutil.rmtree(store, ignore_errors=True)
+    if in_memory:
+        with h5py.File(scan) as file:
+            source = file[DATASET][...]
     start = time.perf_counter()
-    result = xrfmap.run(scan, steps, store, client=client, device=device, progress=False)
+    result = xrfmap.run(source, steps, store, client=client, device=device, progress=False)
     return time.perf_counter() - start, result
 
 
