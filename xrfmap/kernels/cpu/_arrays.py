@@ -8,7 +8,7 @@ from xrfmap.grid import rounded_up
 from xrfmap.kernels.cpu._vectors import LANES
 from xrfmap.kernels.problems import Columns
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 # Values (column, channel) with rows of whole vectors, and each column's span in whole vectors.
 Matrix = tuple[np.ndarray, np.ndarray]
@@ -17,8 +17,8 @@ Matrix = tuple[np.ndarray, np.ndarray]
 def aligned(*shape: int, dtype: type = np.float32) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -224,6 +224,21 @@ def lane_max(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start an element on its way to the second cache. It may lie beyond the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(_element(context, builder, signature, values), cgutils.voidptr_t)
+        for_reading, locality, of_data = map(cgutils.int32_t, (0, 2, 1))
+        arguments = [address, for_reading, locality, of_data]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind), arguments)
+        return context.get_dummy_value()
+
+    return types.none(array, offset), generate
+
+
+@intrinsic
 def item(_: Any, array: Any, offset: Any) -> Any:
     """One element, addressed as in `load`: numba's own indexing pays for negative indices."""
 

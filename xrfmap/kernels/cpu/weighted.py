@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from xrfmap.grid import ceil_div, rounded_up
-from xrfmap.kernels.cpu._arrays import aligned, uniform
+from xrfmap.kernels.cpu._arrays import CACHE_LINE, aligned, uniform
 from xrfmap.kernels.cpu._lanes import into_lanes
 from xrfmap.kernels.cpu._vectors import (
     LANES,
@@ -20,6 +20,7 @@ from xrfmap.kernels.cpu._vectors import (
     internal,
     item,
     load_wide,
+    prefetch,
     store,
     wide,
 )
@@ -27,6 +28,7 @@ from xrfmap.kernels.problems import WeightedProblem
 
 # The channels that are converted at a time, and the columns that are multiplied with them at once.
 _PANEL, _GROUP = 64, 6
+_PANELS_AHEAD = 2
 
 
 class _Packed(NamedTuple):
@@ -96,6 +98,17 @@ def _add(products: np.ndarray, column: int, value: float) -> None:
     store(products, column * WIDE, load_wide(products, column * WIDE) + value)
 
 
+@internal
+def _request(spectra: np.ndarray, start: int, share: int, shares: int) -> None:
+    """Prefetch a share of the pixels of the panel at `start`.
+
+    The processor cannot foresee so many rows, and asked for all at once it would stop multiplying.
+    """
+    for pixel in range(share * WIDE // shares, (share + 1) * WIDE // shares):
+        for at in range(_PANEL - 1, -1, -(CACHE_LINE // spectra.itemsize)):
+            prefetch(spectra, start + pixel * spectra.shape[1] + at)
+
+
 @compiled
 def _fit(
     spectra: np.ndarray,
@@ -132,7 +145,10 @@ def _fit(
                     counts = load_wide(panel, channel * WIDE)
                     part += counts * item(weights, index * _PANEL + channel) * counts
                 squares += part
+            later, coming = divmod(index + _PANELS_AHEAD, len(starts) - 1)
+            ahead = (first + later * WIDE) * spectra.shape[1] + lo + coming * _PANEL
             for group in range(starts[index], starts[index + 1]):
+                _request(spectra, ahead, group - starts[index], starts[index + 1] - starts[index])
                 a = b = c = d = e = f = zero
                 for channel in range(_PANEL):
                     counts, at = (
