@@ -26,7 +26,7 @@ from large_image import write_image
 from measuring import print_table, processor
 from workload import CHANNELS, COLUMNS, ROWS
 
-from xrfmap.ops.pyramid import LONGEST_SIDE_OF_LAST_LEVEL
+from xrfmap.fields import LONGEST_SIDE_OF_LAST_LEVEL
 from xrfmap.physics.phantom import standard_model
 from xrfmap.physics.reading import save_model
 

@@ -13,6 +13,7 @@ from xrfmap.grid import Shape, Window
 IMAGE = ("y", "x")
 STACK = ("component", "y", "x")
 CUBE = ("y", "x", "channel")
+LONGEST_SIDE_OF_LAST_LEVEL = 1024
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class Field:
     incident_energy: float | None = None
     detectors: tuple[Detector, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs_lower_level(self) -> bool:
+        """Whether a pyramid goes on below it."""
+        return self.dims in (IMAGE, STACK) and max(self.map_shape) > LONGEST_SIDE_OF_LAST_LEVEL
 
     @property
     def is_map(self) -> bool:

@@ -69,8 +69,8 @@ def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Me
         detectors, stored = max(len(scan.field.detectors), 1), scan.field.dtype
         if detectors > 1 or stored != pass_.field.dtype:
             computing += piece // detectors // stored.itemsize * pass_.field.dtype.itemsize
-    # A chunk of each map is copied and compressed once the last piece's scratch memory is free.
-    maps, writing = tiling.output_bytes, 2 * _one_chunk_of_each_map(pass_, tiling)
+    # Chunks are copied and compressed once the last piece's scratch memory is free.
+    maps, writing = tiling.output_bytes, 2 * _chunks_written_at_once(pass_, tiling)
     if not on_gpu:
         return Memory(piece + maps + max(reading + computing, writing))
     # Both ways, data passes through pinned memory, which CuPy rounds up to a power of two.
@@ -80,14 +80,16 @@ def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Me
     return Memory(results, piece + reading + computing)
 
 
-def _one_chunk_of_each_map(pass_: Pass, tiling: Tiling) -> int:
-    return sum(
-        math.prod(chunk_shape(field, tiling.blocks[0].shrunk(step.stage.shrink).shape))
-        * field.dtype.itemsize
-        for step in pass_.steps
-        for field in step.stage.outputs.values()
-        if field.is_map
-    )
+def _chunks_written_at_once(pass_: Pass, tiling: Tiling) -> int:
+    """The bytes of one chunk of each map, or of both where a block has two."""
+    total = 0
+    for step in pass_.steps:
+        owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
+        for field in (field for field in step.stage.outputs.values() if field.is_map):
+            chunk = chunk_shape(field, owned)
+            count = math.prod(map(ceil_div, field.shape_of(owned), chunk))
+            total += (2 if count == 2 else 1) * math.prod(chunk) * field.dtype.itemsize
+    return total
 
 
 def _copies_to_read(scan: Source, tiling: Tiling, halo: bool) -> float:

@@ -19,7 +19,7 @@ from xrfmap.io.source import Source
 from xrfmap.io.store import FORMAT_VERSION, open_group, read_record
 from xrfmap.io.store_writer import as_json
 from xrfmap.ops.base import Op, Resampler, Stage
-from xrfmap.ops.pyramid import HalfSize, needs_lower_level
+from xrfmap.ops.pyramid import HalfSize
 from xrfmap.version import __version__
 
 
@@ -230,7 +230,7 @@ class _Binder:
 
     def add_pyramid(self, name: str) -> None:
         above, level = self.steps[name], 1
-        while needs_lower_level(above.stage.outputs["data"]):
+        while above.stage.outputs["data"].needs_lower_level:
             lower = f"{name}/{level}"
             stage = HalfSize(above.stage.outputs["data"])
             above = self.steps[lower] = Step(lower, stage, above.name, None, lower, above.turn + 1)

@@ -1,7 +1,7 @@
 """The zarr v3 arrays of a running job: their metadata, and whole chunks for many threads.
 
 Zarr itself passes every chunk through one event loop. With 16 threads contending for the GIL,
-that takes longer than reading and fitting the map. Tests hold these bytes equal to zarr's own.
+that takes longer than reading and fitting the map. Tests hold these chunks to zarr's own.
 """
 
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -15,14 +15,15 @@ from numcodecs import VLenUTF8, Zstd
 from xrfmap.errors import RunError
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.readers.base import Box, chunks_in, extent, within
+from xrfmap.io.zstd_frames import frame, worth_compressing
 
 _BYTES_WORTH_A_THREAD = 2**21
 _helpers = ThreadPoolExecutor(32, "xrfmap-writer")
 
 
-def _zstd_settings(dtype: np.dtype) -> dict[str, Any]:
+def _zstd_level(dtype: np.dtype) -> int:
     """Entropy coding would save a tenth of a noisy float map, and take five times as long."""
-    return {"level": -1 if dtype.kind == "f" else 1, "checksum": True}
+    return -1 if dtype.kind == "f" else 1
 
 
 def _is_text(dtype: np.dtype) -> bool:
@@ -49,6 +50,7 @@ class ChunkFiles:
             serializer = {"name": "vlen-utf8", "configuration": {}}
         elif self.dtype.itemsize > 1:
             serializer["configuration"] = {"endian": "little"}
+        zstd = {"level": _zstd_level(self.dtype), "checksum": True}
         fills = {"f": "NaN", "b": False, "i": 0, "u": 0}
         return {
             "zarr_format": 3,
@@ -62,7 +64,7 @@ class ChunkFiles:
             },
             # With the usual "/", nearly every chunk would need a folder of its own.
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "codecs": [serializer, {"name": "zstd", "configuration": _zstd_settings(self.dtype)}],
+            "codecs": [serializer, {"name": "zstd", "configuration": zstd}],
             "storage_transformers": [],
         }
 
@@ -71,10 +73,10 @@ class ChunkFiles:
         corner = [part.start or 0 for part in index]
         if any(start % size for start, size in zip(corner, self.chunks, strict=True)):
             raise ValueError(f"{corner} is not the corner of a chunk of {self.chunks}")
-        box, codec = _box(index, values.shape), Zstd(**_zstd_settings(self.dtype))
+        box, level = _box(index, values.shape), _zstd_level(self.dtype)
         for part in chunks_in(box, self.chunks):
-            packed = codec.encode(self._bytes(np.asarray(values[within(part, box)])))
-            write_atomically(self._path(part), packed)
+            plain = self._bytes(np.asarray(values[within(part, box)]))
+            write_atomically(self._path(part), *frame(plain, level))
 
     def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
         """Every chunk was written. Zarr would take a lost one for NaN or 0."""
@@ -113,6 +115,15 @@ class ChunkFiles:
 Write = tuple[ChunkFiles, tuple[slice, ...], np.ndarray]
 
 
+def _shares(files: ChunkFiles, index: tuple[slice, ...], values: np.ndarray) -> list[Write]:
+    """Two chunks that must be compressed get a thread each. Others gain nothing from it."""
+    box = _box(index, values.shape)
+    parts = list(chunks_in(box, files.chunks))
+    if len(parts) == 2 and worth_compressing(values.ravel(), _zstd_level(files.dtype)):
+        return [(files, part, values[within(part, box)]) for part in parts]
+    return [(files, index, values)]
+
+
 def write_all(writes: list[Write]) -> None:
     """Large arrays are written side by side, since a job ends with its last block's writing."""
 
@@ -120,7 +131,12 @@ def write_all(writes: list[Write]) -> None:
         for files, index, values in batch:
             files.write(index, values)
 
-    large = [[each] for each in writes if each[2].nbytes >= _BYTES_WORTH_A_THREAD]
+    large = [
+        [share]
+        for each in writes
+        if each[2].nbytes >= _BYTES_WORTH_A_THREAD
+        for share in _shares(*each)
+    ]
     small = [each for each in writes if each[2].nbytes < _BYTES_WORTH_A_THREAD]
     own, *others = [*large, small]
     helping = [_helpers.submit(write, batch) for batch in others]

@@ -42,7 +42,11 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
         sizes[dim] = side
     # Few chunks write fastest; a very large one is split so that one component can be read alone.
     excess = math.prod(sizes.values()) * field.dtype.itemsize / _LARGEST_CHUNK_BYTES
-    if 1 < excess <= 2 and sizes["y"] % 2 == 0:
+    in_two = 1 < excess <= 2
+    # Half of the components are written without a copy, but a pyramid's pass would hold them all.
+    if in_two and sizes.get("component", 1) > 1 and not field.needs_lower_level:
+        sizes["component"] = ceil_div(sizes["component"], 2)
+    elif in_two and sizes["y"] % 2 == 0:
         sizes["y"] //= 2
     elif excess > 1 and "component" in sizes:
         sizes["component"] = 1

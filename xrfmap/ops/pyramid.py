@@ -4,16 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from xrfmap.fields import IMAGE, STACK, Coordinate, Field
+from xrfmap.fields import IMAGE, Coordinate, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Stage
-
-LONGEST_SIDE_OF_LAST_LEVEL = 1024
-
-
-def needs_lower_level(field: Field) -> bool:
-    return field.dims in (IMAGE, STACK) and max(field.map_shape) > LONGEST_SIDE_OF_LAST_LEVEL
 
 
 class HalfSize(Stage):
