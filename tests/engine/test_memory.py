@@ -56,7 +56,8 @@ def test_a_threads_share_bounds_its_allocations_within_a_factor_of_two(tmp_path,
     compute_block(work, 0, {})
     # A new thread, since this one has its buffer by now.
     tracemalloc.start()
-    with ThreadPoolExecutor(1) as pool:
+    # A file that is open for writing is not mapped, which tracemalloc could not see.
+    with ThreadPoolExecutor(1) as pool, (tmp_path / "scan.h5").open("r+b"):
         pool.submit(compute_block, work, 0, {}).result()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -83,4 +83,4 @@ def test_the_system_is_told_of_the_runs_in_a_few_long_stretches(tmp_path, monkey
     np.save(path := tmp_path / "f.npy", counts(12, 20, 2048, dtype="u4"))
     read(opened(path), Window(0, 12, 0, 20))
     starts = 128 + 4 * (2048 * np.arange(240) + LO)
-    assert told == [(first, last + 4 * (HI - LO)) for first, *_, last in starts.reshape(-1, 16)]
+    assert told == [(first, last + 4 * 2048) for first, *_, last in starts.reshape(-1, 16)]

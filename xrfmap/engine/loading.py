@@ -1,5 +1,6 @@
 """Reading one piece, moving it to the device once, and cutting each step's Block from it."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from xrfmap.engine.work import DATA, MASK, Role, Work
 from xrfmap.fields import CUBE
 from xrfmap.grid import Window
 from xrfmap.io.arranging import refuse_wrapped
-from xrfmap.kernels.device import Array
+from xrfmap.kernels.device import CPU, Array
 from xrfmap.ops.base import Arrays, Block, Resampler
 from xrfmap.ops.gaps import per_pixel
 
@@ -28,16 +29,23 @@ class RawPiece:
     extras: dict[Role, np.ndarray]
 
 
-def read_piece(work: Work, core: Window, lane: Lane) -> RawPiece:
+def read_piece(work: Work, core: Window, lane: Lane, held: ExitStack) -> RawPiece:
+    """The piece is valid until `held` closes or the lane reads again."""
     window = work.pass_.reads(core)
     source = work.sources[DATA]
-    allocate = lane.buffer if work.tiling.route == "host" else work.device.xp.empty
-    values = allocate(source.buffer_shape(window), source.field.dtype)
     kept = read_mask(work.sources[MASK], window) if MASK in work.sources else None
-    if kept is None or kept.any():
-        measured = source.read(window, values)
+    wanted, measured = kept is None or kept.any(), None
+    if wanted and _may_borrow(work) and (borrowed := source.borrow(window, held)) is not None:
+        # Mapped pages count as memory too, and a thread has room for one piece.
+        lane.release_cached_memory()
+        values = borrowed[None]
     else:
-        values[...], measured = 0, None
+        allocate = lane.buffer if work.tiling.route == "host" else work.device.xp.empty
+        values = allocate(source.buffer_shape(window), source.field.dtype)
+        if wanted:
+            measured = source.read(window, values)
+        else:
+            values[...] = 0
     extras = {}
     for role, other in work.sources.items():
         if role[0] == "mask" and role != MASK:
@@ -47,6 +55,11 @@ def read_piece(work: Work, core: Window, lane: Lane) -> RawPiece:
         elif role[0] == "beside":
             extras[role] = read_window(other, window)[0][0]
     return RawPiece(window, values, kept, measured, extras)
+
+
+def _may_borrow(work: Work) -> bool:
+    """Whoever wants to write a borrowed file waits, so nothing may hold it for an unknown time."""
+    return work.device == CPU and not any(step.stage.runs_user_code for step in work.pass_.steps)
 
 
 class DevicePiece:

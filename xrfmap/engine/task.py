@@ -116,7 +116,8 @@ class ComputedBlock:
             before_each_piece()
             with borrowed_lane(self._work.device, self._work.tiling.shared_lanes) as lane:
                 try:
-                    partials = self._compute_piece(core, lane)
+                    with contextlib.ExitStack() as held:
+                        partials = self._compute_piece(core, lane, held)
                 except MemoryError as error:
                     cause = str(error)
                 else:
@@ -131,11 +132,11 @@ class ComputedBlock:
                 self.maps = {name: {} for name in self.maps}
             self.fill(core, smaller, before_each_piece)
 
-    def _compute_piece(self, core: Window, lane: Lane) -> Partials:
+    def _compute_piece(self, core: Window, lane: Lane, held: contextlib.ExitStack) -> Partials:
         work = self._work
         with lane.active():
             with self.timed("read"), self._blamed("reading"):
-                raw = read_piece(work, core, lane)
+                raw = read_piece(work, core, lane, held)
             with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
                 piece = DevicePiece(work, core, raw, lane)
             steps, results = [], []
@@ -162,7 +163,8 @@ class ComputedBlock:
             result = results.pop(name)
             if result.shape != (expected := field.shape_of(place.shape)):
                 raise RunError(f"{name} has shape {result.shape}, not {expected}")
-            if core == self.window and result.dtype == field.dtype:
+            # A view of borrowed pixels is read-only, and must not outlast the piece.
+            if core == self.window and result.dtype == field.dtype and result.flags.writeable:
                 maps[name] = result
                 continue
             if name not in maps:

@@ -70,7 +70,7 @@ class Work:
     def samples(self) -> dict[str, np.ndarray]:
         """For each step that asks for one, a sample of its input's spectra."""
         return {
-            step.name: sample_spectra(self.sources[DATA], self.masks_of(step))
+            step.name: sample_spectra(self.sources[DATA], self.masks_of(step), step.stage.channels)
             for step in self.pass_.steps
             if step.stage.sampled
         }

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from contextlib import ExitStack
 from typing import Any
 
 import deflate
@@ -55,6 +56,14 @@ class ArraySource(Source):
         if self.field.dtype.kind != "f":
             narrow._channels = slice(*channels)
         return narrow
+
+    def borrow(self, window: Window, held: ExitStack) -> np.ndarray | None:
+        if self.field.dims != CUBE or self.nan_is_gap or not isinstance(self.array, np.ndarray):
+            return None
+        part = np.asarray(self.part(window))
+        part.flags.writeable = False
+        as_read = part.dtype == self.field.dtype and part.flags.c_contiguous and part.flags.aligned
+        return part if as_read else None
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         out[0, ..., self._channels] = np.asarray(self.part(window)[..., self._channels])

@@ -108,6 +108,18 @@ class Placement:
         sizes = zip(self.axes, array.shape, strict=True)
         return tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
 
+    def stored_box(self, window: Window) -> Box | None:
+        """As `Source.stored_box`."""
+        raster = self.raster
+        if (
+            self.axes != CUBE
+            or len(self.arrays) > 1
+            or raster.snake
+            or raster.row_lengths is not None
+        ):
+            return None
+        return (*window.slices, slice(0, self.arrays[0].shape[-1]))
+
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         """As `Source.read`."""
         measured = self._read_as_acquired(window, out)

@@ -6,6 +6,7 @@ import numpy as np
 
 from xrfmap.grid import Window
 from xrfmap.io.arrays import ArraySource
+from xrfmap.io.readers.base import Box
 from xrfmap.io.source import Route, Source
 
 
@@ -27,6 +28,9 @@ class _Region(Source):
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.whole.read(window.shifted(self.region.y0, self.region.x0), out)
+
+    def stored_box(self, window: Window) -> Box | None:
+        return self.whole.stored_box(window.shifted(self.region.y0, self.region.x0))
 
     def narrowed(self, channels: tuple[int, int]) -> Source:
         return _Region(self.whole.narrowed(channels), self.region)

@@ -1,6 +1,7 @@
 """What the engine asks of any input."""
 
 from abc import ABC, abstractmethod
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -73,6 +74,21 @@ class Source(ABC):
         were; the others may hold anything. Raises RunError, naming the file and the pixels,
         on data that cannot be read.
         """
+
+    def stored_box(self, window: Window) -> tuple[slice, ...] | None:
+        """Where `placement`'s only array holds the window's spectra, all measured and in order."""
+        return None
+
+    def borrow(self, window: Window, held: ExitStack) -> np.ndarray | None:
+        """One detector's spectra, all measured, if they lie in memory as `read` would put them.
+
+        They are (y, x, channel), read-only, and valid until `held` closes.
+        """
+        if self.placement and (box := self.stored_box(window)):
+            # Whatever is wrong, `read` reports.
+            with suppress(OSError):
+                return self.placement.arrays[0].borrow(box, held)
+        return None
 
     def narrowed(self, channels: tuple[int, int]) -> "Source":
         """This source, free to leave the other channels of `out` as they are if that is faster."""

@@ -18,7 +18,7 @@ from xrfmap.io.description import describe
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
 from xrfmap.io.raster import settle_raster
-from xrfmap.io.readers.base import Array, common_route
+from xrfmap.io.readers.base import Array, Box, common_route
 from xrfmap.io.readers.views import Computed, Listed
 from xrfmap.io.scalers import Pixels, by_detector, locate, mean
 from xrfmap.io.scan import DETECTOR_ROLES, ROLES, Scaler, Scan
@@ -107,6 +107,9 @@ class ScanSource(PlacedSource):
         if self.nan_is_gap and (present := not_all_nan(out[0], self.field)) is not None:
             return present if measured is None else present & measured
         return measured
+
+    def stored_box(self, window: Window) -> Box | None:
+        return None if self.nan_is_gap else self.placement.stored_box(window)
 
     def narrowed(self, channels: tuple[int, int]) -> Source:
         # A NaN or a bad chunk in any channel makes its pixel a gap.

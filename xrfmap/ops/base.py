@@ -92,7 +92,8 @@ class Survey(Protocol):
     def sample(self) -> np.ndarray:
         """The sum of valid spectra from all over a cube, as float64 (detector, channel).
 
-        It depends on the map alone: not on its storage, the blocks or the device.
+        It depends on the map alone: not on its storage, the blocks or the device. It is 0
+        outside the stage's `channels`.
         """
 
 
@@ -117,6 +118,8 @@ class Stage(ABC):
     on_host
         Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
         Threads then share their read buffers, so its results must not be views of the block.
+    runs_user_code
+        Whether `compute` calls a function of the user's, which may take any time or do anything.
     sampled
         Whether `prepare` calls `Survey.sample`.
     statistics
@@ -137,6 +140,7 @@ class Stage(ABC):
     beside: tuple[str, ...] = ()
     scalers: tuple[str, ...] = ()
     on_host: bool = False
+    runs_user_code: bool = False
     sampled: bool = False
     statistics: Mapping[str, "Op"] = MappingProxyType({})
     resolved: Mapping[str, Any] = MappingProxyType({})

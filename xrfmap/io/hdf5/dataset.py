@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import h5py
@@ -119,6 +119,17 @@ class Hdf5Array(Array):
     def storage(self) -> Array | Chunked | None:
         """How to reach the values without HDF5, or None. Looked up once in each process."""
         return self._storage.get(self._inspect)
+
+    def borrow(self, box: Box, held: contextlib.ExitStack) -> np.ndarray | None:
+        storage = self.storage()
+        return storage.borrow(box, held) if isinstance(storage, Array) else None
+
+    def read_together(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
+        if not isinstance(storage := self.storage(), Chunked):
+            return False
+        from xrfmap.io.hdf5.scattered import decode_boxes
+
+        return decode_boxes(storage, boxes, out)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         storage = self.storage()

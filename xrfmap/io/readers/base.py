@@ -5,7 +5,8 @@ import math
 import operator
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -61,6 +62,14 @@ class Array(ABC):
         `out` may be on the GPU if `route` is not "host". Raises DamagedChunks, or OSError if the
         file as a whole cannot be read.
         """
+
+    def borrow(self, box: Box, held: ExitStack) -> np.ndarray | None:
+        """As `Source.borrow`."""
+        return None
+
+    def read_together(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
+        """Put each box at the corner of its entry of `out`. False if `read` has to do it."""
+        return False
 
     @property
     def route(self) -> Route:

@@ -4,6 +4,7 @@ import io
 import math
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from xrfmap.io.readers.base import (
     whole,
     within,
 )
+from xrfmap.io.readers.mapped import mapped
 from xrfmap.io.source import Route
 from xrfmap.kernels.device import GPU
 
@@ -62,6 +64,14 @@ class RawArray(Array):
     def suits_card(self, box: Box) -> bool:
         order = slice(None, None, -1 if self.fortran else 1)
         return worth_streaming(box[order], self.shape[order], self.dtype.itemsize)
+
+    def borrow(self, box: Box, held: ExitStack) -> np.ndarray | None:
+        if self.fortran or self._stored != self.dtype or self._offset % self.dtype.alignment:
+            return None
+        starts, size = _runs(self._offset, self.shape, self.dtype.itemsize, box)
+        if len(starts) > 1 or (stored := mapped(self.files[0], int(starts[0]), size, held)) is None:
+            return None
+        return stored.view(self.dtype).reshape(extent(box))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         shape, part, target = self.shape, box, out

@@ -20,10 +20,13 @@ _ADVISED_BYTES = 2**17
 def scatter(file: io.RawIOBase, offsets: np.ndarray, size: int, addresses: np.ndarray) -> bool:
     """Read `size` bytes from each offset to its address. False if any read failed or fell short.
 
-    The offsets ascend.
+    There are several offsets, and they ascend.
     """
     if _ADVISE:
-        _announce(_ADVISE, file.fileno(), offsets, size, _WILL_NEED)
+        # Small gaps are cached too, since only a file that is cached whole can be mapped next time.
+        step = int(offsets[1] - offsets[0])
+        advised = step if step <= _ADVISED_BYTES else size
+        _announce(_ADVISE, file.fileno(), offsets, advised, _WILL_NEED)
     return _scatter(_PREAD, file.fileno(), offsets, size, addresses)
 
 
