@@ -47,7 +47,7 @@ def test_a_long_job_on_the_card_takes_half_as_many_pieces_of_twice_the_size(tmp_
         plan = make_plan(path, as_workflow(COUNTS))
         return tile_passes(plan, Capacity(GPU, 1, 16, 5000 * MB), block)[0]
 
-    short, long = tiled(512), tiled(5120)
+    short, long = tiled(448), tiled(512)
     assert (short.piece, short.shared_lanes) == ((64, 1024), 8)
     assert (long.piece, long.shared_lanes) == ((128, 1024), 4)
     assert tiled(5120, block=(16, 1024)).shared_lanes == 8

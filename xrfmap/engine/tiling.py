@@ -22,14 +22,14 @@ MAX_BLOCKS = 2_000_000
 # A piece and a block each hold the GIL for some milliseconds, which must be little beside the time
 # in which all threads together get through one. So the faster the route, the larger they are.
 _PIECE_BYTES_ON_A_GPU = {"host": 128 * MB, "streamed": 1024 * MB, "inflated": 1024 * MB}
-_PIECE_BYTES_FOR_EACH_CPU_THREAD = 4 * MB
+_PIECE_BYTES_FOR_EACH_CPU_THREAD, _PIECE_BYTES_FOR_FEW_CPU_THREADS = 4 * MB, 32 * MB
 _LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
 # A pass that stays on the host is quick, and should add little to the memory of the others.
 _LIGHT_PIECE_BYTES, _LIGHT_BLOCK_INPUT_BYTES = 4 * MB, (4 * MB, 16 * MB)
 _FEWEST_PIECES_A_GPU = 4
 # The card inflates and fits a piece in less time than the piece holds the GIL. In a job this long,
 # pieces twice as large gain more than their slower start and end lose.
-_INPUT_OF_A_GPU_IN_A_LONG_JOB = 32 * 1024 * MB
+_INPUT_OF_A_GPU_IN_A_LONG_JOB = 8 * 1024 * MB
 _PIECE_OUTPUT_BYTES = 32 * MB
 _MEMORY_OF_ALL_PIECES = {"cpu": 1536 * MB, "gpu": 18432 * MB}
 _LEAST_MEMORY_OF_A_THREAD = 32 * MB
@@ -210,6 +210,7 @@ class _Sizer:
             )
         even_share = whole / (_BLOCKS_A_THREAD["cpu"] * self.capacity.threads)
         wanted = _PIECE_BYTES_FOR_EACH_CPU_THREAD * self.capacity.threads_a_worker
+        wanted = max(wanted, _PIECE_BYTES_FOR_FEW_CPU_THREADS)
         return max(min(wanted, even_share), _LEAST_PIECE_BYTES["cpu"])
 
     def _block(self, piece: Shape) -> Shape:
