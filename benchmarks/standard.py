@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     parser.add_argument("--methods", default="nnls,weighted,poisson", help="on a GPU")
     parser.add_argument("--rows", type=int, default=ROWS)
-    parser.add_argument("--repeats", type=int, default=21, help="on a GPU; the CPU gets 3")
+    parser.add_argument("--repeats", type=int, default=41, help="on a GPU; the CPU gets 3")
     arguments = parser.parse_args()
     folder, rows, devices = arguments.folder, arguments.rows, arguments.devices.split(",")
     scans = {storage: standard_map(folder, storage, rows) for storage in ("contiguous", "gzip")}
@@ -94,7 +94,7 @@ def main() -> None:
 
     def note(program: str, device: str, file: str, times: list[float]) -> None:
         rate = rows * COLUMNS / np.median(times)
-        seconds = f"{np.median(times):.3f}"
+        seconds = f"{np.median(times):.4f}"
         seconds += f" ({min(times):.3f}-{max(times):.3f})" * (len(times) > 1)
         table.append((program, device, file, seconds, f"{rate:,.0f}", f"{rate / peer:.0f}"))
         print(*table[-1], file=sys.stderr, flush=True)
@@ -114,8 +114,12 @@ def main() -> None:
             print(f"{processor()}; {capacity}", flush=True)
             for file, scan in (scans | others if on_gpu else scans).items():
                 chosen = jobs if jobs and file in scans else nnls
-                for method, times in time_jobs(scan, chosen, client, device, repeats).items():
+                timed = time_jobs(scan, chosen, client, device, repeats)
+                for method, times in timed.items():
                     note(f"xrfmap `{method}`", device, file, times)
+                if {"nnls", "weighted"} <= timed.keys():
+                    wins = np.less(timed["weighted"], timed["nnls"]).sum()
+                    print(f"{file}: `weighted` beat `nnls` in {wins} of {repeats} turns")
             for scan in scans.values():
                 ours = time_job(scan, nnls["nnls"], client, device)[1]["elements"]
                 error = np.abs(ours[:, : peer_maps.shape[1]].values - peer_maps).max()

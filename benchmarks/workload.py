@@ -41,9 +41,11 @@ def standard_steps(method: str = "nnls") -> dict:
     }
 
 
-def time_job(scan: Path, steps: dict, client: distributed.Client, device: str, in_memory=False):
+def time_job(
+    scan: Path, steps: dict, client: distributed.Client, device: str, in_memory=False, name="job"
+):
     """The seconds of one job, and its result."""
-    store, source = scan.with_suffix(".zarr"), scan
+    store, source = scan.with_suffix(f".{name}.zarr"), scan
     shutil.rmtree(store, ignore_errors=True)
     if in_memory:
         with h5py.File(scan) as file:
@@ -58,7 +60,8 @@ def time_jobs(scan: Path, jobs: dict, client: distributed.Client, device: str, r
     times = {name: [] for name in jobs}
     for _ in range(1 + repeats):
         for name, steps in jobs.items():
-            times[name].append(time_job(scan, steps, client, device)[0])
+            # Each replaces its own store. Memory that was freed a moment ago is quicker to fill.
+            times[name].append(time_job(scan, steps, client, device, name=name)[0])
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
