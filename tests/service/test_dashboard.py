@@ -14,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.service.browser import opened
 from tests.service.harness import ROW_BLOCKS, ROWS, calling, until, wait_for_blocks
 from xrfmap import RunError, ops
+from xrfmap.fields import STACK, Coordinate, Field
+from xrfmap.io.store_writer import StoreWriter
 from xrfmap.service.dashboard.preview import preview
 from xrfmap.service.records import Record
 
@@ -104,3 +106,18 @@ def test_a_large_stack_is_previewed_by_its_strongest_component(run_cpu):
         matplotlib.colors.Normalize(*drawn["range"])(stack[1, :, ::2])
     )
     np.testing.assert_allclose(decoded(drawn["image"]), colours, atol=0.02)
+
+
+def test_a_preview_waits_for_all_components_of_a_place(tmp_path):
+    stack = np.ones((26, 128, 1024), np.float32)
+    stack[2] = 5
+    names = {"component": Coordinate("component", np.arange(26).astype(str))}
+    field, store = Field(STACK, stack.shape, stack.dtype, names), StoreWriter(tmp_path)
+    store.create_group("maps", {"data": field}, (128, 1024))
+    store.write_layout()
+    keys = {"id": "a", "submitted": 0, "state": "running", "total_blocks": 1}
+    record = Record(output=str(tmp_path), steps=["maps"], **keys)
+    for half, component in ((slice(13, 26), None), (slice(0, 13), "2")):
+        index = (half, slice(None), slice(None))
+        store.chunk_files("maps", "data", field).write(index, stack[index])
+        assert preview(record, None).get("component") == component

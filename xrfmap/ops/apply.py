@@ -104,8 +104,6 @@ class Apply(Op):
 
 
 class _ApplyStage(Stage):
-    runs_user_code = True
-
     def __init__(
         self, op: Apply, function: UserFunction, field: Field, result: Field, grid: PatchGrid | None
     ) -> None:

@@ -79,12 +79,13 @@ class _Canvas:
 
     def drawn(self) -> dict[str, Any]:
         deadline, before = time.monotonic() + _SECONDS_OF_READING_A_REQUEST, len(self._missing)
-        # The last of a block's chunks along the components.
-        last = [ceil_div(self._array.shape[0], self._array.chunks[0]) - 1][: self._array.ndim - 2]
+        # A block's chunks along the components land in any order.
+        layers = list(np.ndindex(self._array.cdata_shape[:-2]))
         for place in list(self._missing):
             if time.monotonic() > deadline and len(self._missing) < before:
                 break
-            if (self._folder / self._array.metadata.encode_chunk_key((*last, *place))).exists():
+            keys = (self._array.metadata.encode_chunk_key((*layer, *place)) for layer in layers)
+            if all((self._folder / key).exists() for key in keys):
                 self._paint(place)
                 del self._missing[place]
         if len(self._missing) < before:
