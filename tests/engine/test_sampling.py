@@ -1,3 +1,5 @@
+import tracemalloc
+
 import h5py
 import numpy as np
 import pytest
@@ -58,3 +60,15 @@ def test_a_corrupt_chunk_is_reported_or_left_out(tmp_path):
         sample_spectra(opened(path), [])
     (found,) = sample_spectra(opened(path, skip_bad_chunks=True), [])
     np.testing.assert_array_equal(found, np.delete(CUBE[:9], 4, axis=0).sum(axis=(0, 1)))
+
+
+def test_runs_that_cross_many_large_chunks_are_not_held_at_once(tmp_path):
+    cube = np.random.default_rng(0).random((64, 64, 1024), np.float32)
+    source = opened(stored(tmp_path, cube, (64, 1, 1024)))
+    sample_spectra(source, [])
+    tracemalloc.start()
+    found = sample_spectra(source, [])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, sample_spectra(open_array(cube), []))
+    assert peak < 2 * cube.nbytes

@@ -15,18 +15,21 @@ from xrfmap.io.hdf5.filters import MAX_DIRECT_RANK
 from xrfmap.io.readers.base import Box, whole
 
 _BOXES_A_THREAD = 8
+# A box may touch many large chunks, and all are held at once.
+_MOST_STORED_BYTES = 2**25
 
 
 def decode_boxes(storage: Chunked, boxes: Sequence[Box], out: np.ndarray) -> bool:
     """Fill the corner of each entry of `out` with a box. False if they must be read one by one."""
     if out.ndim > MAX_DIRECT_RANK or not storage.filters or not storage.stored.isnative:
         return False
-    chunks, decoding = (1, *storage.index.chunks), []
+    chunks, decoding, fetched = (1, *storage.index.chunks), [], 0
     with io.FileIO(storage.path) as file, ThreadPoolExecutor() as pool:
         for first in range(0, len(boxes), _BOXES_A_THREAD):
             group = slice(first, first + _BOXES_A_THREAD)
             stored, target = _stacked(storage, boxes[group]), out[group]
-            if not stored.complete:
+            fetched += stored.runs()[1].sum() if stored.complete else 0
+            if not stored.complete or fetched > _MOST_STORED_BYTES:
                 return False
             arguments = (*stored.fetch(file), chunks, storage.filters, whole(target.shape), target)
             decoding.append(pool.submit(decode, stored, *arguments))
