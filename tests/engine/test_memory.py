@@ -16,6 +16,7 @@ from xrfmap.engine.task import compute_block
 from xrfmap.engine.tiling import MB, tile_passes
 from xrfmap.engine.work import gather_work
 from xrfmap.engine.workflow import as_workflow
+from xrfmap.io.readers import mapped
 from xrfmap.kernels.device import CPU, GPU
 
 SHAPE = (16, 256, 1024)
@@ -50,14 +51,15 @@ def estimated(plan, capacity, block=None):
 def test_a_threads_share_bounds_its_allocations_within_a_factor_of_two(tmp_path, monkeypatch, keys):
     monkeypatch.setitem(memory._PROCESS_BYTES, "cpu", 0)
     monkeypatch.setattr(memory, "_THREAD_BYTES", MB)
+    # tracemalloc cannot see mapped pages, which take the buffer's place.
+    monkeypatch.setattr(mapped, "POSSIBLE", False)
     plan = planned(tmp_path, **keys)
     (tiling,) = tile_passes(plan, ONE_CORE)
     work = gather_work(plan, plan.passes[0], tiling, CPU, None)
     compute_block(work, 0, {})
     # A new thread, since this one has its buffer by now.
     tracemalloc.start()
-    # A file that is open for writing is not mapped, which tracemalloc could not see.
-    with ThreadPoolExecutor(1) as pool, (tmp_path / "scan.h5").open("r+b"):
+    with ThreadPoolExecutor(1) as pool:
         pool.submit(compute_block, work, 0, {}).result()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -1,10 +1,14 @@
 """Spectra that are used where they lie, in the page cache or in the caller's array."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import h5py
 import numpy as np
 import pytest
 
@@ -13,7 +17,7 @@ from tests.io.reading import opened, write
 from xrfmap import RunError, ops
 from xrfmap.grid import Window
 from xrfmap.io.arrays import open_array
-from xrfmap.io.readers import mapped
+from xrfmap.io.readers import mapped, raw
 from xrfmap.io.region import cropped
 
 CUBE = np.random.default_rng(0).integers(0, 60_000, (12, 40, 4096), dtype=np.uint32)
@@ -29,23 +33,10 @@ def held():
 @pytest.fixture
 def scan(tmp_path):
     np.save(path := tmp_path / "scan.npy", CUBE)
-    fcntl = pytest.importorskip("fcntl")
     with path.open("rb", buffering=0) as file:
-        try:
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except (AttributeError, OSError):
-            pytest.skip("no leases here")
-        if not mapped._is_local(file):
-            pytest.skip("not a local file system")
+        if not (mapped.POSSIBLE and mapped._is_local(file)):
+            pytest.skip("files are not mapped here")
     return path
-
-
-def is_leased(path):
-    try:
-        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-    except BlockingIOError:
-        return True
-    return False
 
 
 @pytest.mark.parametrize("kind", ["npy", "hdf5", "array"])
@@ -78,62 +69,92 @@ def test_what_is_stored_otherwise_is_not(scan, held, stored, keys, window):
         assert open_array(stored).borrow(window, held) is None
 
 
-def test_a_program_that_cuts_the_file_short_waits(scan):
+@pytest.mark.parametrize("left", [0, 128 + CUBE[:9].nbytes - 8], ids=["all", "within a page"])
+def test_a_file_that_is_cut_short_meanwhile_is_an_error(scan, held, left):
     source = opened(scan)
-    cut = "import os, sys; print(flush=True); os.truncate(sys.argv[1], 200)"
-    with ExitStack() as held:
-        borrowed = source.borrow(ROWS, held)
-        cutter = subprocess.Popen([sys.executable, "-c", cut, scan], stdout=subprocess.PIPE)
-        cutter.stdout.readline()
-        with pytest.raises(subprocess.TimeoutExpired):
-            cutter.wait(0.3)
-        np.testing.assert_array_equal(borrowed, CUBE[3:9])
-    cutter.communicate(timeout=20)
-    with ExitStack() as held:
-        assert source.borrow(ROWS, held) is None
+    borrowed = source.borrow(ROWS, held)
+    os.truncate(scan, left)
+    assert borrowed[-1, -1, -1] == 0
+    with pytest.raises(RunError, match=r"scan\.npy was truncated while it was read"):
+        held.close()
+    assert source.borrow(ROWS, held) is None
+
+
+def test_a_file_that_has_grown_back_is_still_an_error_and_the_next_is_not(scan, held):
+    borrowed = opened(scan).borrow(ROWS, held)
+    os.truncate(scan, 0)
+    assert not borrowed.any()
+    np.save(scan, CUBE)
     with pytest.raises(RunError, match="truncated"):
-        source.read(ROWS, np.empty(source.buffer_shape(ROWS), CUBE.dtype))
-
-
-def test_a_file_that_is_being_written_is_read(scan, held):
-    with scan.open("r+b"):
-        assert opened(scan).borrow(ROWS, held) is None
+        held.close()
+    np.testing.assert_array_equal(opened(scan).borrow(ROWS, held), CUBE[3:9])
 
 
 def test_bytes_that_are_not_cached_are_read(scan, held):
     os.truncate(scan, 2**26)
     assert mapped.mapped(scan, 2**25, 2**22, held) is None
-    assert not is_leased(scan)
+
+
+BEFORE = """
+import contextlib, faulthandler, mmap, os, signal, sys
+from xrfmap.io.readers.mapped import mapped
+
+def borrow():
+    with contextlib.ExitStack() as held:
+        print(mapped(sys.argv[1], 0, 2**20, held) is not None, flush=True)
+
+def fault():
+    with open(sys.argv[1], "r+b") as file:
+        pages = mmap.mmap(file.fileno(), 0)
+        file.truncate(0)
+        pages[0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "borrowed"),
+    [
+        ("borrow(); fault()", ["True"]),
+        ("borrow(); os.kill(os.getpid(), signal.SIGBUS)", ["True"]),
+        ("faulthandler.enable(); borrow(); fault()", ["True"]),
+        ("borrow(); faulthandler.enable(); borrow(); fault()", ["True", "False"]),
+    ],
+)
+def test_other_bus_errors_do_what_they_did(scan, program, borrowed):
+    command = [sys.executable, "-c", BEFORE + program, scan]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=scan.parent, timeout=100)
+    assert (done.returncode, done.stdout.split()) == (-signal.SIGBUS, borrowed)
+    assert ("Bus error" in done.stderr) == ("faulthandler" in program)
 
 
 def test_a_job_gives_the_same_with_and_without_a_copy(scan, run_cpu, monkeypatch):
     steps = {
         "counts": ops.Reduce("sum", over="channel"),
         "flipped": ops.Flip(axis="y"),
-        "same": ops.Bin(y=1, x=1, channel=2),
+        "pairs": ops.Bin(channel=2),
     }
-    found, check = [], mapped._is_cached
-    monkeypatch.setattr(mapped, "_is_cached", lambda v: found.append(check(v)) or found[-1])
-    borrowing = run_cpu(scan, steps, block=(4, 40))
-    assert any(found)
-    assert not is_leased(scan)
-    with scan.open("r+b"):
-        reading = run_cpu(scan, steps, block=(4, 40))
-    for result in (borrowing, reading):
+    with monkeypatch.context() as patch:
+        patch.delattr(raw, "read_box")
+        borrowing = run_cpu(scan, steps, block=(4, 40))
+    monkeypatch.setattr(mapped, "POSSIBLE", False)
+    for result in (borrowing, run_cpu(scan, steps, block=(4, 40))):
         np.testing.assert_array_equal(result["counts"], CUBE.sum(axis=2))
         np.testing.assert_array_equal(result["flipped"], CUBE[::-1])
-        np.testing.assert_array_equal(result["same"], CUBE[..., ::2] + CUBE[..., 1::2])
+        np.testing.assert_array_equal(result["pairs"], CUBE[..., ::2] + CUBE[..., 1::2])
 
 
-def test_a_failed_job_leaves_the_file_free(scan, run_cpu, tmp_path):
-    (tmp_path / "fail").touch()
-    with pytest.raises(RunError, match="as asked"):
-        run_cpu(scan, {"probe": Probe(folder=str(tmp_path))})
-    assert not is_leased(scan)
-
-
-def test_a_users_function_never_runs_while_the_file_is_held(scan, run_cpu):
-    def leased(cube):
-        return np.full(cube.shape[:2], is_leased(scan), np.uint8)
-
-    assert not run_cpu(scan, {"held": ops.Apply(leased)})["held"].values.any()
+def test_a_job_whose_file_is_overwritten_by_its_own_process_fails_and_keeps_nothing(
+    scan, run_cpu, tmp_path
+):
+    path = write(tmp_path / "scan.h5", {"data": CUBE})
+    (tmp_path / "hang").touch()
+    with ThreadPoolExecutor(1) as pool:
+        steps, store = {"probe": Probe(folder=str(tmp_path))}, tmp_path / "out.zarr"
+        job = pool.submit(run_cpu, path, steps, store)
+        while not ((tmp_path / "hanging").exists() or job.done()):
+            time.sleep(0.01)
+        h5py.File(path, "w").close()
+        (tmp_path / "hang").unlink()
+        with pytest.raises(RunError, match=r"scan\.h5 was truncated while it was read"):
+            job.result()
+    assert not list(store.glob("probe/data/c.*"))

@@ -35,7 +35,7 @@ def read_piece(work: Work, core: Window, lane: Lane, held: ExitStack) -> RawPiec
     source = work.sources[DATA]
     kept = read_mask(work.sources[MASK], window) if MASK in work.sources else None
     wanted, measured = kept is None or kept.any(), None
-    if wanted and _may_borrow(work) and (borrowed := source.borrow(window, held)) is not None:
+    if wanted and work.device == CPU and (borrowed := source.borrow(window, held)) is not None:
         # Mapped pages count as memory too, and a thread has room for one piece.
         lane.release_cached_memory()
         values = borrowed[None]
@@ -55,11 +55,6 @@ def read_piece(work: Work, core: Window, lane: Lane, held: ExitStack) -> RawPiec
         elif role[0] == "beside":
             extras[role] = read_window(other, window)[0][0]
     return RawPiece(window, values, kept, measured, extras)
-
-
-def _may_borrow(work: Work) -> bool:
-    """Whoever wants to write a borrowed file waits, so nothing may hold it for an unknown time."""
-    return work.device == CPU and not any(step.stage.runs_user_code for step in work.pass_.steps)
 
 
 class DevicePiece:

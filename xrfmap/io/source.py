@@ -82,7 +82,8 @@ class Source(ABC):
     def borrow(self, window: Window, held: ExitStack) -> np.ndarray | None:
         """One detector's spectra, all measured, if they lie in memory as `read` would put them.
 
-        They are (y, x, channel), read-only, and valid until `held` closes.
+        They are (y, x, channel), read-only, and valid until `held` closes. That raises RunError
+        if they were lost meanwhile.
         """
         if self.placement and (box := self.stored_box(window)):
             # Whatever is wrong, `read` reports.

@@ -118,8 +118,6 @@ class Stage(ABC):
     on_host
         Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
         Threads then share their read buffers, so its results must not be views of the block.
-    runs_user_code
-        Whether `compute` calls a function of the user's, which may take any time or do anything.
     sampled
         Whether `prepare` calls `Survey.sample`.
     statistics
@@ -140,7 +138,6 @@ class Stage(ABC):
     beside: tuple[str, ...] = ()
     scalers: tuple[str, ...] = ()
     on_host: bool = False
-    runs_user_code: bool = False
     sampled: bool = False
     statistics: Mapping[str, "Op"] = MappingProxyType({})
     resolved: Mapping[str, Any] = MappingProxyType({})
