@@ -121,8 +121,8 @@ class Plan:
                 "format": FORMAT_VERSION,
                 "version": __version__,
                 "complete": False,
-                "source": self.scan.identity,
-                "mask": self.scan.mask_identity,
+                "source": self.scan.whole_source.identity,
+                "mask": self.scan.whole_mask and self.scan.whole_mask.identity,
                 "workflow": self.workflow.describe(),
                 "resolved": {name: values for name, values in resolved.items() if values},
             }

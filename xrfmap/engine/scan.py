@@ -25,8 +25,8 @@ class Scan:
 
     source: Source
     mask: Source | None
-    identity: dict[str, Any]
-    mask_identity: dict[str, Any] | None
+    whole_source: Source
+    whole_mask: Source | None
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
 
@@ -47,19 +47,16 @@ def working_dtype(field: Field) -> np.dtype:
 def open_scan(location: Any, settings: InputSettings) -> Scan:
     source = _opened(location, settings.read_options())
     region = (settings.region or Region()).window(source.field.map_shape)
-    mask, mask_identity = None, None
+    mask = whole_mask = None
     if settings.mask is not None:
         try:
-            mask = _opened(settings.mask, ReadOptions())
+            whole_mask = _opened(settings.mask, ReadOptions())
         except InputError as error:
             raise InputError(f"mask: {error}") from None
-        mask_identity = mask.identity
-        mask = _fitted_mask(mask, source, region)
+        mask = _fitted_mask(whole_mask, source, region)
     named = [item for item in (location, settings.mask) if isinstance(item, str | os.PathLike)]
     files = tuple(split_location(item)[0] for item in named)
-    return Scan(
-        cropped(source, region), mask, source.identity, mask_identity, files, source.warnings
-    )
+    return Scan(cropped(source, region), mask, source, whole_mask, files, source.warnings)
 
 
 def _opened(location: Any, options: ReadOptions) -> Source:

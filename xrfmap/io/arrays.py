@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import deflate
@@ -40,6 +41,12 @@ class ArraySource(Source):
         self._channels = slice(None)
         sizes = dict(zip(field.dims, getattr(array, "chunksize", ()), strict=False))
         self.chunks = (sizes["y"], sizes["x"]) if sizes else (1, field.map_shape[1])
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:  # type: ignore[override]
+        """It reads every value, which a job without a store can do without."""
+        field = self.field
+        return {"array": _digest(self.array), "shape": field.shape, "dtype": field.dtype.name}
 
     def part(self, window: Window) -> Any:
         return self.array[self.field.index(window.shifted(-self.origin[0], -self.origin[1]))]
@@ -113,9 +120,7 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     field = Field(
         dims, tuple(array.shape), _delivered_dtype(array), coords, calibration=calibration
     )
-    source = ArraySource(array, field)
-    source.identity = {"array": _digest(array), "shape": field.shape, "dtype": field.dtype.name}
-    return source
+    return ArraySource(array, field)
 
 
 def _refuse_unusable(array: Any) -> None:
