@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +35,7 @@ from workload import (
     time_job,
 )
 
+import xrfmap
 from xrfmap.engine.cluster import ONE_BLAS_THREAD, connected
 from xrfmap.physics.columns import design
 from xrfmap.physics.phantom import standard_model
@@ -141,6 +143,16 @@ def xrfmap_fit(scan: Path, steps: dict, client, in_memory=False) -> tuple[float,
     return iron.size / seconds, iron
 
 
+def xrfmap_lazy(scan: Path, steps: dict) -> tuple[float, np.ndarray]:
+    """From an array to an array, as PyMca is timed in memory."""
+    with h5py.File(scan) as file:
+        spectra = file[DATASET][...]
+    start = time.perf_counter()
+    maps = xrfmap.lazy(spectra, steps, device="cpu")["elements"].compute()
+    seconds, iron = time.perf_counter() - start, maps.sel(component="Fe_K").values
+    return iron.size / seconds, iron
+
+
 def contestants(scan: Path, method: str, client, pymca: Callable) -> dict[str, Callable]:
     steps, name = standard_steps(method), f"xrfmap `{method}`"
     fit_alone = partial(xrfmap_fit, scan, {"elements": steps["elements"]}, client)
@@ -153,6 +165,7 @@ def contestants(scan: Path, method: str, client, pymca: Callable) -> dict[str, C
     runs[name] = fit_alone
     if method == "weighted":
         runs[f"{name}, from a numpy array"] = partial(fit_alone, in_memory=True)
+        runs[f"{name}, in memory"] = partial(xrfmap_lazy, scan, {"elements": steps["elements"]})
     if method != "poisson":
         runs[f"{name}, with counts and sum spectrum"] = partial(xrfmap_fit, scan, steps, client)
     return runs
