@@ -3,28 +3,38 @@
 import ctypes
 import io
 import os
+import platform
+import re
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from xrfmap import RunError
 from xrfmap.io.native import address_of
+from xrfmap.io.readers import mapped
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
-READERS, SLOTS, SLOT_BYTES = 3, 3, 64
-CONTENT = np.random.default_rng(0).integers(0, 256, 5000, np.uint8)
+READERS, SLOTS, MB = 3, 3, 2**20
+CONTENT = np.random.default_rng(0).integers(0, 256, 16 * MB, np.uint8)
+NOT_READY = 600
+SMAPS = Path("/proc/self/smaps")
+large_slots = pytest.mark.parametrize("slot_bytes", [MB // 2])
 
 
 class LateDriver:
     def __init__(self):
         self.queued, self.recorded, self.failure = defaultdict(list), {}, 0
+        self.on_send, self.keeps_up = lambda: None, False
         calls = [
             (lambda _: 0, 1),
             (lambda _: 0, 1),
             (self.wait, 1),
+            (lambda event: self.wait(event) if self.keeps_up else NOT_READY, 1),
             (self.record, 2),
             (self.send, 4),
         ]
@@ -34,6 +44,7 @@ class LateDriver:
         return tuple(map(address_of, self._held))
 
     def send(self, target, source, size, stream):
+        self.on_send()
         self.queued[stream].append((target, source, size))
         return self.failure
 
@@ -53,23 +64,42 @@ def driver():
 
 
 @pytest.fixture
-def fetch(driver, tmp_path, monkeypatch):
+def slot_bytes():
+    return 64
+
+
+@pytest.fixture
+def path(tmp_path):
+    CONTENT.tofile(tmp_path / "bytes")
+    return tmp_path / "bytes"
+
+
+@pytest.fixture
+def mappable(path):
+    with io.FileIO(path) as file:
+        if not (mapped.POSSIBLE and mapped._is_local(file)):
+            pytest.skip("files are not mapped here")
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
+        pytest.skip("this Linux cannot map pages ahead")
+
+
+@pytest.fixture
+def fetch(driver, path, slot_bytes, monkeypatch):
     from xrfmap.io.readers import pump
 
     monkeypatch.setattr(pump, "_driver", driver.addresses)
     monkeypatch.setattr(pump, "_functions", pump._functions.__wrapped__)
-    CONTENT.tofile(tmp_path / "bytes")
-    memory = np.empty((READERS * SLOTS, SLOT_BYTES), np.uint8)
+    memory = np.empty((READERS * SLOTS, slot_bytes), np.uint8)
     slots = np.array([(slot.ctypes.data, event) for event, slot in enumerate(memory)])
     waiting, queue = os.pipe()
     readers = [
-        pump.reader(waiting, 0, stream, ring, SLOT_BYTES)
+        pump.reader(waiting, 0, stream, ring, slot_bytes)
         for stream, ring in enumerate(np.split(slots, READERS))
     ]
 
     def fetch(offsets, sizes, share_bytes):
         target = np.zeros(sum(sizes), np.uint8)
-        with io.FileIO(tmp_path / "bytes") as file:
+        with io.FileIO(path) as file:
             runs = (np.array(offsets), np.array(sizes))
             return pump.request(queue, 0, file, *runs, share_bytes, target.ctypes.data), target
 
@@ -80,11 +110,16 @@ def fetch(driver, tmp_path, monkeypatch):
     os.close(waiting)
 
 
-def test_many_threads_get_their_runs(fetch):
+@pytest.mark.parametrize("keeps_up", [False, True])
+@pytest.mark.parametrize("slot_bytes", [64, MB // 2])
+def test_many_threads_get_their_runs(fetch, driver, slot_bytes, keeps_up):
+    driver.keeps_up = keeps_up
+
     def check(seed):
         rng = np.random.default_rng(seed)
-        offsets, sizes = rng.integers(0, 4000, seed + 1), rng.integers(1, 300, seed + 1)
-        status, target = fetch(offsets, sizes, int(rng.integers(1, 1000)))
+        offsets = rng.integers(0, 28 * slot_bytes, seed + 1)
+        sizes = rng.integers(1, 4 * slot_bytes, seed + 1)
+        status, target = fetch(offsets, sizes, int(rng.integers(1, 16 * slot_bytes)))
         assert status == 0
         runs = [
             CONTENT[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)
@@ -96,10 +131,65 @@ def test_many_threads_get_their_runs(fetch):
 
 
 def test_a_failure_is_reported_and_the_readers_go_on(fetch, driver):
-    assert fetch([0, 4990], [500, 20], 128)[0] == -1
+    assert fetch([0, len(CONTENT) - 10], [500, 20], 128)[0] == -1
     driver.failure = 700
     assert fetch([0], [500], 128)[0] == 700
     driver.failure = 0
     status, target = fetch([10], [500], 128)
     assert status == 0
     assert_array_equal(target, CONTENT[10:510])
+
+
+def bytes_read():
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["rchar"])
+
+
+def mapped_bytes_held(path):
+    areas = re.findall(rf"{re.escape(str(path))}\n.*?Rss: +(\d+)", SMAPS.read_text(), re.DOTALL)
+    return 1024 * sum(map(int, areas))
+
+
+@large_slots
+def test_what_is_cached_is_copied_and_the_rest_is_read(fetch, driver, path, mappable):
+    driver.keeps_up = True
+    fetch([0], [1], MB)
+    os.truncate(path, 80 * MB)
+    before = bytes_read()
+    assert_array_equal(fetch([3], [15 * MB], 2 * MB)[1], CONTENT[3 : 3 + 15 * MB])
+    assert bytes_read() - before < MB
+    status, target = fetch([5, 64 * MB], [MB, MB // 2], 2 * MB)
+    assert MB // 2 <= bytes_read() - before < MB
+    assert status == 0
+    assert_array_equal(target, np.append(CONTENT[5 : 5 + MB], np.zeros(MB // 2)))
+
+
+@large_slots
+def test_readers_read_while_the_bus_is_behind(fetch, driver, mappable):
+    def read_of_one_share():
+        before = bytes_read()
+        assert_array_equal(fetch([0], [16 * MB], 16 * MB)[1], CONTENT)
+        return bytes_read() - before
+
+    assert read_of_one_share() >= 16 * MB - SLOTS * MB // 2
+    driver.keeps_up = True
+    assert read_of_one_share() < 2 * MB
+
+
+@large_slots
+def test_mapped_pages_are_let_go_as_the_readers_advance(fetch, driver, path, mappable):
+    held = []
+    driver.on_send = lambda: held.append(mapped_bytes_held(path))
+    assert fetch([0], [16 * MB], MB // 2)[0] == 0
+    # Linux may map 2 MB at a time.
+    assert 0 < max(held) <= READERS * 2 * MB
+    assert str(path) not in SMAPS.read_text()
+
+
+@large_slots
+def test_a_mapped_file_that_is_cut_short_meanwhile_is_an_error(fetch, driver, path, mappable):
+    driver.on_send = lambda: os.truncate(path, MB)
+    with pytest.raises(RunError, match="bytes was truncated while it was read"):
+        fetch([0], [16 * MB], MB)
+    assert fetch([0], [16 * MB], MB)[0] == -1
+    assert_array_equal(fetch([0], [MB], MB)[1], CONTENT[:MB])

@@ -17,14 +17,14 @@ from xrfmap.kernels.device import GPU, Array
 
 # This many saturate PCIe 5.
 MOST_READERS = 14
-# A reader's bytes should still be in its cache when the card fetches them, but each copy has a
-# fixed cost in the driver.
+# Bytes that were read should still be in the core's cache when the card fetches them, but each copy
+# has a fixed cost in the driver.
 SLOTS, SLOT_BYTES = 2, 2**21
 _LARGEST_SHARE_BYTES = 2**23
 _starting = threading.Lock()
 
 
-def gather(file: io.RawIOBase, offsets: np.ndarray, sizes: np.ndarray, target: Array) -> bool:
+def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Array) -> bool:
     """Put these runs of a file one after another into `target`, after the current stream's work.
 
     Returns once they are there; False if any read failed or fell short.

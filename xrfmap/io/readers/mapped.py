@@ -27,46 +27,54 @@ if POSSIBLE:
 
 
 def mapped(path: Path, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
+    """As `mapping`, if all are cached. From the disk, page faults have half the speed of a read."""
+    if not POSSIBLE or size < LEAST_BYTES:
+        return None
+    with ExitStack() as trial:
+        stored = mapping(trial.enter_context(io.FileIO(path)), offset, size, trial)
+        if stored is None or not _is_cached(stored):
+            return None
+        held.push(trial.pop_all())
+    return stored
+
+
+def mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
     """Read-only bytes that are safe to touch until `held` closes; None if they are better read.
 
     Closing raises RunError if they were lost meanwhile, in which case some read as zeros.
     """
-    if not POSSIBLE or size < LEAST_BYTES:
+    if not (POSSIBLE and size >= LEAST_BYTES and _tells_what_is_cached(file) and _is_local(file)):
         return None
     from xrfmap.io.readers.bus_errors import watched
 
-    with ExitStack() as mapping:
-        file = mapping.enter_context(io.FileIO(path))
-        if (pages := _cached_pages(file, offset, size)) is None:
-            return None
-        if (was_lost := mapping.enter_context(watched(pages))) is None:
-            return None
-
-        @mapping.callback
-        def refuse_if_lost() -> None:
-            # The rest of the page in which a file ends reads as zeros, without a fault.
-            if was_lost() or os.fstat(file.fileno()).st_size < offset + size:
-                raise RunError(f"{path} was truncated while it was read, or its disk failed")
-
-        held.push(mapping.pop_all())
-    return pages[-size:]
-
-
-def _cached_pages(file: io.FileIO, offset: int, size: int) -> np.ndarray | None:
-    """From the disk, page faults would bring them at half the speed of a read."""
-    # Linux tells others that every page is cached.
-    is_told = os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(file.name, os.W_OK)
-    if not (is_told and _is_local(file)):
-        return None
     lead = offset % mmap.PAGESIZE
     try:
-        mapping = mmap.mmap(file.fileno(), lead + size, prot=mmap.PROT_READ, offset=offset - lead)
-    except ValueError:  # the file is too short
+        memory = mmap.mmap(file.fileno(), lead + size, prot=mmap.PROT_READ, offset=offset - lead)
+    except (ValueError, OSError):  # the file is too short, or the address space
         return None
-    pages = np.frombuffer(mapping, np.uint8)
-    states = np.zeros(ceil_div(pages.size, mmap.PAGESIZE), np.uint8)
-    failed = _LIBRARY.mincore(pages.ctypes, ctypes.c_size_t(pages.size), states.ctypes)
-    return None if failed or not (states & 1).all() else pages
+    pages = np.frombuffer(memory, np.uint8)
+    if (was_lost := held.enter_context(watched(pages))) is None:
+        return None
+
+    @held.callback
+    def refuse_if_lost() -> None:
+        # The rest of the page in which a file ends reads as zeros, without a fault.
+        if was_lost() or os.fstat(file.fileno()).st_size < offset + size:
+            raise RunError(f"{file.name} was truncated while it was read, or its disk failed")
+
+    return pages[lead:]
+
+
+def _is_cached(stored: np.ndarray) -> bool:
+    lead = stored.ctypes.data % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(stored.ctypes.data - lead), ctypes.c_size_t(lead + stored.size)
+    states = np.zeros(ceil_div(size.value, mmap.PAGESIZE), np.uint8)
+    return not _LIBRARY.mincore(start, size, states.ctypes) and bool((states & 1).all())
+
+
+def _tells_what_is_cached(file: io.FileIO) -> bool:
+    """To those who neither own a file nor may write it, Linux says that every page is."""
+    return os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(file.name, os.W_OK)
 
 
 def _is_local(file: io.FileIO) -> bool:

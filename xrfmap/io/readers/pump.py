@@ -2,28 +2,42 @@
 
 They never take the GIL, which a worker's other threads would make them wait for. So they call the
 C library and the CUDA driver themselves, and pass work through a pipe, as addresses of `_SHARE`s.
+
+Bytes that were read lie in the core's cache, from where some hosts send them faster. Copying them
+from a mapping takes less of the core. So a reader copies unless the bus is behind.
 """
 
 import ctypes
 import functools
 import io
+from contextlib import ExitStack
+from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from xrfmap.io.native import address_of, call, compiled, pointer, read_whole
+from xrfmap.io import native
+from xrfmap.io.native import address_of, call, pointer, read_whole
+from xrfmap.io.readers import page_copy
+from xrfmap.io.readers.mapped import mapping
+from xrfmap.io.readers.page_copy import copy_if_cached, release
+from xrfmap.kernels.caching import cached_with
 
 UNREADABLE = -1
 _SHARE = np.dtype(
     [
         (name, np.int64)
         # `runs` is the address of the first (offset, size) to read, less `skip` bytes of it.
-        for name in ("file", "runs", "skip", "size", "target", "done", "status")
+        # `mapped` is the address that the file's first byte has or would have in a mapping, or 0.
+        for name in ("file", "mapped", "runs", "skip", "size", "target", "done", "status")
     ]
 )
+# `first` and `last` span the addresses that the present share has used of its mapping.
+_READER = np.dtype([(name, np.int64) for name in ("first", "last", "bus_is_behind")])
 _SHARE_BYTES, _WORD = _SHARE.itemsize, 8
+compiled = cached_with([Path(native.__file__), Path(page_copy.__file__)])
 
 
 class Functions(NamedTuple):
@@ -35,26 +49,29 @@ class Functions(NamedTuple):
     set_context: int
     await_stream: int
     await_event: int
+    is_pending: int
     record: int
     send: int
+    paging: page_copy.Paging
 
 
 def _driver() -> tuple[int, ...]:
     library = ctypes.CDLL("libcuda.so.1")
-    names = ("CtxSetCurrent", "StreamSynchronize", "EventSynchronize", "EventRecord")
+    names = ("CtxSetCurrent", "StreamSynchronize", "EventSynchronize", "EventQuery", "EventRecord")
     return tuple(address_of(getattr(library, f"cu{n}")) for n in (*names, "MemcpyHtoDAsync_v2"))
 
 
 @functools.cache
 def _functions() -> Functions:
     library = ctypes.CDLL(None)
-    return Functions(*(address_of(getattr(library, n)) for n in Functions._fields[:5]), *_driver())
+    system = (address_of(getattr(library, name)) for name in Functions._fields[:5])
+    return Functions._make([*system, *_driver(), page_copy.paging()])
 
 
 def request(
     queue: int,
     stream: int,
-    file: io.RawIOBase,
+    file: io.FileIO,
     offsets: np.ndarray,
     sizes: np.ndarray,
     share_bytes: int,
@@ -71,7 +88,17 @@ def request(
     shares["skip"] = starts - (ends - sizes)[first]
     shares["size"] = np.minimum(ends[-1] - starts, share_bytes)
     shares["target"] = target + starts
-    return _request(_functions(), queue, stream, shares)
+    with ExitStack() as held:
+        shares["mapped"] = _mapped_start(file, offsets, sizes, held)
+        return _request(_functions(), queue, stream, shares)
+
+
+def _mapped_start(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, held: ExitStack) -> int:
+    if sizes.max() < page_copy.LEAST_BYTES:
+        return 0
+    first = int(offsets.min())
+    stored = mapping(file, first, int((offsets + sizes).max()) - first, held)
+    return 0 if stored is None else stored.ctypes.data - first
 
 
 def reader(waiting: int, context: int, stream: int, ring: np.ndarray, slot_bytes: int) -> Thread:
@@ -108,10 +135,14 @@ def _request(c: Any, queue: int, stream: int, shares: Any) -> int:
 @compiled
 def _serve(c: Any, waiting: int, context: int, stream: int, ring: Any, slot_bytes: int) -> None:
     call(c.set_context, (context,))
-    word = np.empty(1, np.int64)
+    word, own = np.empty(1, np.int64), np.zeros(1, _READER)
     while _pass(c.read, waiting, word):
         share = numba.carray(pointer(word[0]), _SHARE_BYTES).view(_SHARE)[0]
-        status = _send(c, share, stream, ring, slot_bytes)
+        own[0].first = own[0].last = 0
+        status = _send(c, share, stream, ring, slot_bytes, own[0])
+        # Once a share, since it interrupts every core of the process.
+        if own[0].last:
+            release(c.paging, own[0].first, own[0].last)
         for slot in range(len(ring)):
             failure = call(c.await_event, (ring[slot, 1],))
             status = status or failure
@@ -120,18 +151,20 @@ def _serve(c: Any, waiting: int, context: int, stream: int, ring: Any, slot_byte
 
 
 @numba.njit(nogil=True)
-def _send(c: Any, share: Any, stream: int, ring: Any, slot_bytes: int) -> int:
+def _send(c: Any, share: Any, stream: int, ring: Any, slot_bytes: int, own: Any) -> int:
     run, skip, sent, turn = share.runs, share.skip, 0, 0
     while sent < share.size:
         address, event = ring[turn % len(ring), 0], ring[turn % len(ring), 1]
-        status = call(c.await_event, (event,)) if turn >= len(ring) else 0
-        if status:
-            return status
+        if turn >= len(ring):
+            own.bus_is_behind = call(c.is_pending, (event,))
+            status = call(c.await_event, (event,)) if own.bus_is_behind else 0
+            if status:
+                return status
         filled, wanted = 0, min(slot_bytes, share.size - sent)
         while filled < wanted:
             offset, length = numba.carray(pointer(run), 2 * _WORD).view(np.int64)
             size = min(length - skip, wanted - filled)
-            if not read_whole(c.pread, share.file, offset + skip, size, address + filled):
+            if not _fetch(c, share, offset + skip, size, address + filled, own):
                 return UNREADABLE
             filled, skip = filled + size, skip + size
             if skip == length:
@@ -142,6 +175,15 @@ def _send(c: Any, share: Any, stream: int, ring: Any, slot_bytes: int) -> int:
             return status
         sent, turn = sent + filled, turn + 1
     return 0
+
+
+@numba.njit(nogil=True)
+def _fetch(c: Any, share: Any, offset: int, size: int, address: int, own: Any) -> bool:
+    source = share.mapped + offset
+    if own.bus_is_behind or not (share.mapped and copy_if_cached(c.paging, address, source, size)):
+        return read_whole(c.pread, share.file, offset, size, address)
+    own.first, own.last = min(own.first or source, source), max(own.last, source + size)
+    return True
 
 
 @numba.njit(nogil=True)

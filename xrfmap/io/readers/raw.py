@@ -185,7 +185,7 @@ def worth_streaming(box: Box, shape: tuple[int, ...], itemsize: int) -> bool:
     return math.prod(extent(wide)) <= 2 * math.prod(extent(box))
 
 
-def _stream(file: io.RawIOBase, offset: int, shape: tuple[int, ...], box: Box, out: Any) -> bool:
+def _stream(file: io.FileIO, offset: int, shape: tuple[int, ...], box: Box, out: Any) -> bool:
     """As `read_box`, onto the GPU. False if the host must do it."""
     from xrfmap.io.readers.card import gather
 
