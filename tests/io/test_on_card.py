@@ -49,6 +49,18 @@ def test_the_route_follows_the_storage(tmp_path, keys, route):
 
 
 @needs_gpu
+@pytest.mark.parametrize("keys", [{}, {"chunks": (1, 64, 4096)}, {"chunks": (1, 4, 4096), **GZIP}])
+def test_gpu_reads_through_a_mapping_equal_h5py(tmp_path, monkeypatch, never_via_host, keys):
+    monkeypatch.setattr("xrfmap.io.readers.card.LEAST_MAPPED_BYTES", 0)
+    cube = np.random.default_rng(0).integers(0, 2**32, (24, 200, 4096), np.uint32)
+    source = opened(write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
+    for window in (Window(0, 24, 0, 200), Window(3, 21, 7, 190)):
+        out = GPU.xp.zeros(source.buffer_shape(window), cube.dtype)
+        source.read(window, out)
+        assert_array_equal(out.get()[0], cube[window.slices])
+
+
+@needs_gpu
 def test_gpu_reads_equal_h5py(tmp_path, monkeypatch):
     monkeypatch.setattr(on_card, "FEWEST_CHUNKS", 1)
     for seed in range(150):

@@ -85,7 +85,7 @@ def mappable(path):
 
 @pytest.fixture
 def fetch(driver, path, slot_bytes, monkeypatch):
-    from xrfmap.io.readers import pump
+    from xrfmap.io.readers import page_copy, pump
 
     monkeypatch.setattr(pump, "_driver", driver.addresses)
     monkeypatch.setattr(pump, "_functions", pump._functions.__wrapped__)
@@ -99,9 +99,10 @@ def fetch(driver, path, slot_bytes, monkeypatch):
 
     def fetch(offsets, sizes, share_bytes):
         target = np.zeros(sum(sizes), np.uint8)
-        with io.FileIO(path) as file:
-            runs = (np.array(offsets), np.array(sizes))
-            return pump.request(queue, 0, file, *runs, share_bytes, target.ctypes.data), target
+        runs = (np.array(offsets), np.array(sizes))
+        with io.FileIO(path) as file, page_copy.mapped_start(file, *runs) as start:
+            status = pump.request(queue, 0, file, start, *runs, share_bytes, target.ctypes.data)
+        return status, target
 
     yield fetch
     os.close(queue)

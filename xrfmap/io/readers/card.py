@@ -1,22 +1,26 @@
 """Moving a file's bytes to the GPU while they are being read.
 
-A process has one pool of reader threads for each card. All of them work on the oldest request, so
-pieces arrive one after another, and each is computed and written while the next is read.
+A process has a pool of reader threads for each card, and another for mapped files. All of a pool
+work on the oldest request, so pieces arrive in turn, and each is computed while the next is read.
 """
 
 import functools
 import io
 import os
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 
 from xrfmap.grid import ceil_div, rounded_up
 from xrfmap.io.readers import pump
+from xrfmap.io.readers.page_copy import mapped_start
 from xrfmap.kernels.device import GPU, Array
 
-# This many saturate PCIe 5.
-MOST_READERS = 14
+# This many saturate PCIe 5. More only take cores and memory bandwidth from the other threads.
+MOST_READERS, MOST_READERS_OF_A_MAPPING = 14, 10
+# A smaller request is over before the readers' rate matters.
+LEAST_MAPPED_BYTES = 2**27
 # Bytes that were read should still be in the core's cache when the card fetches them, but each copy
 # has a fixed cost in the driver.
 SLOTS, SLOT_BYTES = 2, 2**21
@@ -32,11 +36,15 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
     total = int(sizes.sum())
     assert target.flags.c_contiguous
     assert total <= target.nbytes
-    with _starting:
-        readers = _readers_of(target.device.id)
-    share = min(rounded_up(ceil_div(total, readers.count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
-    stream = GPU.xp.cuda.get_current_stream().ptr
-    status = pump.request(readers.queue, stream, file, offsets, sizes, share, target.data.ptr)
+    stream, large = GPU.xp.cuda.get_current_stream().ptr, total >= LEAST_MAPPED_BYTES
+    with mapped_start(file, offsets, sizes) if large else nullcontext(0) as mapped:
+        most = MOST_READERS_OF_A_MAPPING if mapped else MOST_READERS
+        with _starting:
+            readers = _readers_of(target.device.id, most)
+        share = min(rounded_up(ceil_div(total, readers.count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
+        status = pump.request(
+            readers.queue, stream, file, mapped, offsets, sizes, share, target.data.ptr
+        )
     if status > 0:
         raise RuntimeError(f"CUDA error {status} while copying to the card")
     return status != pump.UNREADABLE
@@ -45,11 +53,11 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
 class _Readers:
     """They stay for the life of the process. `queue` is the pipe that takes their requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         cuda = GPU.xp.cuda
         cores = len(os.sched_getaffinity(0))
         # With a reader on every core, the thread that holds the GIL would wait for one.
-        self.count = min(cores - cores // 8, MOST_READERS)
+        self.count = min(cores - cores // 8, most)
         self._memory = cuda.alloc_pinned_memory(self.count * SLOTS * SLOT_BYTES)
         self._streams = [cuda.Stream(non_blocking=True) for _ in range(self.count)]
         # A reader that sleeps while it waits leaves its core to other threads.
@@ -63,5 +71,5 @@ class _Readers:
 
 
 @functools.cache
-def _readers_of(device: int) -> _Readers:
-    return _Readers()
+def _readers_of(device: int, most: int) -> _Readers:
+    return _Readers(most)

@@ -5,7 +5,11 @@ go around the cache spare that traffic, which is what limits the readers.
 """
 
 import ctypes
+import functools
+import io
 import mmap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numba
@@ -15,9 +19,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from xrfmap.io.native import address_of, call, copy
+from xrfmap.io.readers import mapped
 
 # Below this, one read costs less than the system calls here.
-LEAST_BYTES = 2**18
+_LEAST_BYTES = 2**18
 _MADV_DONTNEED, _MADV_POPULATE_READ = 4, 22
 # A core prefetches within 4 kB, so it has more lines under way if it takes several such in turn.
 _LINE, _STRETCH, _STRETCHES = 64, 4096, 4
@@ -34,16 +39,36 @@ def paging() -> Paging:
     return Paging(address_of(library.mincore), address_of(library.madvise), mmap.PAGESIZE)
 
 
+@contextmanager
+def mapped_start(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[int]:
+    """The address that the file's first byte would have in a mapping of these runs, or 0."""
+    first, stop = int(offsets.min()), int((offsets + sizes).max())
+    worth_it = sizes.max() >= _LEAST_BYTES and _maps_ahead()
+    with ExitStack() as held:
+        stored = mapped.mapping(file, first, stop - first, held) if worth_it else None
+        yield 0 if stored is None else stored.ctypes.data - first
+
+
+@functools.cache
+def _maps_ahead() -> bool:
+    """Linux does since 5.14. Page faults would be slower than a read."""
+    if not mapped.POSSIBLE:
+        return False
+    with suppress(OSError), mmap.mmap(-1, mmap.PAGESIZE) as page:
+        page.madvise(_MADV_POPULATE_READ)
+        return True
+    return False
+
+
 @numba.njit(nogil=True)
 def copy_if_cached(c: Any, target: int, source: int, size: int) -> bool:
     """False, with nothing copied, if the bytes are better read."""
-    if size < LEAST_BYTES:
+    if size < _LEAST_BYTES:
         return False
     lead = source % c.page_bytes
     states = np.empty(-(-(lead + size) // c.page_bytes), np.uint8)
     if call(c.mincore, (source - lead, lead + size, np.int64(states.ctypes.data))):
         return False
-    # Page faults would be slower than a read, so a Linux without this advice (before 5.14) reads.
     if not (states & 1).all() or call(c.madvise, (source - lead, lead + size, _MADV_POPULATE_READ)):
         return False
     _copy_around_the_cache(target, source, size)

@@ -10,7 +10,6 @@ from a mapping takes less of the core. So a reader copies unless the bus is behi
 import ctypes
 import functools
 import io
-from contextlib import ExitStack
 from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ import numpy as np
 from xrfmap.io import native
 from xrfmap.io.native import address_of, call, pointer, read_whole
 from xrfmap.io.readers import page_copy
-from xrfmap.io.readers.mapped import mapping
 from xrfmap.io.readers.page_copy import copy_if_cached, release
 from xrfmap.kernels.caching import cached_with
 
@@ -30,7 +28,7 @@ _SHARE = np.dtype(
     [
         (name, np.int64)
         # `runs` is the address of the first (offset, size) to read, less `skip` bytes of it.
-        # `mapped` is the address that the file's first byte has or would have in a mapping, or 0.
+        # `mapped` is from `page_copy.mapped_start`.
         for name in ("file", "mapped", "runs", "skip", "size", "target", "done", "status")
     ]
 )
@@ -72,6 +70,7 @@ def request(
     queue: int,
     stream: int,
     file: io.FileIO,
+    mapped: int,
     offsets: np.ndarray,
     sizes: np.ndarray,
     share_bytes: int,
@@ -83,22 +82,12 @@ def request(
     starts = np.arange(0, ends[-1], share_bytes)
     first = np.searchsorted(ends, starts, side="right")
     shares = np.zeros(len(starts), _SHARE)
-    shares["file"] = file.fileno()
+    shares["file"], shares["mapped"] = file.fileno(), mapped
     shares["runs"] = runs.ctypes.data + first * runs.strides[0]
     shares["skip"] = starts - (ends - sizes)[first]
     shares["size"] = np.minimum(ends[-1] - starts, share_bytes)
     shares["target"] = target + starts
-    with ExitStack() as held:
-        shares["mapped"] = _mapped_start(file, offsets, sizes, held)
-        return _request(_functions(), queue, stream, shares)
-
-
-def _mapped_start(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, held: ExitStack) -> int:
-    if sizes.max() < page_copy.LEAST_BYTES:
-        return 0
-    first = int(offsets.min())
-    stored = mapping(file, first, int((offsets + sizes).max()) - first, held)
-    return 0 if stored is None else stored.ctypes.data - first
+    return _request(_functions(), queue, stream, shares)
 
 
 def reader(waiting: int, context: int, stream: int, ring: np.ndarray, slot_bytes: int) -> Thread:
