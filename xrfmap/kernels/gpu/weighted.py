@@ -11,8 +11,8 @@ from xrfmap.kernels.gpu import _fitting, cuda
 from xrfmap.kernels.problems import WeightedProblem
 
 # As in weighted.cu.
-_PIXELS, _THREADS, _THREADS_ACROSS = 64, 256, 16
-_WIDEST = 6
+_PIXELS, _THREADS, _THREADS_ACROSS = 128, 256, 8
+_WIDEST = 9
 
 
 def fit(problem: WeightedProblem, spectra: Array, valid: Array | None) -> tuple[Array, Array]:
@@ -25,7 +25,7 @@ def _prepare(
 ) -> _fitting.Launch:
     width, channels = problem.sums.values.shape
     arguments = (
-        *constants.send(problem.weights, problem.sums.values.T, problem.mixing),
+        *constants.send(problem.weights, problem.sums.values, problem.mixing),
         *map(np.int32, (channels, len(problem.mixing), problem.lines)),
     )
     per_thread = ceil_div(width, _THREADS_ACROSS)
