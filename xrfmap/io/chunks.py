@@ -15,7 +15,7 @@ from numcodecs import VLenUTF8, Zstd
 from xrfmap.errors import RunError
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.readers.base import Box, chunks_in, extent, within
-from xrfmap.io.zstd_frames import frame, worth_compressing
+from xrfmap.io.zstd_frames import frame
 
 _BYTES_WORTH_A_THREAD = 2**21
 _helpers = ThreadPoolExecutor(32, "xrfmap-writer")
@@ -116,10 +116,10 @@ Write = tuple[ChunkFiles, tuple[slice, ...], np.ndarray]
 
 
 def _shares(files: ChunkFiles, index: tuple[slice, ...], values: np.ndarray) -> list[Write]:
-    """Two chunks that must be compressed get a thread each. Others gain nothing from it."""
+    """Two chunks get a thread each. With more, the threads' copies would take too much memory."""
     box = _box(index, values.shape)
     parts = list(chunks_in(box, files.chunks))
-    if len(parts) == 2 and worth_compressing(values.ravel(), _zstd_level(files.dtype)):
+    if len(parts) == 2:
         return [(files, part, values[within(part, box)]) for part in parts]
     return [(files, index, values)]
 

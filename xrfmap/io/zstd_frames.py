@@ -23,14 +23,13 @@ _BLOCK_BYTES = 2**17
 def frame(values: Any, level: int) -> list[Any]:
     """Buffers that make up the frame of `values`, a contiguous buffer, with its checksum."""
     plain = np.frombuffer(values, np.uint8)
-    if worth_compressing(plain, level):
+    if _worth_compressing(plain, level):
         return [Zstd(level, checksum=True).encode(plain)]
     return _uncompressed(plain.data)
 
 
-def worth_compressing(values: Any, level: int) -> bool:
+def _worth_compressing(plain: np.ndarray, level: int) -> bool:
     """Judged from a hundredth of a large buffer."""
-    plain = np.frombuffer(values, np.uint8)
     if not _LEAST_PROBED_BYTES <= plain.size <= _MOST_PROBED_BYTES:
         return True
     stripes = plain[: plain.size - plain.size % _STRIPE_BYTES].reshape(-1, _STRIPE_BYTES)

@@ -32,9 +32,9 @@ class Method(ABC):
         """The peaks and the background that this method finds in the sum spectrum."""
 
     @staticmethod
+    @abstractmethod
     def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
         """On the device and in place, for the kernel's rows once they are summed over detectors."""
-        return rows
 
     @staticmethod
     @abstractmethod
@@ -59,10 +59,14 @@ class Nnls(Method):
         return self.peaks @ non_negative(self.peaks, total - background), background
 
     @staticmethod
+    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
+        residual, magnitude = rows[lines + 1], rows[lines + 2]
+        residual /= xp.maximum(magnitude, 1e-30)
+        return rows
+
+    @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        background, residual, magnitude = rows[lines:]
-        r_factor = residual / np.maximum(magnitude, 1e-30)
-        return {"data": rows[:lines], "background": background, "r_factor": r_factor}
+        return {"data": rows[:lines], "background": rows[lines], "r_factor": rows[lines + 1]}
 
 
 class _WithContinuum(Method):
@@ -99,17 +103,14 @@ class _WithContinuum(Method):
         never_negative, variances = rows[lines:], rows[lines : 2 * lines]
         xp.maximum(never_negative, 0, out=never_negative)
         xp.sqrt(variances, out=variances)
+        misfit, expected = rows[2 * lines], rows[2 * lines + 1]
+        # Where noise explains nothing, as in an empty spectrum, the misfit stands by itself.
+        misfit /= expected + (expected == 0)
         return rows
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
-        misfit, expected = rows[2 * lines : 2 * lines + 2]
-        return {
-            "data": rows[:lines],
-            "sigma": rows[lines : 2 * lines],
-            # Where noise explains nothing, as in an empty spectrum, the misfit stands by itself.
-            "chi2": misfit / np.where(expected == 0, 1, expected),
-        }
+        return {"data": rows[:lines], "sigma": rows[lines : 2 * lines], "chi2": rows[2 * lines]}
 
 
 class Weighted(_WithContinuum):

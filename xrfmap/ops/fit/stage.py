@@ -79,9 +79,10 @@ class FitStage(Stage):
         kind, rows = METHODS[self.method], results.pop("rows")
         results |= kind.maps(rows.reshape(-1, *core.shape), len(self.setup.names))
         quality = results[kind.quality]
-        known = np.isfinite(quality)
-        total = quality.sum(where=known, dtype=np.float64)
-        return results | {"pixels": known.sum(), "quality": total}
+        if not np.isfinite(total := quality.sum(dtype=np.float64)):
+            quality = quality[np.isfinite(quality)]
+            total = quality.sum(dtype=np.float64)
+        return results | {"pixels": np.asarray(quality.size), "quality": total}
 
     @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
