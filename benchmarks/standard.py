@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import dask.system
+import distributed
 import numpy as np
 from measuring import median_seconds, peak_memory, print_table, processor
 from repeated_maps import AUTOMATIC, GZIP
@@ -33,6 +34,8 @@ from xrfmap.engine.cluster import connected
 
 SHUFFLED = replace(GZIP, name="shuffle and gzip", shuffle=True)
 READ_BUFFER_MEGABYTES = (16, 1)
+# `nnls` and `weighted` differ by far less than one run does from the next.
+REPEATS = {"close": 200, "gpu": 21, "cpu": 3}
 
 
 def read_rate(scan: Path, buffer_bytes: int, pinned: bool) -> float:
@@ -79,13 +82,23 @@ def cold_run(scan: Path, device: str) -> tuple[int, float]:
     return peak_memory([sys.executable, "-m", "xrfmap", *job, "--device", device])
 
 
+def against_nnls(scan: Path, method: str, client: distributed.Client, repeats: int) -> dict:
+    """The seconds of both on the GPU, where they take turns."""
+    jobs = {name: standard_steps(name) for name in ("nnls", method)}
+    timed = time_jobs(scan, jobs, client, "gpu", repeats)
+    share = np.median(timed["nnls"]) / np.median(timed[method])
+    wins = np.less(timed[method], timed["nnls"]).sum()
+    print(f"{scan.name}: `{method}` has {share:.3f} of the rate of `nnls`", end=", ")
+    print(f"and won {wins} of {repeats} turns", flush=True)
+    return timed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--devices", default="cpu")
-    parser.add_argument("--methods", default="nnls,weighted,poisson", help="on a GPU")
     parser.add_argument("--rows", type=int, default=ROWS)
-    parser.add_argument("--repeats", type=int, default=41, help="on a GPU; the CPU gets 3")
+    parser.add_argument("--repeats", type=int, default=REPEATS["close"], help="of `weighted`")
     arguments = parser.parse_args()
     folder, rows, devices = arguments.folder, arguments.rows, arguments.devices.split(",")
     scans = {storage: standard_map(folder, storage, rows) for storage in ("contiguous", "gzip")}
@@ -107,19 +120,18 @@ def main() -> None:
     if "gpu" in devices:
         note("Copying to the card alone", "gpu", "contiguous", [size / bus_rate()])
     for device in devices:
-        on_gpu = device == "gpu"
-        jobs = {m: standard_steps(m) for m in arguments.methods.split(",") if on_gpu}
-        nnls, repeats = {"nnls": standard_steps("nnls")}, arguments.repeats if on_gpu else 3
+        on_gpu, nnls = device == "gpu", {"nnls": standard_steps("nnls")}
         with connected(device=device) as (client, capacity):
             print(f"{processor()}; {capacity}", flush=True)
             for file, scan in (scans | others if on_gpu else scans).items():
-                chosen = jobs if jobs and file in scans else nnls
-                timed = time_jobs(scan, chosen, client, device, repeats)
+                if on_gpu and file in scans:
+                    timed = against_nnls(scan, "weighted", client, arguments.repeats)
+                    slower = against_nnls(scan, "poisson", client, REPEATS["gpu"])
+                    timed["poisson"] = slower["poisson"]
+                else:
+                    timed = time_jobs(scan, nnls, client, device, REPEATS[device])
                 for method, times in timed.items():
                     note(f"xrfmap `{method}`", device, file, times)
-                if {"nnls", "weighted"} <= timed.keys():
-                    wins = np.less(timed["weighted"], timed["nnls"]).sum()
-                    print(f"{file}: `weighted` beat `nnls` in {wins} of {repeats} turns")
             for scan in scans.values():
                 ours = time_job(scan, nnls["nnls"], client, device)[1]["elements"]
                 error = np.abs(ours[:, : peer_maps.shape[1]].values - peer_maps).max()
