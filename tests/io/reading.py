@@ -1,14 +1,19 @@
 """Making small files, and reading a source as the engine does."""
 
+import io
 import pickle
+import platform
+import re
 
 import h5py
 import numpy as np
+import pytest
 
 from tests.conftest import has_gpu
 from xrfmap.grid import Grid, Window
 from xrfmap.io.opening import open_source
 from xrfmap.io.options import ReadOptions
+from xrfmap.io.readers import mapped
 from xrfmap.kernels.device import GPU
 
 
@@ -83,3 +88,11 @@ def corrupt_chunk(path, name, origin):
         byte = file.read(1)[0]
         file.seek(-1, 1)
         file.write(bytes([byte ^ 0x55]))
+
+
+def skip_unless_mapped_for_the_card(path):
+    with io.FileIO(path) as file:
+        if not (mapped.POSSIBLE and mapped._is_local(file)):
+            pytest.skip("files are not mapped here")
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
+        pytest.skip("this Linux cannot map pages ahead")

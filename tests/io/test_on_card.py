@@ -1,12 +1,21 @@
 """Reading onto the GPU. `tests.io.reading` adds every layout and format."""
 
+from unittest.mock import Mock
+
 import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from tests.conftest import has_gpu
-from tests.io.reading import by_detector, corrupt_chunk, opened, snaked, write
+from tests.io.reading import (
+    by_detector,
+    corrupt_chunk,
+    opened,
+    skip_unless_mapped_for_the_card,
+    snaked,
+    write,
+)
 from tests.io.test_hdf5_reader import array_of, random_box, random_file
 from xrfmap import ops
 from xrfmap.api.simulation import simulate
@@ -51,13 +60,19 @@ def test_the_route_follows_the_storage(tmp_path, keys, route):
 @needs_gpu
 @pytest.mark.parametrize("keys", [{}, {"chunks": (1, 64, 4096)}, {"chunks": (1, 4, 4096), **GZIP}])
 def test_gpu_reads_through_a_mapping_equal_h5py(tmp_path, monkeypatch, never_via_host, keys):
-    monkeypatch.setattr("xrfmap.io.readers.card.LEAST_MAPPED_BYTES", 0)
+    from xrfmap.io.readers import card, pump
+
+    monkeypatch.setattr(card, "LEAST_MAPPED_BYTES", 0)
     cube = np.random.default_rng(0).integers(0, 2**32, (24, 200, 4096), np.uint32)
-    source = opened(write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
+    source = opened(path := write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
+    skip_unless_mapped_for_the_card(path)
+    monkeypatch.setattr(pump, "request", request := Mock(wraps=pump.request))
     for window in (Window(0, 24, 0, 200), Window(3, 21, 7, 190)):
         out = GPU.xp.zeros(source.buffer_shape(window), cube.dtype)
         source.read(window, out)
         assert_array_equal(out.get()[0], cube[window.slices])
+        _queue, _stream, _file, mapped, *_ = request.call_args.args
+        assert mapped
 
 
 @needs_gpu

@@ -3,20 +3,20 @@
 import ctypes
 import io
 import os
-import platform
 import re
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.io.reading import skip_unless_mapped_for_the_card
 from xrfmap import RunError
 from xrfmap.io.native import address_of
-from xrfmap.io.readers import mapped
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 READERS, SLOTS, MB = 3, 3, 2**20
@@ -76,11 +76,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def mappable(path):
-    with io.FileIO(path) as file:
-        if not (mapped.POSSIBLE and mapped._is_local(file)):
-            pytest.skip("files are not mapped here")
-    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
-        pytest.skip("this Linux cannot map pages ahead")
+    skip_unless_mapped_for_the_card(path)
 
 
 @pytest.fixture
@@ -142,7 +138,9 @@ def test_a_failure_is_reported_and_the_readers_go_on(fetch, driver):
 
 
 def bytes_read():
-    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    if not (accounts := Path("/proc/self/io")).exists():
+        pytest.skip("this Linux does not count what is read")
+    counts = dict(line.split(": ") for line in accounts.read_text().splitlines())
     return int(counts["rchar"])
 
 
@@ -156,13 +154,15 @@ def test_what_is_cached_is_copied_and_the_rest_is_read(fetch, driver, path, mapp
     driver.keeps_up = True
     fetch([0], [1], MB)
     os.truncate(path, 80 * MB)
+    with path.open("ab") as file:
+        file.write(b"\7")
     before = bytes_read()
     assert_array_equal(fetch([3], [15 * MB], 2 * MB)[1], CONTENT[3 : 3 + 15 * MB])
     assert bytes_read() - before < MB
-    status, target = fetch([5, 64 * MB], [MB, MB // 2], 2 * MB)
+    status, target = fetch([5, 64 * MB, 80 * MB], [MB, MB // 2, 1], 2 * MB)
     assert MB // 2 <= bytes_read() - before < MB
     assert status == 0
-    assert_array_equal(target, np.append(CONTENT[5 : 5 + MB], np.zeros(MB // 2)))
+    assert_array_equal(target, np.hstack([CONTENT[5 : 5 + MB], np.zeros(MB // 2), 7]))
 
 
 @large_slots
@@ -190,7 +190,31 @@ def test_mapped_pages_are_let_go_as_the_readers_advance(fetch, driver, path, map
 @large_slots
 def test_a_mapped_file_that_is_cut_short_meanwhile_is_an_error(fetch, driver, path, mappable):
     driver.on_send = lambda: os.truncate(path, MB)
-    with pytest.raises(RunError, match="bytes was truncated while it was read"):
+    with pytest.raises(RunError, match="bytes was truncated while it was read") as kept:
         fetch([0], [16 * MB], MB)
+    assert kept.traceback
+    assert str(path) not in SMAPS.read_text()
     assert fetch([0], [16 * MB], MB)[0] == -1
     assert_array_equal(fetch([0], [MB], MB)[1], CONTENT[:MB])
+
+
+def test_a_thread_outlives_the_loss_of_the_pages_that_it_copies(path, mappable):
+    from xrfmap.io.readers import page_copy
+
+    target = np.ones(MB, np.uint8)
+    with io.FileIO(path) as file, ExitStack() as held, ThreadPoolExecutor(1) as pool:
+        start = held.enter_context(page_copy.mapped_start(file, np.array([0]), np.array([MB])))
+        os.truncate(path, 0)
+        pool.submit(page_copy._copy_around_the_cache, target.ctypes.data, start, MB).result()
+        CONTENT.tofile(path)
+        assert not target.any()
+        with pytest.raises(RunError, match="truncated"):
+            held.close()
+
+
+def test_runs_that_are_not_cached_are_not_mapped(path, mappable):
+    from xrfmap.io.readers.page_copy import mapped_start
+
+    os.truncate(path, 80 * MB)
+    with io.FileIO(path) as file, mapped_start(file, np.array([64 * MB]), np.array([MB])) as start:
+        assert start == 0

@@ -38,10 +38,10 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
     assert total <= target.nbytes
     stream, large = GPU.xp.cuda.get_current_stream().ptr, total >= LEAST_MAPPED_BYTES
     with mapped_start(file, offsets, sizes) if large else nullcontext(0) as mapped:
-        most = MOST_READERS_OF_A_MAPPING if mapped else MOST_READERS
+        count = _reader_count(MOST_READERS_OF_A_MAPPING if mapped else MOST_READERS)
         with _starting:
-            readers = _readers_of(target.device.id, most)
-        share = min(rounded_up(ceil_div(total, readers.count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
+            readers = _readers_of(target.device.id, count)
+        share = min(rounded_up(ceil_div(total, count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
         status = pump.request(
             readers.queue, stream, file, mapped, offsets, sizes, share, target.data.ptr
         )
@@ -50,26 +50,27 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
     return status != pump.UNREADABLE
 
 
+def _reader_count(most: int) -> int:
+    """With a reader on every core, the thread that holds the GIL would wait for one."""
+    cores = len(os.sched_getaffinity(0))
+    return min(cores - cores // 8, most)
+
+
 class _Readers:
     """They stay for the life of the process. `queue` is the pipe that takes their requests."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, count: int) -> None:
         cuda = GPU.xp.cuda
-        cores = len(os.sched_getaffinity(0))
-        # With a reader on every core, the thread that holds the GIL would wait for one.
-        self.count = min(cores - cores // 8, most)
-        self._memory = cuda.alloc_pinned_memory(self.count * SLOTS * SLOT_BYTES)
-        self._streams = [cuda.Stream(non_blocking=True) for _ in range(self.count)]
+        self._memory = cuda.alloc_pinned_memory(count * SLOTS * SLOT_BYTES)
+        self._streams = [cuda.Stream(non_blocking=True) for _ in range(count)]
         # A reader that sleeps while it waits leaves its core to other threads.
-        self._events = [
-            cuda.Event(block=True, disable_timing=True) for _ in range(self.count * SLOTS)
-        ]
+        self._events = [cuda.Event(block=True, disable_timing=True) for _ in range(count * SLOTS)]
         slots = [(self._memory.ptr + i * SLOT_BYTES, e.ptr) for i, e in enumerate(self._events)]
         waiting, self.queue = os.pipe()
-        for stream, ring in zip(self._streams, np.split(np.array(slots), self.count), strict=True):
+        for stream, ring in zip(self._streams, np.split(np.array(slots), count), strict=True):
             pump.reader(waiting, cuda.driver.ctxGetCurrent(), stream.ptr, ring, SLOT_BYTES)
 
 
 @functools.cache
-def _readers_of(device: int, most: int) -> _Readers:
-    return _Readers(most)
+def _readers_of(device: int, count: int) -> _Readers:
+    return _Readers(count)

@@ -32,7 +32,7 @@ def mapped(path: Path, offset: int, size: int, held: ExitStack) -> np.ndarray | 
         return None
     with ExitStack() as trial:
         stored = mapping(trial.enter_context(io.FileIO(path)), offset, size, trial)
-        if stored is None or not _is_cached(stored):
+        if stored is None or not is_cached(stored):
             return None
         held.push(trial.pop_all())
     return stored
@@ -65,7 +65,7 @@ def mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.ndar
     return pages[lead:]
 
 
-def _is_cached(stored: np.ndarray) -> bool:
+def is_cached(stored: np.ndarray) -> bool:
     lead = stored.ctypes.data % mmap.PAGESIZE
     start, size = ctypes.c_void_p(stored.ctypes.data - lead), ctypes.c_size_t(lead + stored.size)
     states = np.zeros(ceil_div(size.value, mmap.PAGESIZE), np.uint8)

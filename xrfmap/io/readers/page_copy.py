@@ -19,7 +19,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from xrfmap.io.native import address_of, call, copy
-from xrfmap.io.readers import mapped
+from xrfmap.io.readers.mapped import POSSIBLE, is_cached, mapping
 
 # Below this, one read costs less than the system calls here.
 _LEAST_BYTES = 2**18
@@ -45,14 +45,18 @@ def mapped_start(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray) -> Ite
     first, stop = int(offsets.min()), int((offsets + sizes).max())
     worth_it = sizes.max() >= _LEAST_BYTES and _maps_ahead()
     with ExitStack() as held:
-        stored = mapped.mapping(file, first, stop - first, held) if worth_it else None
-        yield 0 if stored is None else stored.ctypes.data - first
+        stored = mapping(file, first, stop - first, held) if worth_it else None
+        # The last page speaks for the rest. The first may have been read ahead for another piece.
+        start = stored.ctypes.data - first if stored is not None and is_cached(stored[-1:]) else 0
+        # An error's traceback would keep the file mapped and open.
+        del stored
+        yield start
 
 
 @functools.cache
 def _maps_ahead() -> bool:
     """Linux does since 5.14. Page faults would be slower than a read."""
-    if not mapped.POSSIBLE:
+    if not POSSIBLE:
         return False
     with suppress(OSError), mmap.mmap(-1, mmap.PAGESIZE) as page:
         page.madvise(_MADV_POPULATE_READ)
