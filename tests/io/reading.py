@@ -90,9 +90,13 @@ def corrupt_chunk(path, name, origin):
         file.write(bytes([byte ^ 0x55]))
 
 
-def skip_unless_mapped_for_the_card(path):
+def skip_unless_mapped(path):
     with io.FileIO(path) as file:
         if not (mapped.POSSIBLE and mapped._is_local(file)):
             pytest.skip("files are not mapped here")
+
+
+def skip_unless_mapped_for_the_card(path):
+    skip_unless_mapped(path)
     if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
         pytest.skip("this Linux cannot map pages ahead")

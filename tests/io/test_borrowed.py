@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.engine.probes import Probe
-from tests.io.reading import opened, write
+from tests.io.reading import opened, skip_unless_mapped, write
 from xrfmap import RunError, ops
 from xrfmap.grid import Window
 from xrfmap.io.arrays import open_array
@@ -33,9 +33,7 @@ def held():
 @pytest.fixture
 def scan(tmp_path):
     np.save(path := tmp_path / "scan.npy", CUBE)
-    with path.open("rb", buffering=0) as file:
-        if not (mapped.POSSIBLE and mapped._is_local(file)):
-            pytest.skip("files are not mapped here")
+    skip_unless_mapped(path)
     return path
 
 

@@ -114,8 +114,8 @@ def test_many_threads_get_their_runs(fetch, driver, slot_bytes, keeps_up):
 
     def check(seed):
         rng = np.random.default_rng(seed)
-        offsets = rng.integers(0, 28 * slot_bytes, seed + 1)
-        sizes = rng.integers(1, 4 * slot_bytes, seed + 1)
+        offsets = rng.integers(0, len(CONTENT) - 5 * slot_bytes, seed + 1)
+        sizes = rng.integers(1, 5 * slot_bytes, seed + 1)
         status, target = fetch(offsets, sizes, int(rng.integers(1, 16 * slot_bytes)))
         assert status == 0
         runs = [
