@@ -15,7 +15,8 @@ from tests.engine.probes import contents
 from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.io.chunks import ChunkFiles, write_all
+from xrfmap.io.block_writer import write_all
+from xrfmap.io.chunks import ChunkFiles
 from xrfmap.io.store_writer import StoreWriter
 
 

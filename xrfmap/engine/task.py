@@ -17,7 +17,8 @@ from xrfmap.engine.work import SWATCHES, TALLY, Partials, Role, Work
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
 from xrfmap.io import ome
-from xrfmap.io.chunks import ChunkFiles, write_all
+from xrfmap.io.block_writer import write_all
+from xrfmap.io.chunks import ChunkFiles
 from xrfmap.io.progress import Ledger
 from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays

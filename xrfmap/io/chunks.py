@@ -4,7 +4,7 @@ Zarr itself passes every chunk through one event loop. With 16 threads contendin
 that takes longer than reading and fitting the map. Tests hold these chunks to zarr's own.
 """
 
-from concurrent.futures import ThreadPoolExecutor, wait
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from numcodecs import VLenUTF8, Zstd
 from xrfmap.errors import RunError
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.readers.base import Box, chunks_in, extent, within
-from xrfmap.io.zstd_frames import frame
 
-_BYTES_WORTH_A_THREAD = 2**21
-_helpers = ThreadPoolExecutor(32, "xrfmap-writer")
+_PROBED_CHUNK_BYTES = range(2**20, 2**32)
+# A prime step, so that the stripes do not line up with the columns of a map.
+_STRIPE_BYTES, _STRIPE_STEP = 512, 97
+_LEAST_GAIN = 0.1
 
 
 def _zstd_level(dtype: np.dtype) -> int:
@@ -69,14 +70,49 @@ class ChunkFiles:
         }
 
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
-        """`index` starts on a chunk's corner, and ends on one or at the array's edge."""
+        for path, part in self.cut(index, values).items():
+            self.write_chunk(path, part)
+
+    def cut(self, index: tuple[slice, ...], values: np.ndarray) -> dict[str, np.ndarray]:
+        """Each chunk's file and values.
+
+        `index` starts on a chunk's corner, and ends on one or at the array's edge.
+        """
         corner = [part.start or 0 for part in index]
         if any(start % size for start, size in zip(corner, self.chunks, strict=True)):
             raise ValueError(f"{corner} is not the corner of a chunk of {self.chunks}")
-        box, level = _box(index, values.shape), _zstd_level(self.dtype)
-        for part in chunks_in(box, self.chunks):
-            plain = self._bytes(np.asarray(values[within(part, box)]))
-            write_atomically(self._path(part), *frame(plain, level))
+        box = _box(index, values.shape)
+        parts = chunks_in(box, self.chunks)
+        return {self._path(part): np.asarray(values[within(part, box)]) for part in parts}
+
+    def write_chunk(self, path: str, values: np.ndarray) -> None:
+        plain = self._bytes(values)
+        if self.would_hardly_shrink(plain):
+            from xrfmap.io.frame_threads import being_written
+
+            with being_written({path: plain}) as unwritten:
+                pass
+            if not unwritten:
+                return
+        write_atomically(path, Zstd(_zstd_level(self.dtype), checksum=True).encode(plain))
+
+    def would_hardly_shrink(self, values: np.ndarray) -> bool:
+        """Judged from a hundredth, for large chunks whose values need no conversion.
+
+        Fitted maps are floats with noise in every byte. Zstd ends up storing them as they are, but
+        takes longer to find that out than a GPU takes to fit them.
+        """
+        if (
+            _is_text(self.dtype)
+            or math.prod(self.chunks) * self.dtype.itemsize not in _PROBED_CHUNK_BYTES
+            or values.dtype != self.dtype.newbyteorder("<")
+            or not values.flags.c_contiguous
+        ):
+            return False
+        plain = values.reshape(-1).view(np.uint8)
+        stripes = plain[: plain.size - plain.size % _STRIPE_BYTES].reshape(-1, _STRIPE_BYTES)
+        probe = stripes[::_STRIPE_STEP].tobytes()
+        return len(Zstd(_zstd_level(self.dtype)).encode(probe)) >= (1 - _LEAST_GAIN) * len(probe)
 
     def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
         """Every chunk was written. Zarr would take a lost one for NaN or 0."""
@@ -110,40 +146,3 @@ class ChunkFiles:
         whole = np.full(self.chunks, np.nan if dtype.kind == "f" else 0, dtype)
         whole[*map(slice, part.shape)] = part
         return whole
-
-
-Write = tuple[ChunkFiles, tuple[slice, ...], np.ndarray]
-
-
-def _shares(files: ChunkFiles, index: tuple[slice, ...], values: np.ndarray) -> list[Write]:
-    """Two chunks get a thread each. With more, the threads' copies would take too much memory."""
-    box = _box(index, values.shape)
-    parts = list(chunks_in(box, files.chunks))
-    if len(parts) == 2:
-        return [(files, part, values[within(part, box)]) for part in parts]
-    return [(files, index, values)]
-
-
-def write_all(writes: list[Write]) -> None:
-    """Large arrays are written side by side, since a job ends with its last block's writing."""
-
-    def write(batch: list[Write]) -> None:
-        for files, index, values in batch:
-            files.write(index, values)
-
-    large = [
-        [share]
-        for each in writes
-        if each[2].nbytes >= _BYTES_WORTH_A_THREAD
-        for share in _shares(*each)
-    ]
-    small = [each for each in writes if each[2].nbytes < _BYTES_WORTH_A_THREAD]
-    own, *others = [*large, small]
-    helping = [_helpers.submit(write, batch) for batch in others]
-    try:
-        write(own)
-    finally:
-        # The values are the caller's buffers.
-        wait(helping)
-    for written in helping:
-        written.result()

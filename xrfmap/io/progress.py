@@ -16,32 +16,24 @@ from xrfmap.grid import Shape
 FOLDER = "_progress"
 _THIS_PROCESS = uuid.uuid4().hex
 _BINARY = getattr(os, "O_BINARY", 0)
-_MOST_PARTS_A_CALL = 1024
 
 
-def write_atomically(path: Path | str, *parts: bytes | memoryview) -> None:
-    """The file's content is the `parts`, one after another."""
-    # Each system call gives up the GIL and queues for it again, so there are as few as can be.
+def partial_path(path: Path | str) -> str:
+    """Where this thread writes a file until it is whole."""
     # Paths are text here, since pathlib would take a tenth of a block's time under the GIL.
-    partial = f"{path}-{_THIS_PROCESS}-{os.getpid()}-{threading.get_ident()}.partial"
+    return f"{path}-{_THIS_PROCESS}-{os.getpid()}-{threading.get_ident()}.partial"
+
+
+def write_atomically(path: Path | str, content: bytes) -> None:
+    # Each system call gives up the GIL and queues for it again, so there are as few as can be.
+    partial, left = partial_path(path), memoryview(content)
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _BINARY, 0o666)
     try:
-        _write_whole(descriptor, [memoryview(part) for part in parts])
+        while left:
+            left = left[os.write(descriptor, left) :]
     finally:
         os.close(descriptor)
     os.replace(partial, path)  # noqa: PTH105
-
-
-def _write_whole(descriptor: int, left: list[memoryview]) -> None:
-    while left:
-        if hasattr(os, "writev"):
-            written = os.writev(descriptor, left[:_MOST_PARTS_A_CALL])
-        else:
-            written = os.write(descriptor, left[0])
-        while left and written >= len(left[0]):
-            written -= len(left.pop(0))
-        if left:
-            left[0] = left[0][written:]
 
 
 def _read_run_id(path: str) -> str | None:

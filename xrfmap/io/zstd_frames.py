@@ -1,45 +1,64 @@
-"""A chunk as a zstd frame (RFC 8878), with no copy where it would hardly shrink.
+"""The layout of a zstd frame (RFC 8878) that holds an array's bytes as they are."""
 
-Fitted maps are floats with noise in every byte. Zstd ends up storing them as they are, but takes
-longer to find that out than a GPU takes to fit them.
-"""
-
+import functools
+import itertools
+import math
 import struct
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
-from numcodecs import Zstd
 
-_LEAST_PROBED_BYTES, _MOST_PROBED_BYTES = 2**20, 2**32 - 1
-# A prime step, so that the stripes do not line up with the columns of a map.
-_STRIPE_BYTES, _STRIPE_STEP = 512, 97
-_LEAST_GAIN = 0.1
 # The magic number; a size of four bytes and a checksum; a window of 512 KiB.
 _FRAME_START = b"\x28\xb5\x2f\xfd\x84\x48"
 _BLOCK_BYTES = 2**17
 
 
-def frame(values: Any, level: int) -> list[Any]:
-    """Buffers that make up the frame of `values`, a contiguous buffer, with its checksum."""
-    plain = np.frombuffer(values, np.uint8)
-    if _worth_compressing(plain, level):
-        return [Zstd(level, checksum=True).encode(plain)]
-    return _uncompressed(plain.data)
+class Frame(NamedTuple):
+    """All but the checksum, which follows.
+
+    `parts` has the (address, size) of each run of bytes, in the array or else in `headers`.
+    """
+
+    parts: np.ndarray
+    in_array: np.ndarray
+    headers: np.ndarray
 
 
-def _worth_compressing(plain: np.ndarray, level: int) -> bool:
-    """Judged from a hundredth of a large buffer."""
-    if not _LEAST_PROBED_BYTES <= plain.size <= _MOST_PROBED_BYTES:
-        return True
-    stripes = plain[: plain.size - plain.size % _STRIPE_BYTES].reshape(-1, _STRIPE_BYTES)
-    probe = stripes[::_STRIPE_STEP].tobytes()
-    return len(Zstd(level).encode(probe)) < (1 - _LEAST_GAIN) * len(probe)
+def frame(values: np.ndarray) -> Frame:
+    """For less than 4 GiB. Nothing is copied, so it holds for as long as `values` lives."""
+    parts, in_array, headers = _from_address_0(values.shape, values.strides, values.itemsize)
+    parts = parts.copy()
+    parts[:, 0] += in_array * values.ctypes.data
+    return Frame(parts, in_array, headers)
 
 
-def _uncompressed(plain: memoryview) -> list[Any]:
-    parts: list[Any] = [_FRAME_START + struct.pack("<I", len(plain))]
-    for start in range(0, len(plain), _BLOCK_BYTES):
-        block, is_last = plain[start : start + _BLOCK_BYTES], start + _BLOCK_BYTES >= len(plain)
-        parts += [(len(block) << 3 | is_last).to_bytes(3, "little"), block]
-    return [*parts, struct.pack("<I", xxhash.xxh64_intdigest(plain) % 2**32)]
+@functools.lru_cache(maxsize=16)
+def _from_address_0(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Frame:
+    size, done = math.prod(shape) * itemsize, 0
+    headers = bytearray(_FRAME_START + struct.pack("<I", size))
+    parts = [(0, len(headers), False)]
+    starts, run_bytes = _runs(shape, strides, itemsize)
+    for start in starts:
+        stop = start + run_bytes
+        while start < stop:
+            if done % _BLOCK_BYTES == 0:
+                parts.append((len(headers), 3, False))
+                is_last = size - done <= _BLOCK_BYTES
+                headers += (min(size - done, _BLOCK_BYTES) << 3 | is_last).to_bytes(3, "little")
+            length = min(stop - start, _BLOCK_BYTES - done % _BLOCK_BYTES)
+            parts.append((start, length, True))
+            start, done = start + length, done + length
+    table, stored = np.array(parts, np.int64), np.frombuffer(bytes(headers), np.uint8)
+    in_array = table[:, 2] == 1
+    table[~in_array, 0] += stored.ctypes.data
+    return Frame(table[:, :2], in_array, stored)
+
+
+def _runs(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[list[int], int]:
+    """The offsets and the size of the longest runs of bytes that make up an array."""
+    outer, run_bytes = len(shape), itemsize
+    while outer and (strides[outer - 1] == run_bytes or shape[outer - 1] == 1):
+        outer -= 1
+        run_bytes *= shape[outer]
+    steps = ([i * strides[axis] for i in range(shape[axis])] for axis in range(outer))
+    return [sum(offsets) for offsets in itertools.product(*steps)], run_bytes
