@@ -5,6 +5,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -119,10 +120,15 @@ class _Run:
 
     def _while_blocks_start(self, work: Work) -> None:
         """Whatever they do not need in order to begin."""
-        if work.preparation:
-            work.preparation.send(self.client)
-        if work.pass_.number > 0:
-            return
+        # Done after the sample, the metadata would keep the GIL from the thread that sends it.
+        with ThreadPoolExecutor(1) as aside:
+            sent = work.preparation and aside.submit(work.preparation.send, self.client)
+            if work.pass_.number == 0:
+                self._write_metadata()
+        if sent:
+            sent.result()
+
+    def _write_metadata(self) -> None:
         if self.ledger.block_shapes() is None:
             with _refused_if_unwritable(self.store):
                 self.store.write_layout()
