@@ -5,7 +5,7 @@ import distributed
 import pytest
 
 from tests.engine.probes import contents
-from xrfmap import ops
+from xrfmap import InputError, ops
 from xrfmap.api.simulation import model_path, simulate
 from xrfmap.engine import delivery
 from xrfmap.engine.delivery import Delivery
@@ -47,3 +47,16 @@ def test_a_fit_that_is_prepared_late_gives_the_same_store(run_cpu, tmp_path, mon
         monkeypatch.setattr(Delivery, "send", lambda *_: None)
         monkeypatch.setattr(delivery, "_PATIENCE_SECONDS", 0.01)
     assert contents(run_cpu(scan, steps, block=(8, 64)).path) == expected
+
+
+def test_a_late_sample_that_fails_leaves_no_store(run_cpu, tmp_path, monkeypatch):
+    def unreadable(*_):
+        raise InputError("the sample is unreadable")
+
+    simulate(scan := tmp_path / "scan.h5", (8, 16), 2048, 500)
+    before = set(tmp_path.iterdir())
+    monkeypatch.setattr(Work, "_would_idle", lambda _: True)
+    monkeypatch.setattr(Work, "samples", unreadable)
+    with pytest.raises(InputError, match="the sample is unreadable"):
+        run_cpu(scan, {"elements": ops.Fit(model=model_path(scan))})
+    assert set(tmp_path.iterdir()) == before

@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import os
 import subprocess
@@ -17,7 +18,8 @@ from xrfmap.fields import STACK, Field
 from xrfmap.io import frame_threads
 from xrfmap.io.block_writer import write_all
 from xrfmap.io.chunks import ChunkFiles
-from xrfmap.io.frame_threads import being_written
+from xrfmap.io.frame_threads import FrameThreads
+from xrfmap.io.native import address_of
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.store_writer import StoreWriter
 
@@ -29,9 +31,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere zstd ma
 def assert_framed_as_zstd_frames_it(values):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "µ chunk")
-        with being_written({str(path): values}) as unwritten:
-            pass
-        assert not unwritten
+        threads = FrameThreads()
+        threads.start(str(path), values)
+        assert not threads.finish()
         assert path.read_bytes() == Zstd(-1, checksum=True).encode(values.tobytes())
         assert list(path.parent.iterdir()) == [path]
 
@@ -78,9 +80,27 @@ def test_large_maps_are_read_by_zarr_and_shrink_if_they_can(tmp_path, shape, chu
 
 
 @on_linux
+@pytest.mark.parametrize("shape", [(25, 128, 1024), (20, 300, 1000)])
+def test_noise_passes_zstd_by_on_a_few_threads(tmp_path, monkeypatch, shape):
+    def counted(threads):
+        at_once.append(len(threads._jobs))
+        return finish(threads)
+
+    at_once, finish = [], FrameThreads.finish
+    monkeypatch.setattr(FrameThreads, "finish", counted)
+    monkeypatch.delattr(ChunkFiles, "write_chunk")
+    files, values = noisy_stack(tmp_path, shape)
+    write_all([(files, EVERYTHING, values)])
+    chunks = list(files.folder.glob("c.*"))
+    assert sum(at_once) == len(chunks)
+    assert max(at_once) <= 16
+    assert {path.stat().st_mode for path in chunks} == {(files.folder / "zarr.json").stat().st_mode}
+
+
+@on_linux
 def test_noise_is_not_copied_and_its_threads_end(tmp_path, monkeypatch):
     files, values = noisy_stack(tmp_path, (26, 128, 1024))
-    monkeypatch.delattr(ChunkFiles, "write_chunk")
+    monkeypatch.delattr(ChunkFiles, "as_stored")
     write_all([(files, EVERYTHING, values)])
     process = psutil.Process()
     open_files, mapped = process.num_fds(), process.memory_info().vms
@@ -127,6 +147,38 @@ block_writer.write_all([(files, (slice(None),), values)])
     done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert f"OSError: [Errno {errno.EFBIG}]" in done.stderr
     assert not (tmp_path / "c.0").exists()
+
+
+def test_a_chunk_that_cannot_take_its_name_is_an_error(tmp_path):
+    files, values = noisy_stack(tmp_path, (4, 128, 1024))
+    (files.folder / "c.0.0.0").mkdir()
+    with pytest.raises(OSError, match=r"c\.0\.0\.0"):
+        write_all([(files, EVERYTHING, values)])
+
+
+@on_linux
+def test_a_chunk_that_fails_as_it_is_closed_is_not_written(tmp_path, monkeypatch):
+    """As on a network file system that is full."""
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+    def close(file):
+        os.close(file)
+        return -1
+
+    functions = frame_threads._functions() | {"close": address_of(close)}
+    monkeypatch.setattr(frame_threads, "_functions", lambda: functions)
+    threads = FrameThreads()
+    threads.start(path := str(tmp_path / "chunk"), NOISE)
+    assert threads.finish() == {path}
+    assert not Path(path).exists()
+
+
+def test_a_failure_of_another_array_waits_for_the_noise(tmp_path):
+    files, values = noisy_stack(tmp_path, (26, 128, 1024))
+    lost = ChunkFiles(tmp_path / "lost", (1, 1, 1), values.dtype)
+    with pytest.raises(FileNotFoundError):
+        write_all([(files, EVERYTHING, values), (lost, EVERYTHING, values[:1, :1, :1])])
+    assert sorted(path.name for path in files.folder.glob("c.*")) == ["c.0.0.0", "c.1.0.0"]
 
 
 def test_short_writes_are_continued(tmp_path, monkeypatch):

@@ -120,20 +120,19 @@ class _Run:
 
     def _while_blocks_start(self, work: Work) -> None:
         """Whatever they do not need in order to begin."""
-        # Done after the sample, the metadata would keep the GIL from the thread that sends it.
+        is_first = work.pass_.number == 0
+        is_new = is_first and self.ledger.block_shapes() is None
+        # After the sample, the layout would keep the GIL from the thread that sends it.
         with ThreadPoolExecutor(1) as aside:
-            sent = work.preparation and aside.submit(work.preparation.send, self.client)
-            if work.pass_.number == 0:
-                self._write_metadata()
-        if sent:
-            sent.result()
-
-    def _write_metadata(self) -> None:
-        if self.ledger.block_shapes() is None:
+            layout = aside.submit(self.store.write_layout) if is_new else None
+            if work.preparation:
+                work.preparation.send(self.client)
+        if layout:
             with _refused_if_unwritable(self.store):
-                self.store.write_layout()
+                layout.result()
                 self.ledger.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
-        write_root(self.store.path, self.record)
+        if is_first:
+            write_root(self.store.path, self.record)
 
     def _progress_so_far(self) -> Progress:
         grids = [tiling.blocks for tiling in self.tilings]

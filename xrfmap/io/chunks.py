@@ -4,7 +4,6 @@ Zarr itself passes every chunk through one event loop. With 16 threads contendin
 that takes longer than reading and fitting the map. Tests hold these chunks to zarr's own.
 """
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,6 @@ from numcodecs import VLenUTF8, Zstd
 from xrfmap.errors import RunError
 from xrfmap.io.progress import write_atomically
 from xrfmap.io.readers.base import Box, chunks_in, extent, within
-
-_PROBED_CHUNK_BYTES = range(2**20, 2**32)
-# A prime step, so that the stripes do not line up with the columns of a map.
-_STRIPE_BYTES, _STRIPE_STEP = 512, 97
-_LEAST_GAIN = 0.1
 
 
 def _zstd_level(dtype: np.dtype) -> int:
@@ -86,33 +80,11 @@ class ChunkFiles:
         return {self._path(part): np.asarray(values[within(part, box)]) for part in parts}
 
     def write_chunk(self, path: str, values: np.ndarray) -> None:
-        plain = self._bytes(values)
-        if self.would_hardly_shrink(plain):
-            from xrfmap.io.frame_threads import being_written
+        write_atomically(path, self.codec.encode(self.as_stored(values)))
 
-            with being_written({path: plain}) as unwritten:
-                pass
-            if not unwritten:
-                return
-        write_atomically(path, Zstd(_zstd_level(self.dtype), checksum=True).encode(plain))
-
-    def would_hardly_shrink(self, values: np.ndarray) -> bool:
-        """Judged from a hundredth, for large chunks whose values need no conversion.
-
-        Fitted maps are floats with noise in every byte. Zstd ends up storing them as they are, but
-        takes longer to find that out than a GPU takes to fit them.
-        """
-        if (
-            _is_text(self.dtype)
-            or math.prod(self.chunks) * self.dtype.itemsize not in _PROBED_CHUNK_BYTES
-            or values.dtype != self.dtype.newbyteorder("<")
-            or not values.flags.c_contiguous
-        ):
-            return False
-        plain = values.reshape(-1).view(np.uint8)
-        stripes = plain[: plain.size - plain.size % _STRIPE_BYTES].reshape(-1, _STRIPE_BYTES)
-        probe = stripes[::_STRIPE_STEP].tobytes()
-        return len(Zstd(_zstd_level(self.dtype)).encode(probe)) >= (1 - _LEAST_GAIN) * len(probe)
+    @property
+    def codec(self) -> Zstd:
+        return Zstd(_zstd_level(self.dtype), checksum=True)
 
     def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
         """Every chunk was written. Zarr would take a lost one for NaN or 0."""
@@ -137,7 +109,8 @@ class ChunkFiles:
         except (FileNotFoundError, RuntimeError, ValueError):
             raise RunError(f"{path} is missing or damaged; run again with --overwrite") from None
 
-    def _bytes(self, part: np.ndarray) -> Any:
+    def as_stored(self, part: np.ndarray) -> Any:
+        """A whole chunk before it is compressed."""
         if _is_text(self.dtype):
             return VLenUTF8().encode(part.astype(str).astype(object))
         dtype = self.dtype.newbyteorder("<")

@@ -7,8 +7,8 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -16,9 +16,12 @@ import numpy as np
 import xxhash
 from numba import types
 
-from xrfmap.io.native import address_of, call, compiled, pointer
+from xrfmap.errors import InputError
+from xrfmap.io import native
+from xrfmap.io.native import address_of, call, pointer
 from xrfmap.io.progress import partial_path
 from xrfmap.io.zstd_frames import frame
+from xrfmap.kernels.caching import callback_cached_with
 
 _SYSTEM = ("creat", "writev", "close", "rename", "pthread_join")
 _HASHING = ("XXH64_reset", "XXH64_update", "XXH64_digest")
@@ -31,33 +34,52 @@ _JOB_BYTES, _CHECKSUM_AT = _JOB.itemsize, 8 * _FIELDS.index("checksum")
 _PART_BYTES, _MOST_PARTS_A_CALL = 16, 1024
 # XXH64's state takes 11.
 _STATE_WORDS = 16
+_compiling = threading.Lock()
 
 
-@contextmanager
-def being_written(chunks: Mapping[str, np.ndarray]) -> Iterator[list[str]]:
-    """Write each array to its path meanwhile, as a zstd frame.
+class FrameThreads:
+    """Chunks that are being written. Their values must not change until `finish` has returned.
 
-    Afterwards the list has the paths that were not written, for the caller to try and learn why.
+    It is not for the main thread, where Ctrl-C could free a chunk under the thread that writes it.
     """
-    if (functions := _functions()) is None:
-        yield list(chunks)
-        return
-    jobs, held, last = np.zeros(len(chunks), _JOB), [], 0
-    unwritten: list[str] = []
-    try:
-        for number, (path, values) in enumerate(chunks.items()):
-            job, framed = jobs.ctypes.data + number * _JOB_BYTES, frame(values)
-            names = [np.frombuffer(os.fsencode(f"{n}\0"), "B") for n in (partial_path(path), path)]
-            parts = np.vstack([framed.parts, (job + _CHECKSUM_AT, 4)])
-            arrays = (*names, parts, framed.in_array, np.empty(_STATE_WORDS, np.int64))
-            held.append((arrays, framed))
-            jobs[number] = (*functions, *(a.ctypes.data for a in arrays), len(parts), last, 0, 0)
-            last = _started(job) or last
-        yield unwritten
-    finally:
-        if last:
-            _system(ctypes.CDLL).pthread_join(ctypes.c_void_p(last), None)
-    unwritten += [path for path, done in zip(chunks, jobs["written"], strict=True) if not done]
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, np.ndarray] = {}
+        # The threads know these only by their addresses.
+        self._kept_alive: list[Any] = []
+        self._last = 0
+
+    def start(self, path: str, values: np.ndarray) -> None:
+        """Write `values` to `path`, as a zstd frame."""
+        job = self._jobs[path] = np.zeros(1, _JOB)
+        with _compiling:
+            if (functions := _functions()) is None:
+                return
+        framed = frame(values)
+        parts = np.vstack([framed.parts, (job.ctypes.data + _CHECKSUM_AT, 4)])
+        arrays = {
+            "partial": _as_c_text(partial_path(path)),
+            "path": _as_c_text(path),
+            "parts": parts,
+            "in_array": framed.in_array,
+            "state": np.empty(_STATE_WORDS, np.int64),
+        }
+        self._kept_alive += [job, values, framed, arrays]
+        own = {name: array.ctypes.data for name, array in arrays.items()}
+        fields = functions | own | {"count": len(parts), "before": self._last}
+        job[0] = tuple(fields.get(name, 0) for name in _FIELDS)
+        self._last = _started(functions["routine"], job.ctypes.data) or self._last
+
+    def finish(self) -> set[str]:
+        """Wait. Returns the paths that were not written, for the caller to try and learn why."""
+        if self._last:
+            _system(ctypes.CDLL).pthread_join(ctypes.c_void_p(self._last), None)
+            self._last = 0
+        return {path for path, job in self._jobs.items() if not job["written"][0]}
+
+
+def _as_c_text(path: str) -> np.ndarray:
+    return np.frombuffer(os.fsencode(path) + b"\0", np.uint8)
 
 
 @functools.cache
@@ -66,21 +88,27 @@ def _system(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
 
 
 @functools.cache
-def _functions() -> tuple[int, ...] | None:
-    """None where they cannot be called, as when a build of xxhash keeps its own to itself."""
+def _routine() -> Any:
+    return callback_cached_with([Path(native.__file__)], types.int64(types.int64))(_write)
+
+
+@functools.cache
+def _functions() -> dict[str, int] | None:
+    """Their addresses. None if xxhash keeps its own to itself, or numba has no cache."""
     if (sys.platform, sys.byteorder) != ("linux", "little"):
         return None
     try:
         hashing = ctypes.CDLL(xxhash._xxhash.__file__)  # type: ignore[attr-defined]
-        found = [getattr(_system(ctypes.CDLL), name) for name in _SYSTEM]
-        return tuple(map(address_of, [*found, *(getattr(hashing, name) for name in _HASHING)]))
-    except (AttributeError, OSError):
+        libraries = dict.fromkeys(_SYSTEM, _system(ctypes.CDLL)) | dict.fromkeys(_HASHING, hashing)
+        found = {name: address_of(getattr(library, name)) for name, library in libraries.items()}
+        return found | {"routine": _routine().address}
+    except (AttributeError, OSError, InputError):
         return None
 
 
-def _started(job: int) -> int | None:
+def _started(routine: int, job: int) -> int | None:
     """The thread, unless the system has none to give. PyDLL keeps the GIL."""
-    thread, arguments = ctypes.c_void_p(), map(ctypes.c_void_p, (_thread.address, job))
+    thread, arguments = ctypes.c_void_p(), map(ctypes.c_void_p, (routine, job))
     failed = _system(ctypes.PyDLL).pthread_create(ctypes.byref(thread), None, *arguments)
     return None if failed else thread.value
 
@@ -92,6 +120,7 @@ def _wrote_frame(job: Any, file: int) -> bool:
     for part in range(job.count - 1):
         if pointer(job.in_array)[part]:
             call(job.XXH64_update, (job.state, parts[part, 0], parts[part, 1]))
+    # `call` gives the low 32 bits, which are all that zstd keeps.
     job.checksum = call(job.XXH64_digest, (job.state,))
     for first in range(0, job.count, _MOST_PARTS_A_CALL):
         count = min(job.count - first, _MOST_PARTS_A_CALL)
@@ -103,8 +132,7 @@ def _wrote_frame(job: Any, file: int) -> bool:
     return True
 
 
-@compiled
-def _write(address: int) -> None:
+def _write(address: int) -> int:
     job = numba.carray(pointer(address), _JOB_BYTES).view(_JOB)[0]
     file = np.int64(call(job.creat, (job.partial, 0o666)))
     if file >= 0:
@@ -113,9 +141,4 @@ def _write(address: int) -> None:
             job.written = call(job.rename, (job.partial, job.path)) == 0
     if job.before:
         call(job.pthread_join, (job.before, 0))
-
-
-@numba.cfunc(types.int64(types.int64), cache=True)
-def _thread(job: int) -> int:
-    _write(job)
     return 0

@@ -16,13 +16,22 @@ from xrfmap.errors import InputError
 
 def cached_with(sources: Iterable[Path], **options: Any) -> Callable[[Any], Any]:
     """`njit`, without the GIL, and with a cache that holds while `sources` stay as they are."""
+    return _watching(sources, numba.njit(cache=True, nogil=True, **options))
+
+
+def callback_cached_with(sources: Iterable[Path], signature: Any) -> Callable[[Any], Any]:
+    """The same for `cfunc`, which compiles at once."""
+    return _watching(sources, numba.cfunc(signature, cache=True))
+
+
+def _watching(sources: Iterable[Path], compile_: Callable[[Any], Any]) -> Callable[[Any], Any]:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
     def decorate(function: Any) -> Any:
         # The cache's files are named after it.
         function.__qualname__ += f"_{digest[:12]}"
         try:
-            return numba.njit(cache=True, nogil=True, **options)(function)
+            return compile_(function)
         except RuntimeError as error:
             raise InputError(
                 "there is no folder in which to keep compiled code, as neither xrfmap's own nor "
