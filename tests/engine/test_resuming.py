@@ -81,6 +81,18 @@ def test_a_failed_run_names_its_block_and_keeps_the_others(run, scan, tmp_path):
     assert contents(store) == contents(run(scan, probed_steps(tmp_path), block=(2, 5)).path)
 
 
+def test_a_resumed_run_completes_the_pyramid(run_cpu, tmp_path):
+    wide = np.random.default_rng(1).random((11, 2051, 2), dtype=np.float32)
+    store, steps = tmp_path / "failed.zarr", probed_steps(tmp_path)
+    (tmp_path / "fail").touch()
+    with pytest.raises(RunError, match="as asked"):
+        run_cpu(wide, steps, store, block=(3, 1001))
+    (tmp_path / "fail").unlink()
+    run_cpu(wide, steps, store)
+    assert (store / "counts" / "2" / "data").is_dir()
+    assert contents(store) == contents(run_cpu(wide, steps, block=(3, 1001)).path)
+
+
 def test_a_finished_job_is_not_done_again(run_cpu, scan, tmp_path):
     store = run_cpu(scan, probed_steps(tmp_path)).path
     before, _ = contents(store), calls(tmp_path)

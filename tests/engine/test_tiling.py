@@ -33,6 +33,17 @@ def test_blocks_and_pieces_hold_whole_chunks(chunks, device):
             assert side % chunk == 0 or side == size
 
 
+@given(
+    st.tuples(st.integers(1025, 3000), st.integers(1, 3000)),
+    st.sampled_from([(1, 64), (3, 33), (7, 100), (16, 31)]),
+    st.sampled_from([CPU, GPU]),
+)
+def test_blocks_of_a_map_with_a_pyramid_are_even_and_hold_whole_chunks(shape, chunks, device):
+    tiled = tiling((*shape, 512), chunks, Capacity(device, 1, 8, 4096 * MB))
+    for side, chunk, size in zip(tiled.blocks.tile, chunks, shape, strict=True):
+        assert side == size or side % np.lcm(chunk, 2) == 0
+
+
 @pytest.mark.parametrize(("rows", "route"), [(1, "inflated"), (8, "host")])
 def test_too_few_chunks_for_the_card_are_left_to_the_hosts_threads(tmp_path, rows, route):
     data = {"data": np.ones((32, 9, 128), "u2"), "chunks": (rows, 9, 128), "compression": "gzip"}

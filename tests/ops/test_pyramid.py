@@ -7,6 +7,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from xrfmap import ops
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.workflow import as_workflow
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import CPU
@@ -96,3 +98,32 @@ def test_several_steps_with_pyramids_open(run_cpu):
     for step, expected in {"map": image, "map b": image[::-1], "a": image}.items():
         assert_array_equal(result[step], expected)
         assert_allclose(xarray.open_zarr(result.path, group=f"{step}/1")["data"], halved(expected))
+
+
+@pytest.mark.parametrize("block", [None, (5, 1333), (9, 706)], ids=str)
+def test_the_levels_of_a_binned_map_follow_its_bins(run, block):
+    image = np.random.default_rng(2).normal(size=(13, 4099)).astype(np.float32)
+    result = run(image, {"map": ops.Bin(y=3, x=2)}, block=block)
+    expected = xarray.DataArray(image, dims=IMAGE).coarsen(y=3, x=2, boundary="pad").sum().values
+    lower = levels(result)
+    assert [level["data"].shape for level in lower] == [(3, 1025), (2, 513)]
+    for level in lower:
+        expected = halved(expected)
+        assert_allclose(level["data"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float16, ">u2"], ids=["bool", "half", "big-endian"])
+@pytest.mark.parametrize(
+    "op", [ops.Median(1), ops.Flip("x"), ops.Apply(np.positive)], ids=["median", "flip", "apply"]
+)
+def test_types_that_the_kernels_lack_get_a_level(run_cpu, op, dtype):
+    image = np.random.default_rng(3).integers(0, 2, (5, 1027)).astype(dtype)
+    result = run_cpu(image, {"map": op}, block=(3, 301))
+    expected = image[:, ::-1] if isinstance(op, ops.Flip) else image
+    assert_array_equal(levels(result)[0]["data"], halved(expected.astype(result["map"].dtype)))
+
+
+def test_the_first_level_takes_no_pass_of_its_own():
+    plan = make_plan(np.zeros((2, 4000), np.uint8), as_workflow({"map": ops.Median(1)}))
+    assert [pass_.input for pass_ in plan.passes] == [None, "map/1"]
+    assert plan.lower_levels("map") == 2

@@ -54,7 +54,7 @@ def plan(
             f"Pass {pass_.number + 1} reads {pass_.input or 'the input'}: {blocks} of "
             f"{_size(tiling.blocks.tile)} pixels, {_size(tiling.piece)} at a time"
         )
-        for step in pass_.steps:
+        for step in pass_.steps_and_levels:
             for name, field in step.stage.outputs.items() if step.stored else ():
                 print(f"  {step.name}/{name}: {_described(field)}")
             if not step.stored:

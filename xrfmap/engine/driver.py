@@ -89,7 +89,7 @@ def _refused_if_unwritable(store: StoreWriter) -> Iterator[None]:
 def _make_folders(plan: Plan, tilings: list[Tiling], store: StoreWriter, ledger: Ledger) -> None:
     with _refused_if_unwritable(store):
         for pass_, tiling in zip(plan.passes, tilings, strict=True):
-            for step in pass_.steps:
+            for step in pass_.steps_and_levels:
                 if step.stored:
                     owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
                     store.create_group(step.name, step.stage.outputs, owned)
@@ -162,7 +162,7 @@ class _Run:
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
             (step.name, name): self.store.chunk_files(step.name, name, described)
-            for step in work.pass_.steps
+            for step in work.pass_.steps_and_levels
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map
         }

@@ -83,7 +83,7 @@ def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Me
 def _chunks_written_at_once(pass_: Pass, tiling: Tiling) -> int:
     """The bytes of one chunk of each map, or of both where a block has two."""
     total = 0
-    for step in pass_.steps:
+    for step in pass_.steps_and_levels:
         owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
         for field in (field for field in step.stage.outputs.values() if field.is_map):
             chunk = chunk_shape(field, owned)

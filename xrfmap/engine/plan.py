@@ -48,12 +48,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Pass:
-    """Steps that share one read. `field` is their input as they receive it."""
+    """Steps that share one read. `field` is their input as they receive it.
+
+    The `first_levels` of their pyramids are made from each block's maps before these are written.
+    """
 
     number: int
     input: str | None
     field: Field
     steps: tuple[Step, ...]
+    first_levels: tuple[Step, ...]
+
+    @property
+    def steps_and_levels(self) -> tuple[Step, ...]:
+        return (*self.steps, *self.first_levels)
 
     @property
     def resampler(self) -> Resampler | None:
@@ -154,13 +162,12 @@ def make_plan(location: Any, workflow: Workflow) -> Plan:
             raise InputError(f"step {name!r}: {error}") from None
         binder.add_pyramid(name)
     groups: dict[tuple, list[Step]] = {}
+    first_levels = {level.name for level in binder.first_levels.values()}
     for step in sorted(binder.steps.values(), key=lambda step: step.turn):
         alone = step.name if isinstance(step.stage, Resampler) else None
-        groups.setdefault((step.turn, step.input, step.stage.on_host, alone), []).append(step)
-    passes = tuple(
-        Pass(number, steps[0].input, binder.field_of(steps[0].input), tuple(steps))
-        for number, steps in enumerate(groups.values())
-    )
+        if step.name not in first_levels:
+            groups.setdefault((step.turn, step.input, step.stage.on_host, alone), []).append(step)
+    passes = tuple(binder.pass_of(number, steps) for number, steps in enumerate(groups.values()))
     return Plan(workflow, binder.scan, binder.scalers, binder.steps, passes)
 
 
@@ -179,6 +186,8 @@ class _Binder:
     scan: Scan
     steps: dict[str, Step] = field(default_factory=dict)
     scalers: dict[str, Source] = field(default_factory=dict)
+    # By the name of the step that each halves.
+    first_levels: dict[str, Step] = field(default_factory=dict)
     # How the scan's pixels were moved to make each grid. Equal moves give the same pixels.
     moves: dict[str | None, tuple] = field(default_factory=lambda: {None: ()})
 
@@ -231,10 +240,18 @@ class _Binder:
     def add_pyramid(self, name: str) -> None:
         above, level = self.steps[name], 1
         while above.stage.outputs["data"].needs_lower_level:
-            lower = f"{name}/{level}"
-            stage = HalfSize(above.stage.outputs["data"])
-            above = self.steps[lower] = Step(lower, stage, above.name, None, lower, above.turn + 1)
+            lower, data = f"{name}/{level}", above.stage.outputs["data"]
+            if level == 1:
+                stage = HalfSize(data, after=above.stage.shrink)
+                above = self.first_levels[name] = Step(lower, stage, name, None, lower, above.turn)
+            else:
+                above = Step(lower, HalfSize(data), above.name, None, lower, above.turn + 1)
+            self.steps[lower] = above
             level += 1
+
+    def pass_of(self, number: int, steps: list[Step]) -> Pass:
+        levels = tuple(self.first_levels[s.name] for s in steps if s.name in self.first_levels)
+        return Pass(number, steps[0].input, self.field_of(steps[0].input), tuple(steps), levels)
 
 
 @dataclass(frozen=True)

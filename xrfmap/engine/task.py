@@ -22,6 +22,7 @@ from xrfmap.io.chunks import ChunkFiles
 from xrfmap.io.progress import Ledger
 from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays
+from xrfmap.ops.pyramid import half_size
 
 # In Python's usual 5 ms, the card would run out of work.
 _LONGEST_WAIT_FOR_THE_GIL_SECONDS = 0.0005
@@ -59,11 +60,14 @@ def _computed_and_written(
 ) -> BlockReport:
     work, ledger = assignment.work, assignment.ledger
     done = compute_block(work, block, parts, ledger.check_current)
+    with done.timed("compute"):
+        for level in work.pass_.first_levels:
+            done.maps[level.name] = {"data": half_size(done.maps[str(level.input)]["data"])}
     with done.timed("write"):
         ledger.check_current()
         swatches = done.partials[SWATCHES] = {}
         writes = []
-        for step in work.pass_.steps:
+        for step in work.pass_.steps_and_levels:
             window = done.window.shrunk(step.stage.shrink)
             if ome.describes(data := step.stage.outputs["data"]):
                 swatches[step.name] = ome.swatch(data, window, done.maps[step.name]["data"])

@@ -5,19 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from xrfmap.fields import IMAGE, Coordinate, Field
-from xrfmap.grid import Window
-from xrfmap.kernels.device import Array
+from xrfmap.grid import Shape, Window
+from xrfmap.kernels.device import CPU, Array
 from xrfmap.ops.base import Block, Stage
 
 
 class HalfSize(Stage):
-    """The mean of each 2x2 pixels, leaving out NaN. All levels share one dtype, as OME asks."""
+    """The mean of each 2x2 pixels, leaving out NaN. All levels share one dtype, as OME asks.
 
-    shrink = (2, 2)
+    In the pass that makes `field`, it shrinks the pixels further `after` that step's own `shrink`.
+    """
+
     on_host = True
 
-    def __init__(self, field: Field) -> None:
-        pixels = Window.covering(field.map_shape).shrunk(self.shrink).shape
+    def __init__(self, field: Field, after: Shape = (1, 1)) -> None:
+        self.shrink = (2 * after[0], 2 * after[1])
+        pixels = Window.covering(field.map_shape).shrunk((2, 2)).shape
         coords = {
             name: _halved(coord) if coord.dim in IMAGE else coord
             for name, coord in field.coords.items()
@@ -26,8 +29,13 @@ class HalfSize(Stage):
         self.outputs = {"data": replace(field, shape=field.shape_of(pixels), coords=coords)}
 
     def compute(self, block: Block) -> dict[str, Array]:
-        means = block.device.kernels("halving").halved(block.data.reshape(-1, *block.core.shape))
-        return {"data": means.reshape(*block.data.shape[:-2], *means.shape[1:])}
+        return {"data": half_size(block.data)}
+
+
+def half_size(values: np.ndarray) -> np.ndarray:
+    """Of an image or a stack."""
+    means = CPU.kernels("halving").halved(values.reshape(-1, *values.shape[-2:]))
+    return means.reshape(*values.shape[:-2], *means.shape[1:])
 
 
 def _halved(coord: Coordinate) -> Coordinate:
