@@ -93,6 +93,19 @@ def test_a_resumed_run_completes_the_pyramid(run_cpu, tmp_path):
     assert contents(store) == contents(run_cpu(wide, steps, block=(3, 1001)).path)
 
 
+def test_a_store_that_was_begun_in_other_passes_is_not_resumed(run_cpu, scan, tmp_path):
+    store = tmp_path / "failed.zarr"
+    (tmp_path / "fail").touch()
+    with pytest.raises(RunError, match="as asked"):
+        run_cpu(scan, probed_steps(tmp_path), store, block=(2, 5))
+    (tmp_path / "fail").unlink()
+    blocks = store / "_progress" / "blocks.json"
+    blocks.write_text(json.dumps([*json.loads(blocks.read_text()), [2, 5]]))
+    with pytest.raises(InputError, match="takes other passes"):
+        run_cpu(scan, probed_steps(tmp_path), store)
+    assert marked_corners(store)
+
+
 def test_a_finished_job_is_not_done_again(run_cpu, scan, tmp_path):
     store = run_cpu(scan, probed_steps(tmp_path)).path
     before, _ = contents(store), calls(tmp_path)

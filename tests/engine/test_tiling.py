@@ -35,13 +35,25 @@ def test_blocks_and_pieces_hold_whole_chunks(chunks, device):
 
 @given(
     st.tuples(st.integers(1025, 3000), st.integers(1, 3000)),
-    st.sampled_from([(1, 64), (3, 33), (7, 100), (16, 31)]),
+    st.sampled_from([(1, 64), (1, 3000), (6, 34), (16, 100)]),
     st.sampled_from([CPU, GPU]),
 )
-def test_blocks_of_a_map_with_a_pyramid_are_even_and_hold_whole_chunks(shape, chunks, device):
+def test_blocks_that_are_halved_are_even_and_hold_whole_chunks_and_pieces(shape, chunks, device):
     tiled = tiling((*shape, 512), chunks, Capacity(device, 1, 8, 4096 * MB))
-    for side, chunk, size in zip(tiled.blocks.tile, chunks, shape, strict=True):
-        assert side == size or side % np.lcm(chunk, 2) == 0
+    for side, chunk, piece, size in zip(tiled.blocks.tile, chunks, tiled.piece, shape, strict=True):
+        assert side == size or side % np.lcm.reduce([chunk, piece, 2]) == 0
+
+
+@pytest.mark.parametrize(
+    ("chunks", "steps"),
+    [((75, 75), COUNTS), ((1, 1201), COUNTS | {"cube": ops.Bin(channel=2)})],
+    ids=["odd chunks", "a cube"],
+)
+def test_a_pyramid_does_not_enlarge_large_blocks(chunks, steps):
+    array = da.empty((2048, 1201, 4096), chunks=(*chunks, 4096), dtype=np.uint32)
+    plans = (make_plan(array, as_workflow(steps), pyramids=wanted) for wanted in (True, False))
+    with_pyramid, without = (tile_passes(plan, LAPTOP)[0] for plan in plans)
+    assert (with_pyramid.blocks.tile, with_pyramid.piece) == (without.blocks.tile, without.piece)
 
 
 @pytest.mark.parametrize(("rows", "route"), [(1, "inflated"), (8, "host")])

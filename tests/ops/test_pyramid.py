@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
+import xrfmap
 from xrfmap import ops
 from xrfmap.engine.plan import make_plan
 from xrfmap.engine.workflow import as_workflow
@@ -127,3 +128,8 @@ def test_the_first_level_takes_no_pass_of_its_own():
     plan = make_plan(np.zeros((2, 4000), np.uint8), as_workflow({"map": ops.Median(1)}))
     assert [pass_.input for pass_ in plan.passes] == [None, "map/1"]
     assert plan.lower_levels("map") == 2
+
+
+def test_a_lazy_result_keeps_an_odd_block():
+    result = xrfmap.lazy(np.zeros((9, 1500), "f4"), {"map": ops.Median(3)}, block=(3, 375))
+    assert result["map"].chunks == ((3,) * 3, (375,) * 4)

@@ -123,7 +123,7 @@ def lazy(
     from xrfmap.engine.graph import lazy_arrays
 
     block = parse_shape(block, "block") if block is not None else None
-    plan = make_plan(source, as_workflow(steps).with_input(**input))
+    plan = make_plan(source, as_workflow(steps).with_input(**input), pyramids=False)
     _warn(plan.warnings)
     try:
         client = distributed.default_client()

@@ -67,6 +67,11 @@ def drive(
             return
         store = StoreWriter(output)
         if (earlier := ledger.block_shapes()) is not None:
+            if len(earlier) != len(plan.passes):
+                raise InputError(
+                    f"{output} was begun by a build of xrfmap that takes other passes; "
+                    "finish it with that one, or start again with --overwrite"
+                )
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
         else:

@@ -36,8 +36,6 @@ def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str
         )
 
     for pass_, tiling in zip(plan.passes, tile_passes(plan, capacity, block), strict=True):
-        if all(step.stored and step.name not in plan.workflow.steps for step in pass_.steps):
-            continue
         work = gather_work(plan, pass_, tiling, capacity.device, output)
         needed = [s.statistic_name(name) for s in pass_.steps for name in s.stage.statistics]
         prepared = dask.delayed(Work.prepared)(

@@ -13,7 +13,7 @@ import numpy as np
 from xrfmap.engine.scan import Scan, open_scan, read_scaler, working_dtype
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, unknown
-from xrfmap.fields import IMAGE, Field
+from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.io.source import Source
 from xrfmap.io.store import FORMAT_VERSION, open_group, read_record
@@ -50,14 +50,14 @@ class Step:
 class Pass:
     """Steps that share one read. `field` is their input as they receive it.
 
-    The `first_levels` of their pyramids are made from each block's maps before these are written.
+    Any `first_levels` of their pyramids are made from each block's maps before these are written.
     """
 
     number: int
     input: str | None
     field: Field
     steps: tuple[Step, ...]
-    first_levels: tuple[Step, ...]
+    first_levels: tuple[Step, ...] = ()
 
     @property
     def steps_and_levels(self) -> tuple[Step, ...]:
@@ -152,7 +152,7 @@ class Plan:
                 raise InputError(f"the output {output} overlaps the input {file}")
 
 
-def make_plan(location: Any, workflow: Workflow) -> Plan:
+def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Plan:
     """Open the input and check each step against it."""
     binder = _Binder(open_scan(location, workflow.input))
     for name in _in_order(workflow.steps):
@@ -160,15 +160,33 @@ def make_plan(location: Any, workflow: Workflow) -> Plan:
             binder.add(name, workflow.steps[name])
         except InputError as error:
             raise InputError(f"step {name!r}: {error}") from None
-        binder.add_pyramid(name)
+        if pyramids:
+            binder.add_pyramid(name)
     groups: dict[tuple, list[Step]] = {}
-    first_levels = {level.name for level in binder.first_levels.values()}
     for step in sorted(binder.steps.values(), key=lambda step: step.turn):
         alone = step.name if isinstance(step.stage, Resampler) else None
-        if step.name not in first_levels:
-            groups.setdefault((step.turn, step.input, step.stage.on_host, alone), []).append(step)
-    passes = tuple(binder.pass_of(number, steps) for number, steps in enumerate(groups.values()))
-    return Plan(workflow, binder.scan, binder.scalers, binder.steps, passes)
+        groups.setdefault((step.turn, step.input, step.stage.on_host, alone), []).append(step)
+    passes: list[Pass] = []
+    made_earlier: set[str] = set()
+    for steps in groups.values():
+        if steps[0].name not in made_earlier:
+            pass_ = Pass(len(passes), steps[0].input, binder.field_of(steps[0].input), tuple(steps))
+            levels = binder.first_levels(steps) if _takes_even_blocks(pass_, binder.scan) else ()
+            made_earlier.update(level.name for level in levels)
+            passes.append(replace(pass_, first_levels=levels))
+    return Plan(workflow, binder.scan, binder.scalers, binder.steps, tuple(passes))
+
+
+def _takes_even_blocks(pass_: Pass, scan: Scan) -> bool:
+    """At no cost. Where the least block is large and may be odd, it would grow fourfold."""
+    stages = [step.stage for step in pass_.steps]
+    sides = zip(scan.source.chunks, scan.field.map_shape, strict=True)
+    return (
+        pass_.input is None
+        and pass_.resampler is None
+        and all(stage.shrink == (1, 1) and stage.outputs["data"].dims != CUBE for stage in stages)
+        and all(chunk % 2 == 0 or chunk in (1, size) for chunk, size in sides)
+    )
 
 
 def _in_order(steps: Mapping[str, Op]) -> list[str]:
@@ -186,8 +204,6 @@ class _Binder:
     scan: Scan
     steps: dict[str, Step] = field(default_factory=dict)
     scalers: dict[str, Source] = field(default_factory=dict)
-    # By the name of the step that each halves.
-    first_levels: dict[str, Step] = field(default_factory=dict)
     # How the scan's pixels were moved to make each grid. Equal moves give the same pixels.
     moves: dict[str | None, tuple] = field(default_factory=lambda: {None: ()})
 
@@ -240,18 +256,14 @@ class _Binder:
     def add_pyramid(self, name: str) -> None:
         above, level = self.steps[name], 1
         while above.stage.outputs["data"].needs_lower_level:
-            lower, data = f"{name}/{level}", above.stage.outputs["data"]
-            if level == 1:
-                stage = HalfSize(data, after=above.stage.shrink)
-                above = self.first_levels[name] = Step(lower, stage, name, None, lower, above.turn)
-            else:
-                above = Step(lower, HalfSize(data), above.name, None, lower, above.turn + 1)
-            self.steps[lower] = above
+            lower = f"{name}/{level}"
+            stage = HalfSize(above.stage.outputs["data"])
+            above = self.steps[lower] = Step(lower, stage, above.name, None, lower, above.turn + 1)
             level += 1
 
-    def pass_of(self, number: int, steps: list[Step]) -> Pass:
-        levels = tuple(self.first_levels[s.name] for s in steps if s.name in self.first_levels)
-        return Pass(number, steps[0].input, self.field_of(steps[0].input), tuple(steps), levels)
+    def first_levels(self, steps: list[Step]) -> tuple[Step, ...]:
+        names = (f"{step.name}/1" for step in steps)
+        return tuple(self.steps[name] for name in names if name in self.steps)
 
 
 @dataclass(frozen=True)

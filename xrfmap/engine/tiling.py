@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.lanes import LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS, LANES_TO_THE_CARD
-from xrfmap.engine.plan import Pass, Plan, Step
+from xrfmap.engine.plan import Pass, Plan
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
 from xrfmap.io.source import Route
 from xrfmap.io.store_writer import chunk_shape
 from xrfmap.kernels.device import GPU
+from xrfmap.ops.pyramid import HalfSize
 
 MB = 2**20
 MAX_BLOCKS = 2_000_000
@@ -80,20 +81,21 @@ def tile_passes(
     return tilings
 
 
-def _pixel_multiple(steps: tuple[Step, ...]) -> Shape:
-    """What a corner must be a multiple of, for no bin of these steps to be cut."""
-    shrinks = [step.stage.shrink for step in steps]
+def pixel_multiple(pass_: Pass) -> Shape:
+    """What a piece's corner must be a multiple of, for no bin to be cut."""
+    shrinks = [step.stage.shrink for step in pass_.steps]
     return (math.lcm(*(s[0] for s in shrinks)), math.lcm(*(s[1] for s in shrinks)))
 
 
 def halved(pass_: Pass, piece: Shape) -> Shape | None:
     """About half of `piece`; None if that would cut a bin or leave little but halo."""
-    multiple = _pixel_multiple(pass_.steps)
+    multiple = pixel_multiple(pass_)
     axes = [a for a in (0, 1) if piece[a] > max(multiple[a], pass_.halo[a])]
     if not axes:
         return None
     axis = max(axes, key=lambda a: piece[a])
-    half = rounded_up(ceil_div(piece[axis], 2), multiple[axis])
+    stays_even = pass_.first_levels and piece[axis] > 2
+    half = rounded_up(ceil_div(piece[axis], 2), 2 if stays_even else multiple[axis])
     return (half, piece[1]) if axis == 0 else (piece[0], half)
 
 
@@ -116,7 +118,7 @@ class _Sizer:
         share = max((hi - lo) / pass_.field.depth, 1 / 4) if capacity.device != GPU else 1
         self.used_bytes = input_bytes * share
         stages = [step.stage for step in pass_.steps]
-        self.block_multiple = _pixel_multiple(pass_.steps_and_levels)
+        self.block_multiple = HalfSize.shrink if pass_.first_levels else pixel_multiple(pass_)
         self.output_bytes = sum(
             output.depth * output.dtype.itemsize / math.prod(step.stage.shrink)
             for step in pass_.steps_and_levels
@@ -134,7 +136,7 @@ class _Sizer:
         usual = self._piece(chunks)
         piece = self._piece(chunks, scale=2) if self._is_long() else usual
         if requested is None:
-            block = self._block(self._clipped(*map(math.lcm, piece, self.block_multiple)))
+            block = self._block(self._clipped(*map(rounded_up, piece, self.block_multiple)))
         else:
             block = self._clipped(*map(rounded_up, requested, self.block_multiple))
             piece = (min(piece[0], block[0]), min(piece[1], block[1]))
@@ -183,26 +185,29 @@ class _Sizer:
         long_rows = chunks[0] == 1 and chunks[1] * self.input_bytes > _LONGEST_ROW_READ_WHOLE
         if self.pass_.resampler or (long_rows and chunks[1] >= self.map_shape[1]):
             chunks = (1, 1)
+        # The least piece has whole chunks and bins, and much more core than halo.
+        unit = map(math.lcm, chunks, pixel_multiple(self.pass_))
+        least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
+        piece = self._clipped(*map(rounded_up, least, unit))
         pixels = min(
             scale * self._wanted_piece_bytes() / self.used_bytes,
             scale * preferred / self.pixel_bytes,
             # One thread compresses and writes them.
             _PIECE_OUTPUT_BYTES / max(self.output_bytes, 1e-3),
         )
-        # A piece with odd sides would make a block with a pyramid take four of them.
-        piece = self._least_piece(chunks, self.block_multiple)
-        if math.prod(piece) > pixels:
-            piece = self._least_piece(chunks, _pixel_multiple(self.pass_.steps))
         piece = self._grown(piece, pixels)
+        if self.pass_.first_levels:
+            piece = self._even(piece)
         limit = scale * min(available, _MOST_MEMORY_OF_A_THREAD[device])
         while self._piece_bytes(piece) > limit and (smaller := halved(self.pass_, piece)):
             piece = smaller
         return piece
 
-    def _least_piece(self, chunks: Shape, multiple: Shape) -> Shape:
-        """It has whole chunks and bins, and much more core than halo."""
-        least = (max(_CORE_TO_HALO * halo, 1) for halo in self.pass_.halo)
-        return self._clipped(*map(rounded_up, least, map(math.lcm, chunks, multiple)))
+    def _even(self, piece: Shape) -> Shape:
+        """So that an even block holds whole pieces."""
+        sides = zip(piece, self.map_shape, strict=True)
+        ny, nx = (side if side in (1, size) else side - side % 2 for side, size in sides)
+        return ny, nx
 
     def _wanted_piece_bytes(self) -> float:
         if self.pass_.on_host:

@@ -5,22 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from xrfmap.fields import IMAGE, Coordinate, Field
-from xrfmap.grid import Shape, Window
+from xrfmap.grid import Window
 from xrfmap.kernels.device import CPU, Array
 from xrfmap.ops.base import Block, Stage
 
 
 class HalfSize(Stage):
-    """The mean of each 2x2 pixels, leaving out NaN. All levels share one dtype, as OME asks.
+    """The mean of each 2x2 pixels, leaving out NaN. All levels share one dtype, as OME asks."""
 
-    In the pass that makes `field`, it shrinks the pixels further `after` that step's own `shrink`.
-    """
-
+    shrink = (2, 2)
     on_host = True
 
-    def __init__(self, field: Field, after: Shape = (1, 1)) -> None:
-        self.shrink = (2 * after[0], 2 * after[1])
-        pixels = Window.covering(field.map_shape).shrunk((2, 2)).shape
+    def __init__(self, field: Field) -> None:
+        pixels = Window.covering(field.map_shape).shrunk(self.shrink).shape
         coords = {
             name: _halved(coord) if coord.dim in IMAGE else coord
             for name, coord in field.coords.items()
