@@ -7,7 +7,8 @@ import yaml
 import xrfmap
 from tests.physics.spectra import sum_spectrum
 from xrfmap.api import sum_spectra
-from xrfmap.api.calibration import calibrate_from
+from xrfmap.api.calibration import calibrate_from, overridden
+from xrfmap.errors import InputError
 from xrfmap.physics.model import Model
 
 COUNTS = {"Ca_K": 2e4, "Fe_K": 5e4, "Sn_L": 3e4}
@@ -68,6 +69,28 @@ def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path
     (tmp_path / "out.calibrated.yaml").write_text("# edited")
     assert "already holds" in cli(*command)[2]
     assert (tmp_path / "out.calibrated.yaml").read_text() == "# edited"
+
+
+def test_a_given_range_is_the_models_and_bounds_the_search(cli, scan, tmp_path):
+    assert cli("calibrate", scan, "--energy", "10", "--range", "5-10.5")[0] == 0
+    written = yaml.safe_load((tmp_path / "model.yaml").read_text())
+    assert (written["range"], written["lines"]) == ([5, 10.5], ["Fe_K"])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["0.9,20", "[.9, 20]", "0.9 - 20 keV", "0.9:20", "0.9..20", "0.9 20", "900eV to 20keV",
+     "900,20000", (0.9, 20), np.array([0.9, 20]), ["900 eV", "20 keV"]],
+)  # fmt: skip
+def test_a_range_is_read_as_people_type_it_and_replaces_the_models_channels(typed):
+    model = overridden(Model(lines=(), channels=(5, 99)), None, None, None, range=typed)
+    assert (model.range, model.channels) == ((0.9, 20), None)
+
+
+@pytest.mark.parametrize("typed", ["20", 20, "0,9,20", "1,20 nm", "", (1, np.nan), "20,0.9"])
+def test_a_range_that_is_not_two_rising_energies_is_refused(typed):
+    with pytest.raises(InputError, match=r"range: .*(such as 0.9,20|from low to high)"):
+        overridden(Model(lines=()), None, None, None, range=typed)
 
 
 def test_a_warning_that_the_fit_will_give_is_not_given_twice(scan):

@@ -1,12 +1,15 @@
 """Calibrating a model on a map's sum spectrum."""
 
 import os
+import re
 import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.physics.groups import element_symbol
@@ -19,6 +22,11 @@ if TYPE_CHECKING:
 
 # Calibrations that run side by side would only take turns at the GIL.
 _ONE_AT_A_TIME = threading.Lock()
+
+_END = r"(-?\d*\.?\d+(?:\s*k?eV)?)"
+_RANGE = re.compile(rf"{_END}(?:\s*(?:[-\N{{EN DASH}},;:]|\.\.|to)\s*|\s+){_END}", re.IGNORECASE)
+
+Range = Sequence[float | str] | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,7 @@ def calibrate(
     lines: Sequence[str] | str | None = None,
     energy: float | str | None = None,
     tube: str | None = None,
+    range: Range | None = None,
     **input: Any,
 ) -> CalibratedModel:
     """Refine the energy scale, resolution and peak shapes on a sum spectrum.
@@ -95,11 +104,13 @@ def calibrate(
         The beam's keV, or the tube's kV, in place of what the model or the map's file says.
     tube
         The anode's element, if the source is an X-ray tube.
+    range
+        The lowest and highest keV to fit, in place of the model's or of what the spectrum suggests.
     **input
         Keys of a workflow's `input` section, such as `dataset`, `detectors` and `region`.
     """
     start, notes = load_model(model) if model is not None else (Model(lines=()), ())
-    found, more = calibrate_from(start, source, lines, energy, tube, input)
+    found, more = calibrate_from(start, source, lines, energy, tube, input, range=range)
     for note in (*notes, *more):
         warnings.warn(note, XrfmapWarning, stacklevel=2)
     return found
@@ -113,13 +124,16 @@ def calibrate_from(
     tube: str | None,
     keys: dict[str, Any],
     fit_follows: bool = False,
+    *,
+    range: Range | None = None,
 ) -> tuple[CalibratedModel, tuple[str, ...]]:
     """`calibrate`, with its warnings returned, less those that a fit which follows will give."""
     from xrfmap.api.sum_spectra import sum_spectra
     from xrfmap.physics.blas import one_blas_thread
     from xrfmap.physics.calibration import procedure
 
-    start = overridden(start, lines, energy, tube)  # refuses a typo before the map is read
+    # A typo is refused before the map is read.
+    start = overridden(start, lines, energy, tube, range=range)
     sums = sum_spectra(source, keys)
     if not (start.incident_energy or start.tube or start.beam):
         start = overridden(start, lines, sums.incident_energy, None)
@@ -133,9 +147,16 @@ def calibrate_from(
 
 
 def overridden(
-    model: Model, lines: Sequence[str] | str | None, energy: float | str | None, tube: str | None
+    model: Model,
+    lines: Sequence[str] | str | None,
+    energy: float | str | None,
+    tube: str | None,
+    *,
+    range: Range | None = None,
 ) -> Model:
     """`model` with what was given beside it. A bare symbol gets the shell that the beam excites."""
+    if range is not None:
+        model = model.changed(range=_ends(range), channels=None)
     if tube is not None or (model.tube and energy is not None):
         given = {"anode": tube, "voltage": energy}
         keys = dict(model.tube or {}) | {k: v for k, v in given.items() if v is not None}
@@ -157,6 +178,13 @@ def overridden(
 
         names = [excited_group(element_symbol(n), highest) if n.isalpha() else n for n in names]
     return model.changed(lines=names, pileup=())
+
+
+def _ends(range: Range) -> tuple[str, ...]:
+    text = ",".join(map(str, range)) if np.ndim(range) else str(range)
+    if typed := _RANGE.fullmatch(text.strip("[]() ")):
+        return typed.groups()
+    raise InputError(f"range: give the lowest and highest keV, such as 0.9,20, not {text!r}")
 
 
 def outputs_of(path: str | os.PathLike) -> tuple[Path, Path]:

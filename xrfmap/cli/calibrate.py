@@ -23,6 +23,9 @@ Energy = Annotated[
 Tube = Annotated[
     str | None, Option(metavar="ANODE", help="An X-ray tube, whose voltage is --energy.")
 ]
+Range = Annotated[
+    str | None, Option(metavar="0.9,20", help="The keV to fit, in place of the model's range.")
+]
 
 
 def calibrate(
@@ -36,6 +39,7 @@ def calibrate(
     lines: Lines = None,
     energy: Energy = None,
     tube: Tube = None,
+    range: Range = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model and plot.")] = False,
     dataset: options.Dataset = None,
     axes: options.Axes = None,
@@ -57,7 +61,13 @@ def calibrate(
             )
     keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
     found = calibration.calibrate(
-        source, model=model, lines=options.listed(lines), energy=energy, tube=tube, **keys
+        source,
+        model=model,
+        lines=options.listed(lines),
+        energy=energy,
+        tube=tube,
+        range=range,
+        **keys,
     )
     found.save(output, overwrite=overwrite)
     print(found)
