@@ -76,7 +76,7 @@ def _whole(spectra: np.ndarray) -> bool:
     if not all(np.array_equal(batch, batch.round()) for batch in batches):
         return False
     # From 2**23 on, float32 has nothing but whole numbers.
-    return any(((0 < batch) & (batch < 2**23)).any() for batch in batches) or not spectra.any()
+    return any(((batch > 0) & (batch < 2**23)).any() for batch in batches) or not spectra.any()
 
 
 def _batches(xp: ModuleType, spectra: Array) -> list[Array]:
