@@ -11,7 +11,7 @@ from xrfmap import ops
 from xrfmap.engine.plan import make_plan
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.fields import IMAGE, STACK, Field
-from xrfmap.grid import Window
+from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import CPU
 from xrfmap.ops.base import Block
 from xrfmap.ops.pyramid import HalfSize
@@ -19,8 +19,18 @@ from xrfmap.ops.pyramid import HalfSize
 
 def halved(values):
     whole = xarray.DataArray(values.astype(float), dims=("component", "y", "x")[-values.ndim :])
-    mean = whole.coarsen(y=2, x=2, boundary="pad").mean().values
-    return (mean if values.dtype.kind == "f" else np.rint(mean)).astype(values.dtype)
+    return whole.coarsen(y=2, x=2, boundary="pad").mean().values
+
+
+def assert_rounded_means(level, above):
+    assert level.dtype == above.dtype
+    assert np.abs(level - halved(above)).max() < 1
+
+
+def computed(image, window=None):
+    window = window or Window.covering(image.shape)
+    stage = HalfSize(Field(IMAGE, image.shape, image.dtype))
+    return stage.compute(Block(CPU, image[window.slices], None, window, window))["data"]
 
 
 def levels(result):
@@ -36,9 +46,34 @@ def test_levels_of_an_integer_image_equal_the_whole_array_means(run, dtype):
     lower = levels(run(image, {"map": ops.Median(1)}, block=(701, 7)))
     assert [level["data"].shape for level in lower] == [(1027, 6), (514, 3)]
     for level in lower:
-        image = halved(image)
-        assert level["data"].dtype == dtype
-        assert_array_equal(level["data"], image)
+        assert_rounded_means(level["data"].values, image)
+        image = level["data"].values
+
+
+def test_every_level_of_a_sparse_map_keeps_its_mean(run_cpu):
+    image = np.random.default_rng(0).poisson(0.2, (400, 4104)).astype(np.uint16)
+    result = run_cpu(image, {"map": ops.Median(1)})
+    assert_array_equal(result["map"].values, image, strict=True)
+    means = [float(level["data"].mean()) for level in levels(result)]
+    assert means == pytest.approx([image.mean()] * 3, abs=0.008)
+
+
+@pytest.mark.parametrize(
+    "tile", [[[1, 0], [0, 0]], [[0, 1], [0, 1]], [[1, 1], [1, 0]], [[-1, 0], [0, 0]]], ids=str
+)
+def test_a_regular_pattern_keeps_its_mean_and_a_mask_stays_one(tile):
+    image = np.tile(np.array(tile, np.int8), (512, 512))
+    for _ in range(3):
+        image = computed(image)
+        assert image.mean() == pytest.approx(np.mean(tile), abs=0.012)
+        assert set(np.unique(image)) == set(np.unique(tile))
+
+
+def test_rounding_does_not_depend_on_the_blocks():
+    image = np.random.default_rng(0).integers(0, 3, (41, 51), np.uint8)
+    windows = Grid(Window.covering(image.shape), (14, 18))
+    for window in windows:
+        assert_array_equal(computed(image, window), computed(image)[window.shrunk((2, 2)).slices])
 
 
 def test_levels_of_a_stack_leave_out_nan_and_keep_coordinates(run):
@@ -63,11 +98,7 @@ def test_a_small_map_has_no_pyramid(run_cpu):
     )
 )
 def test_no_integer_overflows(image):
-    window = Window.covering(image.shape)
-    stage = HalfSize(Field(IMAGE, image.shape, image.dtype))
-    assert_array_equal(
-        stage.compute(Block(CPU, image, None, window, window))["data"], halved(image)
-    )
+    assert_rounded_means(computed(image), image)
 
 
 @given(
@@ -86,11 +117,10 @@ def test_no_float_overflows(stack):
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
-def test_the_largest_integers_do_not_wrap(dtype):
-    values, whole = np.full((2, 2), np.iinfo(dtype).max, dtype), Window.covering((2, 2))
-    stage = HalfSize(Field(IMAGE, values.shape, values.dtype))
-    mean = stage.compute(Block(CPU, values, None, whole, whole))["data"]
-    assert_allclose(mean.astype(float), float(values.max()), rtol=1e-15)
+def test_whole_means_are_exact_up_to_the_largest_integers(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rows = [[high, high, high - 1, high - 3, low, low, low, low + 2]] * 2
+    assert computed(np.array(rows, dtype)).tolist() == [[high, high - 2, low, low + 1]]
 
 
 def test_several_steps_with_pyramids_open(run_cpu):
@@ -121,7 +151,8 @@ def test_types_that_the_kernels_lack_get_a_level(run_cpu, op, dtype):
     image = np.random.default_rng(3).integers(0, 2, (5, 1027)).astype(dtype)
     result = run_cpu(image, {"map": op}, block=(3, 301))
     expected = image[:, ::-1] if isinstance(op, ops.Flip) else image
-    assert_array_equal(levels(result)[0]["data"], halved(expected.astype(result["map"].dtype)))
+    rounding = 0 if dtype is np.float16 else 0.75
+    assert_allclose(levels(result)[0]["data"], halved(expected), atol=rounding)
 
 
 def test_the_first_level_takes_no_pass_of_its_own():

@@ -11,7 +11,10 @@ from xrfmap.ops.base import Block, Stage
 
 
 class HalfSize(Stage):
-    """The mean of each 2x2 pixels, leaving out NaN. All levels share one dtype, as OME asks."""
+    """The mean of each 2x2 pixels, leaving out NaN.
+
+    All levels share one dtype, since OME's validator and several viewers refuse a mixture.
+    """
 
     shrink = (2, 2)
     on_host = True
@@ -26,12 +29,13 @@ class HalfSize(Stage):
         self.outputs = {"data": replace(field, shape=field.shape_of(pixels), coords=coords)}
 
     def compute(self, block: Block) -> dict[str, Array]:
-        return {"data": half_size(block.data)}
+        return {"data": half_size(block.data, block.window)}
 
 
-def half_size(values: np.ndarray) -> np.ndarray:
-    """Of an image or a stack."""
-    means = CPU.kernels("halving").halved(values.reshape(-1, *values.shape[-2:]))
+def half_size(values: np.ndarray, window: Window | None = None) -> np.ndarray:
+    """Of an image or a stack that lies at `window` in its map."""
+    corner = (window.y0, window.x0) if window else (0, 0)
+    means = CPU.kernels("halving").halved(values.reshape(-1, *values.shape[-2:]), corner)
     return means.reshape(*values.shape[:-2], *means.shape[1:])
 
 

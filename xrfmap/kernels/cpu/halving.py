@@ -1,6 +1,5 @@
 """The mean of each 2 x 2 pixels. It has no twin: the trip to a GPU would take longer."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,12 @@ import numpy as np
 from xrfmap.kernels.caching import cached_with
 
 
-def halved(planes: np.ndarray) -> np.ndarray:
-    """Of (plane, y, x), in the same dtype. NaN is left out, and integers are rounded to even."""
+def halved(planes: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
+    """Of (plane, y, x), in the same dtype. `corner` is the first pixel's place in the map.
+
+    NaN is left out. Integers are rounded up with a chance equal to their fraction, which keeps
+    the mean. The draw depends on the pixel's place alone, so it is the same whatever the blocks.
+    """
     count, ny, nx = planes.shape
     if ny % 2 or nx % 2:
         # A repeated last row or column leaves the mean as it is.
@@ -19,9 +22,7 @@ def halved(planes: np.ndarray) -> np.ndarray:
     if rows.dtype.kind == "f":
         _of_floats(rows, rows.dtype.type(0.25), means)
     else:
-        # The largest 64-bit integers round up to a float that would wrap.
-        most = int(np.iinfo(rows.dtype).max)
-        _of_integers(rows, math.nextafter(most, 0) if float(most) > most else float(most), means)
+        _of_integers(rows, (ny + 1) // 2, corner[0] // 2, corner[1] // 2, means)
     return means.reshape(count, -1, means.shape[1])
 
 
@@ -43,10 +44,24 @@ def _of_floats(rows: Any, quarter: Any, means: Any) -> None:
 
 
 @cached_with([])
-def _of_integers(rows: Any, most: float, means: Any) -> None:
-    for y in range(len(means)):
-        top, bottom, row = rows[2 * y], rows[2 * y + 1], means[y]
-        for x in range(len(row)):
-            left = np.float64(top[2 * x]) + np.float64(bottom[2 * x])
-            right = np.float64(top[2 * x + 1]) + np.float64(bottom[2 * x + 1])
-            row[x] = min(np.rint((left + right) / 4), most)
+def _of_integers(rows: Any, height: int, y0: int, x0: int, means: Any) -> None:
+    """Quarters and their remainders are summed apart, which is exact and cannot overflow."""
+    draws = np.empty(means.shape[1], np.uint8)
+    for y in range(height):
+        _draw(y0 + y, x0, draws)
+        for line in range(y, len(means), height):
+            top, bottom, row = rows[2 * line], rows[2 * line + 1], means[line]
+            for x in range(len(row)):
+                a, b, c, d = top[2 * x], top[2 * x + 1], bottom[2 * x], bottom[2 * x + 1]
+                left_over = np.uint8(a & 3) + np.uint8(b & 3) + np.uint8(c & 3) + np.uint8(d & 3)
+                row[x] = (a >> 2) + (b >> 2) + (c >> 2) + (d >> 2) + ((left_over + draws[x]) >> 2)
+
+
+@cached_with([])
+def _draw(y: int, x0: int, draws: Any) -> None:
+    """A number from 0 to 3 for each pixel of a row, by a multiply and shift hash of its place."""
+    for x in range(len(draws)):
+        mixed = np.uint32(np.uint32(y * 0x2545F491 + x0 + x) * np.uint32(0x9E3779B1))
+        mixed = np.uint32(np.uint32(mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B))
+        mixed = np.uint32(np.uint32(mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35))
+        draws[x] = mixed >> 30
