@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xrfmap
 from xrfmap import ops
 from xrfmap.fields import IMAGE, Coordinate, Field
-from xrfmap.io.ome import pixel_metres
+from xrfmap.io.ome import ome_attributes, pixel_metres
 
 READERS_PYTHON = Path(__file__).parents[2] / ".venv/ome/bin/python"
 RANDOM = np.random.default_rng(0)
@@ -122,6 +122,18 @@ def test_spellings_of_a_unit(units, metres):
     coords = {dim: Coordinate(dim, np.array([1.0, 3.0]), units) for dim in IMAGE}
     pixel = pixel_metres(Field(IMAGE, (2, 2), np.dtype(float), coords))
     assert pixel == (metres and pytest.approx((2 * metres, 2 * metres), abs=0))
+
+
+def test_axes_in_different_units_are_given_in_one():
+    coords = {
+        "y": Coordinate("y", np.array([1.0, 1.003]), "mm"),
+        "x": Coordinate("x", np.array([5.0, 7.0]), "um"),
+    }
+    field = Field(IMAGE, (2, 2), np.dtype(float), coords)
+    (image,) = ome_attributes("map", field, 0, np.ones((1, 4)))["multiscales"]
+    scale, translation = image["datasets"][0]["coordinateTransformations"]
+    assert [axis["unit"] for axis in image["axes"]] == ["micrometer"] * 2
+    assert_allclose([scale["scale"], translation["translation"]], [[3, 2], [1000, 5]])
 
 
 def test_display_ranges_cover_the_map_whatever_the_blocks(run_cpu):

@@ -59,6 +59,18 @@ def test_a_large_map_is_read_from_its_pyramid_alone(make_result, monkeypatch):
     assert_allclose(view.planes[0], image.reshape(4, 2, 1200, 2).mean(axis=(1, 3)))
 
 
+@pytest.mark.parametrize(("counts", "coarse"), [(0.2, 1), (5000, 2)])
+def test_a_pyramid_of_integers_is_read_only_where_its_rounding_cannot_show(
+    make_result, monkeypatch, counts, coarse
+):
+    image = np.random.default_rng(0).poisson(counts, (8, 2400)).astype(np.uint16)
+    monkeypatch.setattr(module, "MOST_VALUES_READ", image.size - 1)
+    view = view_of(make_result(image, {"map": ops.Median(1)}), "map")
+    assert view.coarse == coarse
+    means = image.reshape(-1, view.binned[0], 1200, 2).mean(axis=(1, 3))
+    assert_allclose(view.planes[0], means, rtol=2e-4)
+
+
 def test_colour_limits_ignore_hot_pixels_but_show_a_lone_speck(stack_view):
     hot, speck = np.random.default_rng(0).random((40, 40)), np.zeros((40, 40))
     hot[0, :3], speck[5, 5] = (1e9, np.inf, -1e9), 7

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import tifffile
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -35,6 +36,14 @@ def test_another_library_reads_the_values_and_the_pixel_size(everything, tmp_pat
     with Image.open(file) as image:
         assert_array_equal(image, everything["counts"])
         assert_allclose(25_400 / np.array(image.info["dpi"], float), [2, 3])
+
+
+def test_steps_of_no_known_unit_give_the_shape_of_a_pixel(make_result, tmp_path):
+    image = xarray.DataArray(np.ones((2, 2)), {"y": [0.0, 0.5], "x": [0.0, 0.125]})
+    (file,) = make_result(image, {"map": ops.Median(1)}).export(tmp_path / "map.tif")
+    with tifffile.TiffFile(file) as opened:
+        across, down = opened.pages[0].resolution
+        assert (across / down, opened.pages[0].resolutionunit) == (4, tifffile.RESUNIT.NONE)
 
 
 @pytest.mark.parametrize("piece_bytes", [1, stored.PIECE_BYTES])

@@ -9,6 +9,7 @@ import matplotlib
 import matplotlib.image
 import numpy as np
 import pytest
+import xarray
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.service.browser import opened
@@ -48,6 +49,8 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
         until(lambda: "25%" in tab.text(row) and rows_drawn(picture()) == 3)
         for word in ("held.zarr", "running", "px/s", "left", "CPU"):
             assert word in tab.text(row)
+        assert "px" in tab.text(".scale")
+        assert tab.evaluate("preview.clientWidth > 30 && preview.clientHeight > 30")
         assert tab.text(".legend").split()[::3] == ["read", "upload", "compute", "write"]
         gate.touch()
         until(lambda: "done" in tab.text(row) and rows_drawn(picture()) == ROWS)
@@ -101,11 +104,23 @@ def test_a_large_stack_is_previewed_by_its_strongest_component(run_cpu):
     keys = {"id": "a", "submitted": 0, "state": "running", "total_blocks": 9}
     record = Record(output=str(result.path), steps=list(steps), **keys)
     drawn = until(lambda: (answer := preview(record, None))["complete"] and answer)
-    assert (drawn["steps"], drawn["component"], drawn["aspect"]) == (["same"], "1", 17.5)
+    assert (drawn["steps"], drawn["component"], drawn["aspect"]) == (["same"], "1", 8)
+    assert (drawn["stretched"], drawn["label"], drawn["bar"]) == (True, "200 px in x", 200 / 700)
     colours = matplotlib.colormaps["viridis"](
         matplotlib.colors.Normalize(*drawn["range"])(stack[1, :, ::2])
     )
     np.testing.assert_allclose(decoded(drawn["image"]), colours, atol=0.02)
+
+
+def test_a_preview_has_the_true_shape_and_a_scale_bar(run_cpu):
+    coords = {
+        "y": ("y", 0.004 * np.arange(10), {"units": "mm"}),
+        "x": ("x", 0.5 * np.arange(40), {"units": "um"}),
+    }
+    result = run_cpu(xarray.DataArray(np.eye(10, 40), coords), {"map": ops.Median(1)})
+    record = Record(output=str(result.path), steps=["map"], id="a", submitted=0, state="done")
+    drawn = preview(record, None)
+    assert [drawn[key] for key in ("aspect", "bar", "label")] == pytest.approx([0.5, 0.25, "5 µm"])
 
 
 def test_a_preview_waits_for_all_components_of_a_place(tmp_path):

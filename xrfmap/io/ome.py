@@ -29,6 +29,11 @@ _SYMBOLS = {
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
 _CHANNELS_SHOWN_AT_FIRST = 3
 _SWATCH_SIDE = 32
+# Steps of no known unit that differ by more than this are taken to be in different units.
+_MOST_UNEQUAL_STEPS = 20
+# Pixel size, first position and unit along one axis.
+_Placement = tuple[float, float, str | None]
+_UNPLACED: _Placement = (1.0, 0.0, None)
 
 
 def describes(field: Field) -> bool:
@@ -45,7 +50,7 @@ def swatch(field: Field, window: Window, values: np.ndarray) -> np.ndarray:
 
 def ome_attributes(name: str, field: Field, lower_levels: int, planes: np.ndarray) -> dict:
     """The `ome` attribute. `planes` is the map's swatch, which sets display ranges."""
-    placed = [_placement(field, dim) for dim in IMAGE]
+    placed = _in_one_unit([_placement(field, dim) for dim in IMAGE])
     leading = len(field.dims) - 2
     axes: list[dict[str, str]] = [{"name": "component", "type": "channel"}] * leading
     for dim, (_, _, unit) in zip(IMAGE, placed, strict=True):
@@ -81,14 +86,34 @@ def pixel_metres(field: Field) -> tuple[float, float] | None:
     return (sides[0], sides[-1]) if sides and len(sides) == len(placed) else None
 
 
-def _placement(field: Field, dim: str) -> tuple[float, float, str | None]:
-    """Pixel size, first position and unit along one axis."""
+def pixel_aspect(field: Field) -> float:
+    """A pixel's width over its height; 1 if positions do not tell."""
+    if pixel := pixel_metres(field):
+        return pixel[1] / pixel[0]
+    y, x = (_placement(field, dim) for dim in IMAGE)
+    if y is _UNPLACED or x is _UNPLACED or field.coords["y"].units != field.coords["x"].units:
+        return 1.0
+    ratio = x[0] / y[0]
+    return ratio if 1 / _MOST_UNEQUAL_STEPS <= ratio <= _MOST_UNEQUAL_STEPS else 1.0
+
+
+def _in_one_unit(placed: list[_Placement]) -> list[_Placement]:
+    """Some viewers ignore units, and would squash a map that has mm along y and µm along x."""
+    units = [unit for _, _, unit in placed if unit]
+    if len(units) < len(placed):
+        return placed
+    least = min(units, key=_METRES.__getitem__)
+    factors = (_METRES[unit] / _METRES[least] for unit in units)
+    return [(p[0] * f, p[1] * f, least) for p, f in zip(placed, factors, strict=True)]
+
+
+def _placement(field: Field, dim: str) -> _Placement:
     coord = field.coords.get(dim)
     if coord is None or coord.values.dtype.kind not in "iuf":
-        return 1.0, 0.0, None
+        return _UNPLACED
     known = np.flatnonzero(np.isfinite(coord.values))
     if len(known) < 2 or coord.values[known[0]] == coord.values[known[-1]]:
-        return 1.0, 0.0, None
+        return _UNPLACED
     first, last = float(coord.values[known[0]]), float(coord.values[known[-1]])
     step = (last - first) / int(known[-1] - known[0])
     first -= step * int(known[0])

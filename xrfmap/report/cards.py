@@ -11,11 +11,10 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from xrfmap.io.ome import pixel_metres
 from xrfmap.report import style
 from xrfmap.report.composite import scaled
 from xrfmap.report.overview import Overview
-from xrfmap.report.wording import lengths, number, numbers, power_of_ten, shortened
+from xrfmap.report.wording import number, numbers, power_of_ten, shortened
 
 # The palette's last entry is kept for pixels without a value.
 _SHADES = 255
@@ -94,21 +93,9 @@ def _as_bytes(colours: np.ndarray) -> np.ndarray:
 def _picture(view: Overview, image: Image.Image) -> Picture:
     buffer = io.BytesIO()
     image.save(buffer, "png")
-    share, label = scale_bar(view)
-    url = style.data_url(buffer.getvalue(), "image/png")
-    return Picture(url, view.aspect, image.width, (100 * share, label))
-
-
-def scale_bar(view: Overview) -> tuple[float, str]:
-    """A round length of at most a third of the map's width: its share of that, and its label."""
-    field = view.array.field
-    pixel = pixel_metres(field)
-    width = field.map_shape[1] * (pixel[1] if pixel else 1)
-    decade = 10.0 ** math.floor(math.log10(width / 3))
-    length = max(step * decade for step in (0.5, 1, 2, 5) if step * decade <= width / 3)
-    if pixel:
-        return length / width, lengths(length)
-    return max(length, 1) / width, f"{max(length, 1):,.0f} px"
+    url, scale = style.data_url(buffer.getvalue(), "image/png"), view.scale
+    side = math.isqrt(image.width * image.height)
+    return Picture(url, scale.aspect, side, (100 * scale.bar, scale.label))
 
 
 def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

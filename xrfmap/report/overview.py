@@ -8,14 +8,15 @@ import numpy as np
 
 from xrfmap.fields import CUBE, IMAGE, Coordinate
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.ome import pixel_metres
+from xrfmap.io.map_scale import MOST_ELONGATION, MapScale
 from xrfmap.report.stored import StoredArray, StoredStep
 
 # A map with more values than this is read from its pyramid.
 MOST_VALUES_READ = 2**27
 PERCENTILES = (1, 99.5)
 _LONGEST_PROFILE = 2000
-_MOST_ELONGATION = 8
+# Of integers that are this large on average, a pyramid's rounding does not show.
+_LARGE_INTEGERS = 100
 # Some programs mark a missing pixel with the lowest float, and a span from there would overflow.
 _FARTHEST = 1e300
 
@@ -59,17 +60,9 @@ class Overview:
     def is_line(self) -> bool:
         return 1 in self.array.field.map_shape
 
-    @property
-    def true_aspect(self) -> float:
-        """Width over height."""
-        ny, nx = self.array.field.map_shape
-        dy, dx = pixel_metres(self.array.field) or (1, 1)
-        return nx * dx / (ny * dy)
-
-    @property
-    def aspect(self) -> float:
-        """As shown: a thin strip is stretched so that it can be seen."""
-        return min(max(self.true_aspect, 1 / _MOST_ELONGATION), _MOST_ELONGATION)
+    @cached_property
+    def scale(self) -> MapScale:
+        return MapScale.of(self.array.field)
 
     def profile_axis(self) -> tuple[np.ndarray, str]:
         """Where the values of a line scan lie, and the label of that axis."""
@@ -104,7 +97,9 @@ def _around(value: float) -> tuple[float, float]:
 def overview(step: StoredStep, name: str, pixels: int) -> Overview:
     """The step's map `name`, in planes of about `pixels` at the most."""
     full = step.arrays[name]
-    levels = [full, *step.levels] if name == "data" else [full]
+    levels = [full]
+    if name == "data" and math.prod(full.field.shape) > MOST_VALUES_READ and not _rounded(step):
+        levels += step.levels
     small = (n for n, a in enumerate(levels) if math.prod(a.field.shape) <= MOST_VALUES_READ)
     level = next(small, len(levels) - 1)
     field = levels[level].field
@@ -142,10 +137,18 @@ def overview(step: StoredStep, name: str, pixels: int) -> Overview:
         )
 
 
+def _rounded(step: StoredStep) -> bool:
+    """Whether the pyramid holds integers so small that their rounding would hide faint shapes."""
+    if not step.levels or step.data.field.dtype.kind == "f":
+        return False
+    pieces = step.levels[-1].pieces()
+    return any(np.abs(v).mean(axis=(1, 2)).min() < _LARGE_INTEGERS for _, _, v in pieces)
+
+
 def _factors(shape: Shape, pixels: int) -> Shape:
     """The same binning along both axes, but for the long side of a strip."""
     longest = min(_LONGEST_PROFILE, 2 * math.isqrt(pixels)) if 1 not in shape else _LONGEST_PROFILE
-    shown = min(shape) * min(max(shape), _MOST_ELONGATION * min(shape))
+    shown = min(shape) * min(max(shape), MOST_ELONGATION * min(shape))
     alike = math.ceil(math.sqrt(shown / pixels))
     fy, fx = (max(alike, ceil_div(size, longest)) for size in shape)
     return fy, fx

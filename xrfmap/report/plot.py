@@ -14,7 +14,7 @@ from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.report import spectrum, style
-from xrfmap.report.cards import occupied, scale_bar
+from xrfmap.report.cards import occupied
 from xrfmap.report.composite import leading_stack
 from xrfmap.report.overview import Overview, overview
 from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
@@ -76,7 +76,7 @@ def _panels(titles: list[str], aspect: float = 1.5) -> tuple[Figure, list[Axes]]
 def _maps(step: StoredStep, array: StoredArray, indices: list[int]) -> Figure:
     view = overview(step, array.name, _PIXELS_IN_ALL // max(len(array.components), 4))
     titles = [view.names[index] for index in indices]
-    figure, panels = _panels(titles, 1.5 if view.is_line else view.aspect)
+    figure, panels = _panels(titles, 1.5 if view.is_line else view.scale.aspect)
     for axes, index in zip(panels, indices, strict=True):
         if view.is_line and view.planes[index].size > 1:
             places, label = view.profile_axis()
@@ -95,14 +95,14 @@ def _draw_plane(figure: Figure, axes: Axes, view: Overview, index: int) -> None:
         cmap=matplotlib.colormaps[name].with_extremes(bad=style.MISSING),
         # The axes count the stored pixels, whatever the binning.
         extent=(-0.5, nx - 0.5, ny - 0.5, -0.5),
-        aspect=nx / ny / view.aspect,
+        aspect=nx / ny / view.scale.aspect,
         origin="upper",
     )
     image.set_clim(*view.limits(index))
     axes.set_axis_off()
     bar = figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
     bar.set_label(shortened(view.array.units, 30))
-    share, label = scale_bar(view)
+    share, label = view.scale.bar, view.scale.label
     font = FontProperties(size=8)
     scale = AnchoredSizeBar(
         axes.transData, share * nx, label, "lower left", 0.3, 0.3, color="w", fontproperties=font

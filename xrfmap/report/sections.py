@@ -150,7 +150,7 @@ def _map_notes(view: Overview, sigma: Overview | None) -> Iterator[str]:
         yield f"Shown as means of {min(view.binned[0], ny)} × {min(view.binned[1], nx)} pixels."
     if view.coarse > 1:
         yield f"Statistics are of means of {view.coarse} × {view.coarse} pixels."
-    if not view.is_line and view.aspect != view.true_aspect:
+    if not view.is_line and view.scale.stretched:
         yield "Stretched to be visible: the scale bar holds along x only."
     if (view.known < 1).any():
         yield f"{'Gaps' if view.is_line else 'Grey pixels'} have no value."

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from xrfmap.io.map_scale import length_unit
+
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-_PREFIXES = (("m", 1.0), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9))
 _LINE = re.compile(r"(?<=\s[KLM])[abg](?=\d*$)")
 
 
@@ -42,8 +43,7 @@ def power_of_ten(value: float) -> str:
 
 def lengths(*metres: float) -> str:
     """Such as `576 × 384 µm`."""
-    fitting = (prefix for prefix in _PREFIXES if min(metres) >= 0.9995 * prefix[1])
-    unit, size = next(fitting, _PREFIXES[-1])
+    unit, size = length_unit(min(metres))
     return f"{' × '.join(number(length / size) for length in metres)} {unit}"
 
 

@@ -12,7 +12,7 @@ import tifffile
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
-from xrfmap.io.ome import pixel_metres
+from xrfmap.io.ome import pixel_aspect, pixel_metres
 from xrfmap.report.destination import new_files, target_path
 from xrfmap.report.exports.names import distinct, file_name, plane_names
 from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
@@ -103,11 +103,11 @@ def _lay_out(file: Path, array: StoredArray, component: str) -> int:
 
 
 def _resolution(field: Field) -> dict[str, Any]:
-    """Pixels a centimetre, if that is known and fits TIFF's fractions."""
+    """Pixels a centimetre, if that is known and fits TIFF's fractions, or else their shape."""
     per_cm = [0.01 / side for side in reversed(pixel_metres(field) or ())]
     if per_cm and all(1e-6 < count < 2**32 for count in per_cm):
         return {"resolution": tuple(per_cm), "resolutionunit": "CENTIMETER"}
-    return {}
+    return {"resolution": (1, pixel_aspect(field)), "resolutionunit": "NONE"}
 
 
 def _place(values: np.ndarray, file: Path, start: int, window: Window, width: int) -> None:

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,8 +14,9 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
-from xrfmap.fields import IMAGE, STACK
+from xrfmap.fields import IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import ceil_div
+from xrfmap.io.map_scale import MapScale
 from xrfmap.service.records import Record
 
 _LONGEST_SIDE = 512
@@ -67,7 +69,6 @@ class _Canvas:
         self._array = cast(Any, self._group["data"])
         shape, self._chunk = self._array.shape[-2:], self._array.chunks[-2:]
         self._strides = [ceil_div(size, _LONGEST_SIDE) for size in shape]
-        self._aspect = shape[1] / shape[0]
         self._values = np.full(list(map(ceil_div, shape, self._strides)), np.nan, np.float32)
         chunks = (
             sorted({place // side for place in range(0, size, stride)})
@@ -90,7 +91,7 @@ class _Canvas:
                 del self._missing[place]
         if len(self._missing) < before:
             self._picture |= self._encoded()
-        return self._picture | {"aspect": self._aspect, "complete": not self._missing}
+        return self._picture | {"complete": not self._missing}
 
     def _paint(self, place: tuple[int, ...]) -> None:
         stored, shown = [], []
@@ -123,4 +124,11 @@ class _Canvas:
         png = io.BytesIO()
         imsave(png, self._values, vmin=low, vmax=high, cmap="viridis", format="png")
         image = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-        return {"image": image, "range": [float(low), float(high)]}
+        return {"image": image, "range": [float(low), float(high)], **asdict(self._scale)}
+
+    @functools.cached_property
+    def _scale(self) -> MapScale:
+        """Asked for only once there are chunks, by when the positions have been written."""
+        axes = {dim: cast(Any, self._group[dim]) for dim in IMAGE if dim in self._group}
+        coords = {d: Coordinate(d, a[...], a.attrs.get("units", "")) for d, a in axes.items()}
+        return MapScale.of(Field(IMAGE, self._array.shape[-2:], self._array.dtype, coords))
