@@ -13,7 +13,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.io.arranging import arranged
-from xrfmap.io.axes import guess_axes, labelled_axes
+from xrfmap.io.axes import guess_axes, labelled_axes, slow_axis
 from xrfmap.io.energies import calibration_from_axis
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.readers.base import chunks_in, slab_shape, whole
@@ -32,12 +32,18 @@ class ArraySource(Source):
     """
 
     def __init__(
-        self, array: Any, field: Field, origin: Shape = (0, 0), nan_is_gap: bool = False
+        self,
+        array: Any,
+        field: Field,
+        origin: Shape = (0, 0),
+        nan_is_gap: bool = False,
+        slow_axis: str = "y",
     ) -> None:
         self.array = array
         self.field = field
         self.origin = origin
         self.nan_is_gap = nan_is_gap
+        self.slow_axis = slow_axis
         self._channels = slice(None)
         sizes = dict(zip(field.dims, getattr(array, "chunksize", ()), strict=False))
         self.chunks = (sizes["y"], sizes["x"]) if sizes else (1, field.map_shape[1])
@@ -120,7 +126,7 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     field = Field(
         dims, tuple(array.shape), _delivered_dtype(array), coords, calibration=calibration
     )
-    return ArraySource(array, field)
+    return ArraySource(array, field, slow_axis=slow_axis(axes))
 
 
 def _refuse_unusable(array: Any) -> None:

@@ -28,6 +28,10 @@ def setting(axes: Sequence[str]) -> str:
     return f"`axes: [{', '.join(axes)}]` (--axes {','.join(axes)})"
 
 
+def slow_axis(axes: Sequence[str]) -> str:
+    return next((axis for axis in axes if axis in IMAGE), "y")
+
+
 def _meaning(label: str | None) -> str:
     """The axis that a name such as `sample_x` or `Energy (keV)` stands for; empty if unclear."""
     words = re.findall("[a-z]+", (label or "").casefold())

@@ -15,6 +15,7 @@ class _Region(Source):
         self.whole = whole
         self.region, self.placement = region, whole.placement
         self.warnings, self.nan_is_gap = whole.warnings, whole.nan_is_gap
+        self.slow_axis = whole.slow_axis
         self.field = whole.field.cropped(region)
         self.chunks = (min(whole.chunks[0], region.shape[0]), min(whole.chunks[1], region.shape[1]))
 
@@ -38,10 +39,17 @@ class _Region(Source):
     def scaler(self, name: str) -> Source:
         return cropped(self.whole.scaler(name), self.region)
 
+    def scaler_roles(self) -> tuple[str, ...]:
+        return self.whole.scaler_roles()
+
+    def beside(self) -> dict[str, Source]:
+        return {name: cropped(each, self.region) for name, each in self.whole.beside().items()}
+
 
 def cropped(source: Source, region: Window) -> Source:
     if region.shape == source.field.map_shape:
         return source
     if isinstance(source, ArraySource):
-        return ArraySource(source.part(region), source.field.cropped(region))
+        field = source.field.cropped(region)
+        return ArraySource(source.part(region), field, slow_axis=source.slow_axis)
     return _Region(source, region)

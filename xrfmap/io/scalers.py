@@ -1,6 +1,8 @@
 """Scalers and positions, laid out on the same pixels as the spectra."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from xrfmap.io.placement import Placement, Raster
 from xrfmap.io.positions import as_coordinate, positions_in, profile, span
 from xrfmap.io.readers.base import Array
 from xrfmap.io.readers.views import Computed, Picked, Spread
+from xrfmap.io.roles import ROLES, i0_kind, role_named
 from xrfmap.io.scan import Scaler
 
 
@@ -26,7 +29,7 @@ class Pixels:
     def scaler_from(self, array: Array, detectors: int) -> Scaler:
         """Tell from its shape how a dataset that the user names belongs to the pixels."""
         axis = detector_axis(array.shape, self.stored, detectors)
-        return Scaler((array,), array.name, axis)
+        return Scaler((array,), array.name, axis, units=array.units)
 
     def place(self, arrays: tuple[Array, ...], scaler: Scaler, warnings: list[str]) -> Placement:
         """Lay out `arrays`, the chosen parts of `scaler`, as float64. Appends to `warnings`."""
@@ -45,7 +48,7 @@ class Pixels:
             return Placement(arrays, ("point",), raster, (), self.skip_bad_chunks)
         ends_elsewhere = shape[1:] == self.stored[1:] and axes[0] != "x"
         if len(shape) != len(axes) or not (shape == self.stored or ends_elsewhere):
-            raise InputError(self._mismatch(scaler, shape))
+            raise self.mismatch(scaler, shape)
         values = rows * (shape[1] if len(shape) == 2 else 1)
         needed = min(int(np.prod(self.stored)), raster.shape[0] * raster.shape[1])
         # The parts of a stopped scan seldom end together, and it has had its warning.
@@ -70,8 +73,8 @@ class Pixels:
         raster = Raster(self.raster.shape).stopped_after(shape[0] * shape[1])
         return Placement((Spread(array, IMAGE.index(dim), shape),), IMAGE, raster)
 
-    def _mismatch(self, scaler: Scaler, shape: tuple[int, ...]) -> str:
-        return (
+    def mismatch(self, scaler: Scaler, shape: tuple[int, ...]) -> InputError:
+        return InputError(
             f"{scaler.origin} has the shape {shape}, which does not give one value for each of "
             f"the pixels, stored as {self.stored}"
         )
@@ -93,6 +96,27 @@ def by_detector(scaler: Scaler) -> tuple[Array, ...]:
         return scaler.arrays
     array = scaler.arrays[0]
     return tuple(Picked(array, axis, index) for index in range(array.shape[axis]))
+
+
+def attributes(name: str, scaler: Scaler, known: Mapping[str, Scaler]) -> dict[str, Any]:
+    """Those of `Source.scaler`, for a scaler that was asked for as `name` among the `known`."""
+    twins = {key: each for key, each in known.items() if _is_part_of(scaler, each)}
+    told = next(iter(twins.values()), scaler)
+    role = role_named(name.rpartition("/")[2])
+    # A second live time or I0 has the role as well, or a job could correct for both.
+    if role not in known or told.is_clock:
+        role = next((key for key in twins if key in ROLES), None)
+    attrs: dict[str, Any] = {"role": role, "units": scaler.units}
+    if role == "i0":
+        attrs |= {"kind": i0_kind(told.units) or told.kind, "gain": told.gain}
+    return {key: value for key, value in attrs.items() if value}
+
+
+def _is_part_of(part: Scaler, scaler: Scaler) -> bool:
+    """Whether `part` is that scaler, or one of its datasets under any path."""
+    array = part.arrays[0]
+    is_dataset = array.address is not None and part.origin == array.name
+    return part is scaler or (is_dataset and array.address in [a.address for a in scaler.arrays])
 
 
 def mean(*values: np.ndarray) -> np.ndarray:

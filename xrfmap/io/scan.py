@@ -1,6 +1,5 @@
 """What a format or a layout finds in a file, before the user's options are applied."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,20 +8,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Coordinate, Detector
 from xrfmap.grid import Shape
 from xrfmap.io.readers.base import Array
-
-# The names that files give to the values that steps ask for, the likeliest first.
-ROLES = {
-    "i0": ("i0", "usic", "sclri0", "sclr1i0"),
-    "live_time": ("livetime", "elapsedlivetime", "elt", "elt1", "live"),
-    "real_time": ("realtime", "elapsedrealtime", "elapsedtime", "ert", "ert1", "real"),
-    "dead_time_factor": ("deadtimefactor", "dtfactor"),
-}
-DETECTOR_ROLES = ("live_time", "real_time", "dead_time_factor")
-
-
-def plain(name: str) -> str:
-    """The spelling under which the names of scalers are compared."""
-    return re.sub(r"[\s_-]", "", name.casefold())
+from xrfmap.io.roles import ROLES, plain
 
 
 @dataclass(frozen=True)
@@ -39,6 +25,10 @@ class Scaler:
         Of a single array that holds a value for each detector.
     along
         For a list of positions beside a grid: which of the grid's two stored axes it follows.
+    kind, gain
+        As in `Source.scaler`, where the layout tells.
+    is_clock
+        Set on a time that counts up through the scan. It has no role, whatever its name.
     """
 
     arrays: tuple[Array, ...]
@@ -46,6 +36,9 @@ class Scaler:
     detector_axis: int | None = None
     along: int | None = None
     units: str = ""
+    kind: str = ""
+    gain: float | None = None
+    is_clock: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,8 +59,14 @@ class Scan:
         None lets the positions tell.
     row_lengths
         How many pixels of each row were measured, in the order of acquisition.
+    misshapen
+        By role: a dataset that has the role's name, but not one value for each pixel.
     positions
         Those of the slow and of the fast axis, as far as their names tell.
+    normalized_by
+        The roles that the spectra were corrected for before they were stored.
+    attrs, beside
+        Of a result: the stored attributes, and a function that finds the step's other maps.
     per_detector
         The same map with its detectors apart, if `arrays` is their sum.
     nan_is_gap
@@ -91,8 +90,12 @@ class Scan:
     calibration: Calibration | None = None
     incident_energy: float | None = None
     scalers: Mapping[str, Scaler] = field(default_factory=dict)
+    misshapen: Mapping[str, Scaler] = field(default_factory=dict)
     positions: tuple[Scaler | None, Scaler | None] = (None, None)
     coords: Mapping[str, Coordinate] = field(default_factory=dict)
+    normalized_by: tuple[str, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    beside: Callable[[], Mapping[str, "Scan"]] = dict
     per_detector: "Scan | None" = None
     nan_is_gap: bool = False
     by_name_only: bool = False
@@ -106,7 +109,8 @@ class Scan:
             return self.scalers[name]
         by_plain = {plain(key): value for key, value in reversed(list(self.scalers.items()))}
         aliases = next((names for role, names in ROLES.items() if plain(role) == plain(name)), ())
-        return next((by_plain[key] for key in (plain(name), *aliases) if key in by_plain), None)
+        found = (by_plain[key] for key in (plain(name), *aliases) if key in by_plain)
+        return next((scaler for scaler in found if not (aliases and scaler.is_clock)), None)
 
 
 class Undecided(InputError):

@@ -28,7 +28,8 @@ class Source(ABC):
     Attributes
     ----------
     field
-        The whole map. Its dtype is that of one detector as `read` delivers it.
+        The whole map. Its dtype is that of one detector as `read` delivers it. Its attribute
+        `normalized_by` lists the roles that the stored values are already corrected for.
     chunks
         The (y, x) extent of what the storage keeps together. Windows are whole multiples of it
         where memory allows. (1, nx) suits rows that lie one after another.
@@ -39,6 +40,8 @@ class Source(ABC):
         What the user should know about this input.
     nan_is_gap
         Whether a pixel that is NaN throughout counts as not measured, as in a step's output.
+    slow_axis
+        The pixel axis that the input stores as the slower, and so most likely scanned as such.
     placement
         The stored arrays behind a source that reads files.
     """
@@ -48,6 +51,7 @@ class Source(ABC):
     identity: dict[str, Any]
     warnings: tuple[str, ...] = ()
     nan_is_gap: bool = False
+    slow_axis: str = "y"
     placement: "Placement | None" = None
 
     @cached_property
@@ -101,5 +105,24 @@ class Source(ABC):
         `name` is `i0`, `live_time`, `dead_time_factor`, `position_y`, `position_x`, a scaler
         that the file names, or a dataset path. A value that each detector has for itself comes
         with this source's `detectors`. Raises InputError, listing what there is.
+
+        Its field has those of these attributes that are known:
+
+        role
+            `i0`, `live_time`, `real_time` or `dead_time_factor`, by whatever name it was asked for.
+        units
+            As text.
+        kind
+            Of I0: "counted" over the pixel, so that it holds the dwell, or a "rate".
+        gain
+            Of I0's amplifier: I0 / gain is proportional to the flux at any setting.
         """
         raise InputError(f"this input has no per-pixel value named {name!r}")
+
+    def scaler_roles(self) -> tuple[str, ...]:
+        """The roles that the input names something for, even if `scaler` would refuse it."""
+        return ()
+
+    def beside(self) -> "dict[str, Source]":
+        """Of the `data` of an earlier result: that step's other maps, such as `sigma`."""
+        return {}

@@ -14,14 +14,16 @@ from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
 from xrfmap.grid import Window
 from xrfmap.io import limits
 from xrfmap.io.arrays import not_all_nan
+from xrfmap.io.axes import slow_axis
 from xrfmap.io.description import describe
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
 from xrfmap.io.raster import settle_raster
 from xrfmap.io.readers.base import Array, Box, common_route
 from xrfmap.io.readers.views import Computed, Listed
-from xrfmap.io.scalers import Pixels, by_detector, locate, mean
-from xrfmap.io.scan import DETECTOR_ROLES, ROLES, Scaler, Scan
+from xrfmap.io.roles import DETECTOR_ROLES, ROLES, implied_by, role_named
+from xrfmap.io.scalers import Pixels, attributes, by_detector, locate, mean
+from xrfmap.io.scan import Scaler, Scan
 from xrfmap.io.source import Route, Source
 from xrfmap.io.stamps import stamps
 
@@ -35,6 +37,7 @@ class PlacedSource(Source):
         self.placement = placement
         self.field = field
         self.chunks = placement.chunks
+        self.slow_axis = slow_axis(placement.axes)
         self.warnings = tuple(dict.fromkeys(warnings))
         self.identity = {
             "files": stamps(file for array in placement.arrays for file in array.files),
@@ -73,6 +76,7 @@ class ScanSource(PlacedSource):
             tuple(spatial), tuple(spatial.values()), raster, options.skip_bad_chunks
         )
         self.scan, self.axes, self.nan_is_gap = scan, axes, scan.nan_is_gap
+        self._options = options
         self._positions, coords = locate(scan.positions, self._pixels, warnings)
         dtype = np.result_type(*(array.dtype for array in scan.arrays))
         arrays = tuple(a if a.dtype == dtype else Computed([a], dtype=dtype) for a in scan.arrays)
@@ -81,6 +85,7 @@ class ScanSource(PlacedSource):
         shape = tuple(sizes[dim] for dim in placement.dims)
         detectors = tuple(self._all_detectors[i] for i in self.chosen if self._all_detectors)
         is_cube = "channel" in axes
+        applied = [*scan.normalized_by, *implied_by(scan.arrays[0].units)] if is_cube else []
         field = Field(
             placement.dims,
             shape,
@@ -90,6 +95,7 @@ class ScanSource(PlacedSource):
             calibration=(_mean_calibration(detectors) or scan.calibration) if is_cube else None,
             incident_energy=scan.incident_energy,
             detectors=detectors,
+            attrs={**({"normalized_by": applied} if applied else {}), **scan.attrs},
         )
         choices = {
             "axes": list(axes),
@@ -135,14 +141,21 @@ class ScanSource(PlacedSource):
             detectors = self.field.detectors
         warnings: list[str] = []
         placement = self._pixels.place(arrays, scaler, warnings)
-        attrs = {"units": scaler.units} if scaler.units else {}
         field = dataclasses.replace(
-            self.field.image(np.float64, **attrs),
+            self.field.image(np.float64, **attributes(name, scaler, self.scalers())),
             gaps=placement.raster.row_lengths is not None or self._pixels.skip_bad_chunks,
             detectors=detectors,
         )
         choices = {"scaler": scaler.origin, "detectors": [d.name for d in field.detectors]}
         return PlacedSource(placement, field, choices, warnings)
+
+    def scaler_roles(self) -> tuple[str, ...]:
+        named = {*self.scalers(), *self.scan.misshapen}
+        return tuple(role for role in ROLES if role in named)
+
+    def beside(self) -> dict[str, Source]:
+        options = self._options.model_copy(update={"axes": None})
+        return {name: ScanSource(scan, options) for name, scan in self.scan.beside().items()}
 
     def scalers(self) -> dict[str, Scaler]:
         """Under the names that steps use, then under the file's own."""
@@ -151,6 +164,12 @@ class ScanSource(PlacedSource):
         for role in DETECTOR_ROLES:
             if found[role] is None and scan.per_detector:
                 found[role] = scan.per_detector.scaler_named(role)
+        if "dead_time_factor" in scan.normalized_by:
+            # The stored times would correct these spectra a second time.
+            found["live_time"] = found["real_time"] or found["live_time"]
+            if factor := found["dead_time_factor"]:
+                ones = Computed(by_detector(factor)[:1], np.ones_like)
+                found["dead_time_factor"] = Scaler((ones,), "1: the spectra are already corrected")
         for dim, coord in self.field.coords.items():
             if dim in IMAGE and dim in self._pixels.axes:
                 listed = (Listed(coord.values, scan.arrays[0]),)
@@ -163,6 +182,8 @@ class ScanSource(PlacedSource):
         scalers = self.scalers()
         if found := dataclasses.replace(self.scan, scalers=scalers).scaler_named(name):
             return found
+        if misshapen := self.scan.misshapen.get(role_named(name) or ""):
+            raise self._pixels.mismatch(misshapen, misshapen.arrays[0].shape)
         if "/" in name and self.scan.lookup:
             count = len(self._all_detectors)
             if self.scan.per_detector:

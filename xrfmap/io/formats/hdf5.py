@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from xrfmap.errors import InputError
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.readers.base import Array
-from xrfmap.io.scan import DETECTOR_ROLES, Scan, undecided
+from xrfmap.io.roles import DETECTOR_ROLES
+from xrfmap.io.scan import Scan, undecided
 
 if TYPE_CHECKING:
     from xrfmap.io.hdf5.tree import Tree

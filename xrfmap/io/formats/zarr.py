@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xrfmap.errors import InputError, unknown
-from xrfmap.fields import IMAGE, Coordinate
+from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate
 from xrfmap.io import limits, store
 from xrfmap.io.axes import guess_axes
 from xrfmap.io.energies import calibration_from_axis
@@ -36,15 +36,46 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
     if result:
         store.read_record(result)
     try:
-        scan = _scan(path, _chosen(path, name, options), options, is_row)
+        name = _chosen(path, name, options)
+        scan = _scan(path, name, options, is_row)
+        if result:
+            scan = _as_result(scan, path, name)
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, DamagedChunks) as error:
         raise InputError(f"{path} is a damaged or unsupported zarr store: {error}") from None
-    if result:
-        has_nan = scan.arrays[0].dtype.kind == "f"
-        scan = dataclasses.replace(scan, layout="xrfmap result", nan_is_gap=has_nan)
     return dataclasses.replace(scan, lookup=functools.partial(_array, path))
+
+
+def _as_result(scan: Scan, root: Path, name: str) -> Scan:
+    attrs = dict(_node(root, name).attrs)
+    # The store writes this one anew from the coordinates.
+    attrs.pop("coordinates", None)
+    folder = root / name.lstrip("/")
+    return dataclasses.replace(
+        scan,
+        layout="xrfmap result",
+        nan_is_gap=scan.arrays[0].dtype.kind == "f",
+        attrs=attrs,
+        beside=functools.partial(_other_maps, folder.parent) if folder.name == "data" else dict,
+    )
+
+
+def _other_maps(step: Path) -> dict[str, Scan]:
+    """The arrays of a step that lie on the same pixels as its `data`."""
+
+    def pixels(name: str) -> list[int] | None:
+        node = _node(step, name)
+        dims = tuple(getattr(node.metadata, "dimension_names", None) or ())
+        is_map = dims in (IMAGE, STACK, CUBE)
+        return [node.shape[dims.index(dim)] for dim in IMAGE] if is_map else None
+
+    own = pixels("/data")
+    return {
+        name.lstrip("/"): find_scan(step, ReadOptions(dataset=name), False)
+        for name in _members(step, "/")
+        if name != "/data" and own and pixels(name) == own
+    }
 
 
 def _is_result(folder: Path) -> bool:
@@ -150,7 +181,7 @@ def _scan(root: Path, name: str, options: ReadOptions, is_row: bool) -> Scan:
         calibration=calibration_from_axis(*energy) if energy else None,
         origins={"calibration": beside.get("energy", "")},
         scalers={
-            key: Scaler((_array(root, path),), path)
+            key: Scaler((plane := _array(root, path),), path, units=plane.units)
             for key, path in beside.items()
             if path != name and _node(root, path).shape == pixels
         },

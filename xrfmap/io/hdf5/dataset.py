@@ -52,6 +52,7 @@ class Hdf5Array(Array):
         self.dtype = delivered(dataset.dtype)
         self.chunks = dataset.chunks
         self.compression = filter_names(dataset)
+        self.address = (h5py.h5f.get_name(dataset.id), h5py.h5g.get_objinfo(dataset.id).objno)
         self._direct = direct
         self._virtual = dataset.is_virtual
         self._route = likely_route(dataset, self.compression) if direct else "host"

@@ -173,7 +173,12 @@ class Tree:
         return [] if values is None else [text(value) for value in values.ravel()]
 
     def array(self, name: str, direct: bool = True) -> Hdf5Array:
-        return Hdf5Array(self.path, name, self.get(name), direct)
+        array = Hdf5Array(self.path, name, self.get(name), direct)
+        array.units = self.units(name)
+        return array
+
+    def units(self, name: str) -> str:
+        return text(self.attr(name, "units")) or text(self.attr(name, "unit"))
 
     def require(self, name: str) -> None:
         """Raise InputError unless `name` exists."""

@@ -24,7 +24,9 @@ def one_detector(scan: Scan, index: int) -> Scan:
     scalers = dict(scan.scalers)
     for name, each in scan.scalers.items():
         if len(parts := by_detector(each)) == len(scan.arrays):
-            scalers[name] = Scaler((parts[index],), parts[index].name, units=each.units)
+            scalers[name] = dataclasses.replace(
+                each, arrays=(parts[index],), origin=parts[index].name, detector_axis=None
+            )
     return dataclasses.replace(
         scan,
         arrays=(scan.arrays[index],),

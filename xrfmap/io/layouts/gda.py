@@ -7,6 +7,7 @@ from xrfmap.io.axes import DETECTOR_CUBE
 from xrfmap.io.hdf5.tree import Tree, join, leaf
 from xrfmap.io.layouts.detectors import with_sum
 from xrfmap.io.layouts.neighbours import furnished
+from xrfmap.io.layouts.quantities import with_i0
 from xrfmap.io.limits import MAX_DETECTORS
 from xrfmap.io.scan import Scan
 
@@ -31,7 +32,7 @@ def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> Scan | No
     count = min(array.shape[2], MAX_DETECTORS) if "detector" in axes else 0
     detectors = tuple(Detector(str(index)) for index in range(count))
     scan = Scan("Diamond GDA", (array,), axes, snake=False, detectors=detectors)
-    scan = furnished(tree, scan, entry)
+    scan = _with_exposure(furnished(tree, scan, entry))
     traced = [s for key, s in scan.scalers.items() if key.startswith("traj") and key.endswith("X")]
     stepped = [s for key, s in scan.scalers.items() if key.startswith(("sc_", "table_"))]
     if any(scan.positions) or len(traced) != 1:
@@ -39,3 +40,17 @@ def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> Scan | No
     return dataclasses.replace(
         scan, positions=(stepped[0] if len(stepped) == 1 else None, traced[0])
     )
+
+
+def _with_exposure(scan: Scan) -> Scan:
+    timer = {key: s for key, s in scan.scalers.items() if "countertimer" in s.origin.casefold()}
+    scalers = {**scan.scalers, **with_i0(timer, "counted")}
+    # The timer's "live" time is how long its gate was open, and knows nothing of the detectors.
+    if "liveTime" in timer and not scan.scaler_named("real_time"):
+        scalers["real_time"] = dataclasses.replace(timer["liveTime"], units="s")
+        scalers["liveTime"] = scalers["real_time"]
+    # GDA multiplies an Xspress's counts by their dead-time factor, which makes them floats.
+    array = scan.arrays[0]
+    is_corrected = array.dtype.kind == "f" and "xspress" in array.name.casefold()
+    applied = ("dead_time_factor",) if is_corrected else ()
+    return dataclasses.replace(scan, scalers=scalers, normalized_by=applied)

@@ -7,7 +7,7 @@ from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.io.energies import calibration, calibration_from_axis
 from xrfmap.io.hdf5.tree import Tree, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members, with_sum
-from xrfmap.io.layouts.quantities import scaler, units_of
+from xrfmap.io.layouts.quantities import scaler, with_i0
 from xrfmap.io.metadata import number
 from xrfmap.io.readers.views import Picked
 from xrfmap.io.scan import Scaler, Scan
@@ -43,6 +43,8 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
     found: dict[str, Any] = {"origins": {"calibration": f"{groups[0]}/energy"}}
     if groups[0].endswith("sum"):
         found["calibration"] = _calibration(tree, groups[0])
+        # Larch corrected the sum for dead time until it began to store the sum's own factor.
+        found["normalized_by"] = () if "dtfactor" in scalers else ("dead_time_factor",)
     else:
         found["detectors"] = tuple(Detector(leaf(g), _calibration(tree, g)) for g in groups)
     stated = tree.attr(root, "Last_Row")
@@ -59,6 +61,7 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
             raise InputError(f"{tree.path} is empty: its Last_Row says that no row was measured")
         found["shape"] = (min(int(last_row) + 1, arrays[0].shape[0]), arrays[0].shape[1])
         found["origins"]["shape"] = f"{root}@Last_Row"
+    scalers = with_i0(scalers, "counted")
     positions = _positions(tree, f"{root}/positions/pos")
     return Scan("Larch", arrays, CUBE, snake=False, scalers=scalers, positions=positions, **found)
 
@@ -66,13 +69,13 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
 def _calibration(tree: Tree, group: str) -> Calibration | None:
     energy = f"{group}/energy"
     terms = (tree.attr(energy, key) for key in ("cal_offset", "cal_slope", "cal_quad"))
-    return calibration(*terms) or calibration_from_axis(tree.values(energy), units_of(tree, energy))
+    return calibration(*terms) or calibration_from_axis(tree.values(energy), tree.units(energy))
 
 
 def _positions(tree: Tree, name: str) -> tuple[Scaler | None, Scaler | None]:
     """The fast motor comes first, then the slow one, then times."""
     if (shape := tree.shape(name)) is None or len(shape) != 3 or shape[2] < 2:
         return (None, None)
-    array, units = tree.array(name, direct=False), units_of(tree, name)
+    array, units = tree.array(name, direct=False), tree.units(name)
     fast, slow = (Scaler((Picked(array, 2, i),), f"{name} [{i}]", units=units) for i in (0, 1))
     return (slow, fast)

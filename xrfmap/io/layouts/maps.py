@@ -8,17 +8,20 @@ from xrfmap.fields import Detector
 from xrfmap.io.axes import CHANNELS_FIRST
 from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, leaf
-from xrfmap.io.layouts.quantities import earlier_result, named_planes, scaler
+from xrfmap.io.layouts.quantities import earlier_result, named_planes, scaler, with_i0
 from xrfmap.io.readers.views import Computed, Picked
 from xrfmap.io.scan import Scaler, Scan
 
-# Spectra, calibration, scalers, their names, and the group of the positions; the newer first.
+# Spectra, calibration, scalers, their names and units, the setting of I0's amplifier, and the group
+# of the positions; the newer first.
 _VERSIONS = {
     "APS MAPS v10": (
         "/MAPS/Spectra/mca_arr",
         "/MAPS/Spectra/Energy_Calibration",
         "/MAPS/Scalers/Values",
         "/MAPS/Scalers/Names",
+        "/MAPS/Scalers/Units",
+        "/MAPS/Scalers/us_amp",
         "/MAPS/Scan",
     ),
     "APS MAPS v9": (
@@ -26,20 +29,26 @@ _VERSIONS = {
         "/MAPS/energy_calib",
         "/MAPS/scalers",
         "/MAPS/scaler_names",
+        "/MAPS/scaler_units",
+        "/MAPS/us_amp",
         "/MAPS",
     ),
 }
+_SENSITIVITY_NUMBERS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+_SENSITIVITY_UNITS = (1e-12, 1e-9, 1e-6, 1e-3)
 
 
 def find(tree: Tree) -> list[Scan]:
     scans: list[Scan] = []
     shared: dict[str, Any] = {"snake": False}
-    for layout, (spectra, terms, values, names, axes) in _VERSIONS.items():
+    for layout, (spectra, terms, values, names, units, amplifier, axes) in _VERSIONS.items():
         if tree.rank(spectra) != 3:
             continue
         times = [n for n in tree.children("/MAPS/Spectra", "Elapsed_.*") if tree.rank(n) == 2]
-        scalers = {leaf(name): scaler(tree, name) for name in times}
-        shared["scalers"] = named_planes(tree, values, names, 0) | scalers
+        scalers = {leaf(name): scaler(tree, name, units="s") for name in times}
+        scalers = named_planes(tree, values, names, 0, units) | scalers
+        # MAPS divides the ion chambers' counts by the time of each pixel.
+        shared["scalers"] = with_i0(scalers, "rate", _gain(tree, amplifier))
         shared["positions"] = (_axis(tree, f"{axes}/y_axis", 0), _axis(tree, f"{axes}/x_axis", 1))
         stored = tree.values(terms)
         scans.append(
@@ -62,6 +71,17 @@ def find(tree: Tree) -> list[Scan]:
         for name, names in results.items()
         if tree.rank(name) == 3
     ]
+
+
+def _gain(tree: Tree, name: str) -> float | None:
+    """In V/A, from the places of the sensitivity's number and unit in the amplifier's menus."""
+    if tree.shape(name) != (3,) or (stored := tree.values(name)) is None:
+        return None
+    number, unit = stored[:2].tolist()
+    # A setting that was not read is left at 0, 0.
+    if number not in range(9) or unit not in range(4) or number == unit == 0:
+        return None
+    return 1 / (_SENSITIVITY_NUMBERS[int(number)] * _SENSITIVITY_UNITS[int(unit)])
 
 
 def _axis(tree: Tree, name: str, along: int) -> Scaler | None:

@@ -1,6 +1,7 @@
 """What lies around a dataset of spectra in a file that follows no stricter convention."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Collection
 
@@ -8,11 +9,12 @@ from xrfmap.fields import Calibration, Detector
 from xrfmap.io.energies import beam_energy, calibration, calibration_from_axis
 from xrfmap.io.hdf5.tree import Tree, is_under, join, leaf, parent
 from xrfmap.io.layouts.detectors import shared_members
-from xrfmap.io.layouts.quantities import scaler, units_of
-from xrfmap.io.metadata import text
+from xrfmap.io.layouts.quantities import constant, scaler
+from xrfmap.io.metadata import number, text
 from xrfmap.io.readers.views import Picked
+from xrfmap.io.roles import DWELL_NAMES, plain, role_named
 from xrfmap.io.scalers import detector_axis
-from xrfmap.io.scan import ROLES, Scaler, Scan, plain
+from xrfmap.io.scan import Scaler, Scan
 
 # Earlier results, and tables that have three axes but hold no spectra.
 _NOT_SPECTRA = re.compile(
@@ -23,7 +25,6 @@ _NOT_SPECTRA = re.compile(
 _POSITION = re.compile(
     r"(?:pos|position|sam|sample|stage|motor)?([xy])(?:pos|positions?|axis)?(mm|um|nm)?"
 )
-_KNOWN_NAMES = {name for names in ROLES.values() for name in names}
 _BEAM = ("monochromator/energy", "DCM/energy", "mono/energy", "beam/incident_energy")
 _CALIBRATION_KEYS = (
     (("offset_eV", "eV_per_channel"), "eV"),
@@ -54,20 +55,18 @@ def furnished(tree: Tree, scan: Scan, root: str, rivals: Collection[str] = ()) -
     count = sizes.get("detector") or len(scan.arrays)
     nearby = _nearby(tree, groups, root, rivals)
 
-    scalers = {}
+    scalers, misshapen = _scalers(tree, [n for n in nearby if n != array.name], pixels, count)
     if len(set(groups)) > 1:
-        scalers = shared_members(tree, groups, len(pixels))
-        scalers.pop(leaf(array.name), None)
-    for name in nearby:
-        shape = tree.shape(name) or ()
-        axis = detector_axis(shape, pixels, count)
-        # The lists of a scan that was stopped end at different points.
-        is_known_list = len(shape) == len(pixels) == 1 and plain(leaf(name)) in _KNOWN_NAMES
-        if (shape == pixels or is_known_list or axis is not None) and name != array.name:
-            is_monitor = text(tree.attr(parent(name), "NX_class")) == "NXmonitor"
-            key = leaf(parent(name)) if leaf(name) in ("data", "value") else leaf(name)
-            found = dataclasses.replace(scaler(tree, name), detector_axis=axis)
-            scalers.setdefault("i0" if is_monitor and leaf(name) == "data" else key, found)
+        shared = shared_members(tree, groups, len(pixels))
+        shared.pop(leaf(array.name), None)
+        scalers = shared | {name: each for name, each in scalers.items() if name not in shared}
+        for name in map(leaf, tree.children(groups[0])):
+            if (
+                (role := role_named(name))
+                and name not in shared
+                and tree.shape(join(groups[0], name))
+            ):
+                misshapen.setdefault(role, scaler(tree, join(groups[0], name)))
 
     calibrations = [_calibration(tree, each.name, sizes.get("channel")) for each in scan.arrays]
     detectors = scan.detectors
@@ -78,6 +77,7 @@ def furnished(tree: Tree, scan: Scan, root: str, rivals: Collection[str] = ()) -
     return dataclasses.replace(
         scan,
         scalers=scalers,
+        misshapen=misshapen,
         positions=scan.positions if any(scan.positions) else _positions(tree, nearby, axes, pixels),
         detectors=detectors,
         calibration=scan.calibration or (calibrations[0][0] if len(calibrations) == 1 else None),
@@ -90,6 +90,33 @@ def furnished(tree: Tree, scan: Scan, root: str, rivals: Collection[str] = ()) -
     )
 
 
+def _scalers(
+    tree: Tree, names: list[str], pixels: tuple[int, ...], detectors: int
+) -> tuple[dict[str, Scaler], dict[str, Scaler]]:
+    """The datasets with one value a pixel, by name; and by role, those of a wrong shape."""
+    scalers: dict[str, Scaler] = {}
+    misshapen: dict[str, Scaler] = {}
+    dwells: dict[str, Scaler] = {}
+    for name in names:
+        shape = tree.shape(name) or ()
+        key = leaf(parent(name)) if leaf(name) in ("data", "value") else leaf(name)
+        if leaf(name) == "data" and text(tree.attr(parent(name), "NX_class")) == "NXmonitor":
+            key = "i0"
+        axis, role = detector_axis(shape, pixels, detectors), role_named(key)
+        # The lists of a scan that was stopped end at different points.
+        is_list = len(shape) == 1 and (len(pixels) == 1 or shape[0] == math.prod(pixels))
+        if plain(key) in DWELL_NAMES and math.prod(shape) == 1:
+            if (number(tree.values(name)) or 0) > 0:
+                dwells.setdefault(key, constant(tree, name, pixels))
+        elif shape == pixels or axis is not None or (role and is_list):
+            scalers.setdefault(key, dataclasses.replace(scaler(tree, name), detector_axis=axis))
+        elif role:
+            misshapen.setdefault(role, scaler(tree, name))
+    if not any(role_named(key) == "real_time" and not s.is_clock for key, s in scalers.items()):
+        scalers |= dwells
+    return scalers, misshapen
+
+
 def _nearby(tree: Tree, own: list[str], root: str, rivals: Collection[str]) -> list[str]:
     """The datasets under `root`, those beside the spectra first."""
 
@@ -100,7 +127,7 @@ def _nearby(tree: Tree, own: list[str], root: str, rivals: Collection[str]) -> l
             return False
         return not is_result(tree, name) or leaf(name).casefold().startswith(("scal", "pos"))
 
-    names = [name for name in tree.walk(root, belongs) if tree.shape(name)]
+    names = [name for name in tree.walk(root, belongs) if tree.shape(name) is not None]
     return sorted(names, key=lambda name: parent(name) not in own)
 
 
@@ -112,7 +139,7 @@ def _positions(
     for name in sorted(nearby, key=lambda name: leaf(name) == "xyz"):
         shape = tree.shape(name) or ()
         if leaf(name) == "xyz" and shape == (*pixels, 3):
-            array, units = tree.array(name, direct=False), units_of(tree, name)
+            array, units = tree.array(name, direct=False), tree.units(name)
             for index, dim in enumerate("xy"):
                 plane = Picked(array, len(pixels), index)
                 found.setdefault(dim, Scaler((plane,), f"{name} [{index}]", units=units))
@@ -133,7 +160,7 @@ def _calibration(tree: Tree, name: str, channels: int | None) -> tuple[Calibrati
                 return found, f"{holder}@{keys[1]}"
     energy = join(parent(name), "energy")
     if tree.shape(energy) == (channels,):
-        return calibration_from_axis(tree.values(energy), units_of(tree, energy)), energy
+        return calibration_from_axis(tree.values(energy), tree.units(energy)), energy
     return None, ""
 
 
@@ -148,7 +175,7 @@ def find_beam_energy(tree: Tree, entry: str) -> tuple[float | None, str]:
     names += [join(entry, "sample/beam/incident_energy"), join(entry, "incident_energy")]
     names += [join(instrument, "positioners/energy")]
     for name in names:
-        if energy := beam_energy(tree.values(name), units_of(tree, name)):
+        if energy := beam_energy(tree.values(name), tree.units(name)):
             return energy, name
     energy = beam_energy(tree.attr(entry, "incident_energy"))
     return energy, f"{entry}@incident_energy" if energy else ""

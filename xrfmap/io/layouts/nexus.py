@@ -10,7 +10,7 @@ from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
 from xrfmap.io.energies import calibration_from_axis
 from xrfmap.io.hdf5.tree import Tree, absolute, join, parent
 from xrfmap.io.layouts.neighbours import furnished, is_result
-from xrfmap.io.layouts.quantities import scaler, units_of
+from xrfmap.io.layouts.quantities import scaler, with_i0
 from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scaler, Scan
 
@@ -84,9 +84,12 @@ def _scan(tree: Tree, group: str, signal: str) -> Scan | None:
     if axes:
         scan = dataclasses.replace(scan, positions=_positions(tree, group, names, spans, axes))
         energy = join(group, names[axes.index("channel")])
-        if found := calibration_from_axis(tree.values(energy), units_of(tree, energy)):
+        if found := calibration_from_axis(tree.values(energy), tree.units(energy)):
             scan = dataclasses.replace(scan, calibration=found, origins={"calibration": energy})
-    return furnished(tree, scan, parent(group))
+    scan = furnished(tree, scan, parent(group))
+    # NXfluo defines its monitor as counts; any other monitor may read a current.
+    is_fluo = text(tree.values(join(parent(group), "definition"))) == "NXfluo"
+    return dataclasses.replace(scan, scalers=with_i0(scan.scalers, "counted")) if is_fluo else scan
 
 
 def _spans(tree: Tree, group: str, names: list[str]) -> dict[str, tuple[int, ...]]:

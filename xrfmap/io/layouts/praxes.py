@@ -6,7 +6,7 @@ from xrfmap.io.axes import POINTS
 from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import shared_members
-from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.layouts.quantities import scaler, with_i0
 from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scan
 
@@ -37,7 +37,7 @@ def _scan(tree: Tree, entry: str, group: str) -> Scan:
         POINTS,
         shape=(sizes[0], sizes[1]) if len(sizes) == 2 and all(sizes) else None,
         calibration=calibration(*terms),
-        scalers=scalers,
+        scalers=with_i0(scalers, "counted"),
         positions=(motors.get(2), motors.get(1)),
         origins={"calibration": f"{group}@calibration", "shape": f"{entry}@acquisition_shape"},
     )

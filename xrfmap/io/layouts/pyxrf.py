@@ -7,7 +7,7 @@ from xrfmap.fields import CUBE, Detector
 from xrfmap.io.energies import beam_energy
 from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import with_sum
-from xrfmap.io.layouts.quantities import earlier_result, named_planes
+from xrfmap.io.layouts.quantities import earlier_result, named_planes, with_i0
 from xrfmap.io.scan import Scaler, Scan
 
 _ENERGY = ("/xrfmap/scan_metadata", "instrument_mono_incident_energy")
@@ -22,7 +22,7 @@ def find(tree: Tree) -> list[Scan]:
         # The rows are in order even where the metadata says that the stage snaked.
         "snake": False,
         "incident_energy": energy,
-        "scalers": named_planes(tree, "/xrfmap/scalers/val", "/xrfmap/scalers/name", 2),
+        "scalers": _scalers(tree),
         "positions": _positions(tree),
         "origins": {"incident_energy": "@".join(_ENERGY)} if energy else {},
     }
@@ -42,6 +42,12 @@ def find(tree: Tree) -> list[Scan]:
         if tree.rank(name) == 3
     ]
     return with_sum(summed, apart) + results
+
+
+def _scalers(tree: Tree) -> dict[str, Scaler]:
+    found = named_planes(tree, "/xrfmap/scalers/val", "/xrfmap/scalers/name", 2)
+    # A plain `i0` is a scaler's counts at some beamlines, and an electrometer's current at others.
+    return found | with_i0({k: v for k, v in found.items() if k.startswith("sclr")}, "counted")
 
 
 def _positions(tree: Tree) -> tuple[Scaler | None, Scaler | None]:

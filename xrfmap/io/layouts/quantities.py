@@ -1,22 +1,31 @@
 """Scalers and earlier results, in the forms that several layouts share."""
 
+import dataclasses
 import functools
 import operator
+from collections.abc import Mapping
 
 import numpy as np
 
 from xrfmap.fields import STACK, Coordinate
 from xrfmap.io.hdf5.tree import Tree
-from xrfmap.io.metadata import text
-from xrfmap.io.readers.base import Array
-from xrfmap.io.readers.views import Computed, Picked
+from xrfmap.io.metadata import number
+from xrfmap.io.readers.base import Array, DamagedChunks, whole
+from xrfmap.io.readers.views import Computed, Constant, Picked
+from xrfmap.io.roles import plain, role_named
 from xrfmap.io.scan import Scaler, Scan
 
-_SECONDS_PER_UNIT = {"ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
-
-
-def units_of(tree: Tree, name: str) -> str:
-    return text(tree.attr(name, "units")) or text(tree.attr(name, "unit"))
+_SECONDS_PER_UNIT = {
+    spelling: seconds
+    for seconds, spellings in (
+        (1.0, "sec secs second seconds"),
+        (1e-3, "ms msec millisecond milliseconds"),
+        (1e-6, "us μs usec microsecond microseconds"),
+        (1e-9, "ns nsec nanosecond nanoseconds"),
+    )
+    for spelling in spellings.split()
+}
+_TIMES_INSPECTED = 64
 
 
 def scaled(array: Array, factor: float) -> Array:
@@ -26,23 +35,73 @@ def scaled(array: Array, factor: float) -> Array:
 def scaler(tree: Tree, *names: str, along: int | None = None, units: str = "") -> Scaler:
     """From one dataset, or one for each detector. Times come in seconds."""
     arrays: tuple[Array, ...] = tuple(tree.array(name, direct=False) for name in names)
-    units = units_of(tree, names[0]) or units
-    if factor := _SECONDS_PER_UNIT.get(units):
-        arrays, units = tuple(scaled(array, factor) for array in arrays), "s"
     origin = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-    return Scaler(arrays, origin, along=along, units=units)
+    gain = number(tree.attr(names[0], "gain"))
+    found = Scaler(
+        arrays,
+        origin,
+        along=along,
+        units=arrays[0].units or units,
+        gain=gain if gain and gain > 0 else None,
+        is_clock="elapsedtime" in map(plain, names[0].split("/")[-2:]) and _counts_up(arrays[0]),
+    )
+    return _in_seconds(found)
 
 
-def named_planes(tree: Tree, values: str, names: str, axis: int) -> dict[str, Scaler]:
-    """The planes along `axis` of one dataset, under the names that another lists."""
+def constant(tree: Tree, name: str, pixels: tuple[int, ...]) -> Scaler:
+    """From a dataset of one number that holds for every pixel."""
+    array = tree.array(name, direct=False)
+    every = Constant(number(tree.values(name)) or 0.0, pixels, array)
+    return _in_seconds(Scaler((every,), name, units=array.units))
+
+
+def _in_seconds(found: Scaler) -> Scaler:
+    if not (factor := _SECONDS_PER_UNIT.get(found.units.casefold())):
+        return found
+    arrays = tuple(scaled(array, factor) for array in found.arrays)
+    return dataclasses.replace(found, arrays=arrays, units="s")
+
+
+def _counts_up(times: Array) -> bool:
+    """Whether these are the readings of a clock, rather than the durations of the pixels."""
+    try:
+        first = times.take(whole(tuple(min(size, _TIMES_INSPECTED) for size in times.shape)))
+    except (OSError, DamagedChunks):
+        return False
+    readings = first[first > 0].astype(float)
+    # Each row of a snake that was put in order runs its own way.
+    if first.ndim > 1 and len(first) > 2:
+        readings = first.reshape(len(first), -1).max(axis=1).astype(float)
+    steps = np.diff(readings)
+    return len(steps) > 1 and bool((steps > 0).all() and readings[-1] > 1.5 * readings[0])
+
+
+def named_planes(
+    tree: Tree, values: str, names: str, axis: int, units: str | None = None
+) -> dict[str, Scaler]:
+    """The planes along `axis` of one dataset, with the names and units that others list."""
     if (shape := tree.shape(values)) is None or len(shape) != 3:
         return {}
-    array, units = tree.array(values, direct=False), units_of(tree, values)
+    array = tree.array(values, direct=False)
+    listed = dict(enumerate(tree.strings(units) if units else ()))
     planes: dict[str, Scaler] = {}
     for index, name in enumerate(tree.strings(names)[: shape[axis]]):
-        plane = Scaler((Picked(array, axis, index),), f"{values} [{name}]", units=units)
-        planes.setdefault(name or str(index), plane)
+        own = listed.get(index) or array.units
+        plane = Scaler((Picked(array, axis, index),), f"{values} [{name}]", units=own)
+        planes.setdefault(name or str(index), _in_seconds(plane))
     return planes
+
+
+def with_i0(
+    scalers: Mapping[str, Scaler], kind: str, gain: float | None = None
+) -> dict[str, Scaler]:
+    """The scalers, with what the layout knows of I0 added."""
+    return {
+        name: dataclasses.replace(each, kind=kind, gain=each.gain or gain)
+        if role_named(name) == "i0"
+        else each
+        for name, each in scalers.items()
+    }
 
 
 def earlier_result(tree: Tree, layout: str, values: str, names: str, **shared: object) -> Scan:

@@ -7,8 +7,7 @@ from xrfmap.io.axes import DETECTOR_CUBE, DETECTOR_POINTS, setting
 from xrfmap.io.hdf5.tree import Tree, parent
 from xrfmap.io.layouts.quantities import scaler
 from xrfmap.io.limits import MAX_DETECTORS
-from xrfmap.io.readers.views import Computed
-from xrfmap.io.scan import Scaler, Scan
+from xrfmap.io.scan import Scan
 
 _DATA = ("/entry/instrument/detector/data", "/entry/data/data")
 _ATTRIBUTES = ("/entry/instrument/NDAttributes", "/entry/instrument/detector/NDAttributes")
@@ -41,12 +40,13 @@ def find(tree: Tree) -> list[Scan]:
         factors = [f"{group}/{channel}DTFactor" for channel in channels]
         if factors and all(tree.rank(factor) == len(array.shape) - 2 for factor in factors):
             scalers["dead_time_factor"] = scaler(tree, *factors)
-    if scalers and array.dtype == np.float64:
-        ones = Computed(scalers["dead_time_factor"].arrays[:1], np.ones_like)
-        scalers["dead_time_factor"] = Scaler((ones,), "1: float64 spectra are already corrected")
+    # The driver writes float64 only when it corrects for dead time itself.
+    applied = ("dead_time_factor",) if groups and array.dtype == np.float64 else ()
     axes = DETECTOR_POINTS if len(array.shape) == 3 else DETECTOR_CUBE
     detectors = tuple(map(Detector, channels))
-    return [Scan(_LAYOUT, (array,), axes, detectors=detectors, scalers=scalers)]
+    return [
+        Scan(_LAYOUT, (array,), axes, detectors=detectors, scalers=scalers, normalized_by=applied)
+    ]
 
 
 def _names_its_axes(tree: Tree, name: str) -> bool:

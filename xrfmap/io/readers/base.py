@@ -44,6 +44,10 @@ class Array(ABC):
         The shape of the pieces that are decoded whole; None if any part can be read alone.
     fortran
         Whether the first axis, not the last, varies fastest in an array without chunks.
+    units
+        As the array's own attributes give them.
+    address
+        Equal for all the paths to one dataset; None for anything else.
     """
 
     name: str = ""
@@ -53,6 +57,8 @@ class Array(ABC):
     chunks: tuple[int, ...] | None = None
     compression: str | None = None
     fortran: bool = False
+    units: str = ""
+    address: object = None
     warnings: tuple[str, ...] = ()
 
     @abstractmethod

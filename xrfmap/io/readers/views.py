@@ -18,7 +18,7 @@ class View(Array):
         self.base = base
         self.name, self.files, self.compression = base.name, base.files, base.compression
         self.shape, self.dtype, self.chunks = base.shape, base.dtype, base.chunks
-        self.fortran = base.fortran
+        self.fortran, self.units, self.address = base.fortran, base.units, base.address
 
     def check(self) -> None:
         self.base.check()
@@ -88,6 +88,7 @@ class Computed(View):
         self._inputs, self._function = inputs, function
         self.shape = tuple(map(min, zip(*(array.shape for array in inputs), strict=True)))
         self.dtype = np.dtype(dtype)
+        self.address = self.address if len(inputs) == 1 else None
 
     def check(self) -> None:
         for array in self._inputs:
@@ -211,3 +212,15 @@ class Listed(Array):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self._values[box]
+
+
+class Constant(Array):
+    """The one value of the dataset `like`, repeated."""
+
+    def __init__(self, value: float, shape: tuple[int, ...], like: Array) -> None:
+        self._value = value
+        self.name, self.files = like.name, like.files
+        self.shape, self.dtype = shape, np.dtype(np.float64)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        out[...] = self._value

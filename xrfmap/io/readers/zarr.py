@@ -43,6 +43,7 @@ class ZarrArray(Array):
         if any("pickle" in codec.lower() for codec in codecs):
             raise InputError(f"{self.label} is pickled, and reading it could run any code")
         self.compression = "+".join(dict.fromkeys(c for c in codecs if c != "bytes")) or None
+        self.units, self.address = str(array.attrs.get("units", "")), folder
         self.warnings = unapplied_encoding(self.label, self.dtype, array.attrs)
         self._array: PerProcess[zarr.Array] = PerProcess()
 
