@@ -95,6 +95,7 @@ def test_spectra_in_counts_a_second_are_normalised(path, units, roles):
     assert source.field.attrs.get("normalized_by") == roles
 
 
+@pytest.mark.filterwarnings("ignore::xrfmap.errors.XrfmapWarning")
 def test_a_result_is_reopened_with_its_attributes_and_other_maps(path, run_cpu, tmp_path):
     write(path, {"data": counts(4, 5, 1024), "i0": I0})
     model = {
