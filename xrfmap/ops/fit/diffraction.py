@@ -1,0 +1,242 @@
+"""Find the diffraction peaks that single detectors see, and the components that they disturb.
+
+Counts are summed in overlapping windows, on an energy grid that all detectors share. A window
+holds a diffraction peak if the detector's own fit needs one more peak there, which rules out whole
+line groups, and if the detector's share of the counts is larger there than in both flanks, which
+rules out shadows and their absorption edges.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xrfmap.grid import ceil_div
+from xrfmap.kernels.device import Array
+from xrfmap.ops.fit.templates import Template
+from xrfmap.physics import continuum
+
+# The variance of a peak in silicon grows by this many keV² for each keV.
+_FANO = 4.4e-4
+# Windows are Gaussians, one standard deviation of a peak apart. This is their own, in that unit.
+_WINDOW = 0.8
+# Their counts vary by at most this share of what plain counts would.
+_VARIANCE = 0.8
+# In windows from the peak: the start of a flank, the end of its near part, and its end.
+_FLANK = (3, 6, 24)
+_KNOT_SPACING = 12
+# The standard errors by which a peak must stand out in the detector's fit, and from each flank.
+_IN_FIT, _OVER_FLANKS = 4.0, 4.5
+# What a window may be off by without any diffraction, as shares of its counts, of their slope (a
+# wrong calibration) and of their curvature (a wrong resolution).
+_LEVEL_ERROR, _SLOPE_ERROR, _CURVATURE_ERROR = 0.03, 0.12, 0.08
+_MISFIT = 2.0
+_UNEXPLAINED = 0.6
+_MOST_SAMPLED = 256
+# The windows that are summed in one product, and that are held at a time on a CPU and a GPU.
+_BAND, _CPU_BATCH, _GPU_BATCH = 16, 2**17, 2**21
+
+
+class Diffraction:
+    """Compares the detectors of one scan. Each argument has an entry for each detector.
+
+    Parameters
+    ----------
+    responses
+        (channel of the range, component): the signed fit's counts for one count in a channel.
+    sample
+        (pixel, channel): the counts of some pixels of the scan.
+    moves
+        (pixel, 2): the sample's drift. The model's channel c lies at offset + gain * c.
+    """
+
+    def __init__(
+        self,
+        templates: Sequence[Template],
+        responses: Sequence[np.ndarray],
+        sample: Sequence[np.ndarray],
+        moves: Sequence[np.ndarray],
+    ) -> None:
+        self.edges = [template.edges() for template in templates]
+        self.firsts = [template.channels[0] for template in templates]
+        self.ends = max(e[0] for e in self.edges), min(e[-1] for e in self.edges)
+        noises = np.array([_noise(template) for template in templates])
+        centres = [self.ends[0]]
+        while centres[-1] < self.ends[1]:
+            centres.append(centres[-1] + np.sqrt(noises.max() + _FANO * max(centres[-1], 0)))
+        self.centres = np.array(centres)
+        variances = noises[:, None] + _FANO * np.maximum(self.centres, 0)
+        # A sharper detector gets wider windows, so that a peak looks the same in all.
+        self.widths = np.sqrt((1 + _WINDOW**2) * variances.max(axis=0) - variances)
+
+        step = ceil_div(len(sample[0]), _MOST_SAMPLED)
+        counts = np.zeros((len(sample), len(sample[0][::step]), len(centres)), np.float32)
+        for k, (spectra, drift) in enumerate(zip(sample, moves, strict=True)):
+            for move in np.unique(drift[::step], axis=0):
+                alike = (drift[::step] == move).all(axis=1)
+                bands = self._bands(np, k, move, spectra.shape[1])
+                counts[k, alike] = _in_windows(np, spectra[::step][alike], bands)
+        self.usual = _usual_excess(counts)
+
+        filters, effects, squares = [], [], []
+        for k, (template, response) in enumerate(zip(templates, responses, strict=True)):
+            windows = self._windows(np, k, self.edges[k], slice(None))
+            energies = (self.edges[k][1:] + self.edges[k][:-1])[:, None] / 2
+            peaks = np.exp(-0.5 * (energies - self.centres) ** 2 / variances[k])
+            # Each peak puts one count in its own window.
+            peaks /= (peaks * windows).sum(axis=0)
+            mean = counts[k].mean(axis=0, dtype=np.float64)
+            filters.append(_filters(windows.T @ template.peaks, windows.T @ peaks, mean))
+            effects.append(peaks.T @ response)
+            squares.append((windows / windows.sum(axis=1, keepdims=True)).T @ response**2)
+            squares[-1] /= windows.sum(axis=0)[:, None]
+        self.filters, self.effects, self.squares = (
+            np.array(matrices, np.float32) for matrices in (filters, effects, squares)
+        )
+
+    def touched(
+        self, xp: Any, spectra: Sequence[Array], moves: Sequence[tuple[float, float]]
+    ) -> tuple[Array, Array]:
+        """Where a peak moves a component by more than its noise, and the pixels with any peak.
+
+        The first is (detector, component, pixel), and always spares one detector that has counts.
+        """
+        detectors, pixels = len(spectra), len(spectra[0])
+        bands = [self._bands(xp, k, moves[k], spectra[k].shape[1]) for k in range(detectors)]
+        filters, effects, squares, usual = map(
+            xp.asarray, (self.filters, self.effects, self.squares, self.usual)
+        )
+        touched = xp.zeros((detectors, effects.shape[2], pixels), bool)
+        flagged = xp.zeros(pixels, bool)
+        step = ceil_div(_CPU_BATCH if xp is np else _GPU_BATCH, usual.size)
+        for start in range(0, pixels, step):
+            parts = [s[start : start + step] for s in spectra]
+            counts = xp.stack([_in_windows(xp, *pair) for pair in zip(parts, bands, strict=True)])
+            peaks = _peaks(xp, counts, filters, usual)
+            found = xp.flatnonzero(peaks.any(axis=(0, 2)))
+            counts, peaks = counts[:, found], peaks[:, found]
+            moved = xp.abs(peaks @ effects) / xp.sqrt(counts @ squares + 1)
+            least = xp.where(counts.any(axis=2, keepdims=True), moved, xp.inf).argmin(axis=0)
+            replaced = (moved > 1) & (xp.arange(detectors)[:, None, None] != least)
+            touched[:, :, start + found] = replaced.transpose(0, 2, 1)
+            flagged[start + found] = True
+        return touched, flagged
+
+    def _windows(self, xp: Any, k: int, edges: np.ndarray, which: slice) -> Array:
+        """(channel, window): the weights of detector k's channels between these keV."""
+        inside = np.diff(edges.clip(*self.ends)) / np.diff(edges)
+        energies = (edges[1:] + edges[:-1]) / 2
+        heights = self.widths[:, which].min(axis=0) / self.widths[k, which]
+        distances = (energies[:, None] - self.centres[which]) / self.widths[k, which]
+        weights = np.exp(-0.5 * distances**2) * (np.abs(distances) < 4) * inside[:, None] * heights
+        return xp.asarray(weights, np.float32)
+
+    def _bands(
+        self, xp: Any, k: int, move: Sequence[float], depth: int
+    ) -> list[tuple[slice, Array]]:
+        """For each run of windows, the channels of a drifted spectrum in it and their weights."""
+        places = (np.arange(depth + 1) - 0.5 - move[0]) / move[1] + 0.5 - self.firsts[k]
+        own = self.edges[k]
+        beyond = np.concatenate([[2 * own[0] - own[1]], own, [2 * own[-1] - own[-2]]])
+        edges = np.interp(places, np.arange(-1, len(own) + 1), beyond)
+        bands = []
+        for first in range(0, len(self.centres), _BAND):
+            which = slice(first, first + _BAND)
+            reach = 4 * self.widths[k, which].max()
+            ends = np.clip(self.centres[which][[0, -1]] + [-reach, reach], *self.ends)
+            lo, hi = np.searchsorted(edges, ends).tolist()
+            lo, hi = max(lo - 1, 0), min(hi, depth)
+            bands.append((slice(lo, hi), self._windows(xp, k, edges[lo : hi + 1], which)))
+        return bands
+
+
+def _noise(template: Template) -> float:
+    """The variance in keV² of a peak at no energy, from the tops of the narrower columns."""
+    edges, peaks = template.edges(), template.peaks
+    tops = peaks.argmax(axis=0).clip(1, len(peaks) - 2)
+    logs = np.log(np.take_along_axis(peaks, tops + np.array([[-1], [0], [1]]), 0).clip(1e-30))
+    variances = np.diff(edges)[tops] ** 2 / (-np.diff(logs, 2, axis=0)[0]).clip(1e-4)
+    return max(float(np.quantile(variances - _FANO * edges[tops], 0.25, method="lower")), 1e-4)
+
+
+def _in_windows(xp: Any, spectra: Array, bands: list[tuple[slice, Array]]) -> Array:
+    """(pixel, window). A pixel that holds anything but counts is empty."""
+    with np.errstate(all="ignore"):
+        counts = xp.hstack([spectra[:, at].astype(np.float32) @ weights for at, weights in bands])
+        counts[~(xp.abs(counts).max(axis=1) < 1e15)] = 0
+    return xp.maximum(counts, 0, out=counts)
+
+
+def _errors(xp: Any, counts: Array) -> Array:
+    """How far each window may be off for reasons other than noise."""
+    rise = counts[..., 1:] - counts[..., :-1]
+    errors = _LEVEL_ERROR * counts
+    errors[..., 1:-1] += _SLOPE_ERROR / 2 * xp.abs(rise[..., 1:] + rise[..., :-1])
+    errors[..., 1:-1] += _CURVATURE_ERROR * xp.abs(rise[..., 1:] - rise[..., :-1])
+    return errors
+
+
+def _filters(lines: np.ndarray, peaks: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """(window, peak): takes counts to the height of each of `peaks`, fitted beside the `lines`."""
+    scale = (mean + 0.01 * mean.mean() + 0.1 + _errors(np, mean) ** 2)[:, None] ** -0.5
+    smooth = continuum.splines(len(mean), len(mean) // _KNOT_SPACING + 3)
+    model, peaks = np.hstack([lines, smooth]) * scale, peaks * scale
+    own = peaks - model @ np.linalg.lstsq(model, peaks, rcond=1e-6)[0]
+    return scale * own / ((own**2).sum(axis=0) + 1e-6 * (peaks**2).sum(axis=0))
+
+
+def _usual_excess(counts: np.ndarray) -> np.ndarray:
+    """(detector, window): by what factor a detector's share tops its flanks all over the scan."""
+    others = counts.sum(axis=0) - counts
+    near, far, _ = _FLANK
+    padded = np.pad([counts, others], [(0, 0)] * 3 + [(far, far)])
+    own, rest = np.lib.stride_tricks.sliding_window_view(padded, 2 * far + 1, axis=-1)
+    sides = slice(1, far - near + 1), slice(far + near, -1)
+    ratio = np.maximum(*((own[..., s].sum(-1) + 1) / (rest[..., s].sum(-1) + 1) for s in sides))
+    excess = (counts + 1) / (ratio * others + 1)
+    weights = others * counts.any(axis=2, keepdims=True) + 1e-9
+    return np.quantile(excess, 0.5, axis=1, weights=weights, method="inverted_cdf").clip(1)
+
+
+def _peaks(xp: Any, counts: Array, filters: Array, usual: Array) -> Array:
+    """(detector, pixel, window): the counts of each diffraction peak in the window at its top."""
+    errors, heights = _errors(xp, counts), counts @ filters
+    allowed = (2 * _VARIANCE * _IN_FIT**2 * (counts + 0.5) + (_MISFIT * errors) ** 2) @ filters**2
+    others = xp.maximum(counts.sum(axis=0) - counts, 0)
+    # A misfit that all detectors share is no evidence.
+    alone = heights * others >= 2 * (heights.sum(axis=0) - heights) * counts
+    top = xp.nonzero((heights > xp.sqrt(allowed)) & alone)
+
+    near, middle, far = _FLANK
+    around = top[2][:, None] + xp.arange(-far, far + 1)
+    inside = (around >= 0) & (around < counts.shape[2])
+    at = (top[0][:, None], top[1][:, None], around.clip(0, counts.shape[2] - 1))
+    own, error, rest = (a[at].astype(np.float64) * inside for a in (counts, errors, others))
+    least, beside = xp.maximum(own - error, 0)[:, far], rest[:, far]
+    most = (own + error) * usual[top[0], top[2], None]
+    # Both flanks may hold the lines of a particle that only another detector sees.
+    ratio = xp.median((most + 1) / (rest + 1), axis=1)
+    found = least > ratio * beside
+    # A window overlaps its neighbours, so that their sum holds each count twice.
+    both = xp.stack([most, rest]) / (2 * _VARIANCE)
+    for side in (both[..., far::-1], both[..., far:]):
+        close, distant = side[..., near:middle].sum(axis=2), side[..., middle:].sum(axis=2)
+        # The flank of a tall peak is widened until its noise no longer hides it.
+        lacking = (least + beside - close.sum(axis=0)) / (distant.sum(axis=0) + 1e-9)
+        mine, theirs = close + distant * lacking.clip(0, 1)
+        deviance = _deviance(xp, least / _VARIANCE, beside / _VARIANCE, mine, theirs)
+        found &= (least * theirs > beside * mine) & (deviance > _OVER_FLANKS**2)
+        ratio = xp.maximum(ratio, mine / (theirs + 1e-9))
+
+    excess = (own - ratio[:, None] * rest)[:, far - 1 : far + 2]
+    found &= (excess.argmax(axis=1) == 1) & (heights[top] > _UNEXPLAINED * excess[:, 1])
+    peaks = xp.zeros_like(counts)
+    peaks[top] = excess[:, 1] * found
+    return peaks
+
+
+def _deviance(xp: Any, a: Array, b: Array, c: Array, d: Array) -> Array:
+    """The binomial deviance of the counts a : b and c : d from one ratio."""
+    cells, margins = (a, b, c, d, a + b + c + d), (a + b, c + d, a + c, b + d)
+    own, common = (sum(n * xp.log(n + 1e-30) for n in part) for part in (cells, margins))
+    return 2 * (own - common)
