@@ -38,6 +38,8 @@ def fit(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
     skip_bad_chunks: options.SkipBadChunks = False,
+    pixel_size: options.PixelSize = None,
+    position_unit: options.PositionUnit = None,
 ) -> None:
     """Go from scans to element maps. Without --model, each scan is calibrated first."""
     from xrfmap import ops
@@ -47,7 +49,9 @@ def fit(
     from xrfmap.physics.model import Model
     from xrfmap.physics.reading import load_model
 
-    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    keys = options.input_keys(
+        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
+    )
     job: dict[str, Any] = {"device": device, "block": block, "workers": workers}
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
     changes = (options.listed(lines), energy, tube)

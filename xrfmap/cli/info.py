@@ -23,13 +23,17 @@ def info(
     shape: options.MapShape = None,
     snake: options.Snake = None,
     detectors: options.Detectors = None,
+    pixel_size: options.PixelSize = None,
+    position_unit: options.PositionUnit = None,
 ) -> None:
     """Show what xrfmap finds in a file, and where."""
     from xrfmap.io.opening import open_source
     from xrfmap.io.options import ReadOptions
     from xrfmap.io.scan import Undecided
 
-    keys = options.input_keys(dataset, axes, shape, snake, detectors)
+    keys = options.input_keys(
+        dataset, axes, shape, snake, detectors, False, pixel_size, position_unit
+    )
     try:
         found = open_source(input, ReadOptions(**keys)).describe()
     except Undecided as error:

@@ -41,6 +41,12 @@ Detectors = Annotated[
 SkipBadChunks = Annotated[
     bool, Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on.")
 ]
+PixelSize = Annotated[
+    str | None, Option(metavar="SIZE", help="As in 0.5um, or 2x0.5um along y and x.")
+]
+PositionUnit = Annotated[
+    str | None, Option(metavar="mm|um|nm", help="Of the positions, if the file does not say.")
+]
 
 
 def listed(text: str | None) -> list[str] | None:
@@ -55,6 +61,8 @@ def input_keys(
     snake: bool | None,
     detectors: str | None,
     skip_bad_chunks: bool = False,
+    pixel_size: str | None = None,
+    position_unit: str | None = None,
 ) -> dict[str, Any]:
     """The keys of a workflow's `input` section that flags have set."""
     keys = {
@@ -64,5 +72,7 @@ def input_keys(
         "snake": snake,
         "detectors": detectors,
         "skip_bad_chunks": skip_bad_chunks or None,
+        "pixel_size": pixel_size,
+        "position_unit": position_unit,
     }
     return {key: value for key, value in keys.items() if value is not None}

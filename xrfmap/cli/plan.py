@@ -25,6 +25,8 @@ def plan(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
     skip_bad_chunks: options.SkipBadChunks = False,
+    pixel_size: options.PixelSize = None,
+    position_unit: options.PositionUnit = None,
 ) -> None:
     """Check a job and show its passes, blocks, outputs and memory, without running it."""
     from dask.utils import format_bytes
@@ -36,7 +38,9 @@ def plan(
     from xrfmap.engine.tiling import tile_passes
     from xrfmap.engine.workflow import as_workflow
 
-    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    keys = options.input_keys(
+        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
+    )
     planned = make_plan(input, as_workflow(workflow).with_input(**keys))
     for note in planned.warnings:
         warnings.warn(note, XrfmapWarning, stacklevel=1)

@@ -29,9 +29,13 @@ def run(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
     skip_bad_chunks: options.SkipBadChunks = False,
+    pixel_size: options.PixelSize = None,
+    position_unit: options.PositionUnit = None,
 ) -> None:
     """Run a workflow on one map or many. An interrupted run goes on where it stopped."""
-    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    keys = options.input_keys(
+        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
+    )
     job: dict[str, Any] = {
         "device": device,
         "block": block,

@@ -35,6 +35,8 @@ def submit(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
     skip_bad_chunks: options.SkipBadChunks = False,
+    pixel_size: options.PixelSize = None,
+    position_unit: options.PositionUnit = None,
 ) -> None:
     """Hand a job for each map to the service, and print their ids."""
     from xrfmap.api.batch import list_batch
@@ -44,7 +46,9 @@ def submit(
 
     check_choice(device)
     block_shape = None if block is None else parse_shape(block, "--block")
-    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
+    keys = options.input_keys(
+        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
+    )
     steps = as_workflow(workflow).with_input(**keys)
     client = Client(scheduler, tls_dir=tls_dir)
     batch = list_batch(inputs, output, shard, steps)

@@ -83,9 +83,10 @@ class Workflow:
 
     def with_input(self, **keys: Any) -> "Workflow":
         """Override keys of the `input` section; a None leaves its key as it is."""
-        given = InputSettings(**keys).relative_to(Path.cwd()).given()
+        given = InputSettings._respelled(keys)
         given = {key: value for key, value in given.items() if value is not None}
-        return replace(self, input=InputSettings(**self.input.given() | given))
+        merged = InputSettings(**self.input.given() | given)
+        return replace(self, input=merged.relative_to(Path.cwd()))
 
     def describe(self) -> dict[str, Any]:
         """JSON values with every default filled in. Arrays and functions are only named."""

@@ -15,6 +15,7 @@ from xrfmap.grid import Shape, Window
 from xrfmap.io.arranging import arranged
 from xrfmap.io.axes import guess_axes, labelled_axes, slow_axis
 from xrfmap.io.energies import calibration_from_axis
+from xrfmap.io.lengths import NO_POSITIONS, with_stated_scale
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.readers.base import chunks_in, slab_shape, whole
 from xrfmap.io.source import Source
@@ -123,10 +124,15 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     calibration = calibration_from_axis(energy.values, energy.units) if energy else None
     if calibration:
         del coords["energy"]
+    ny, nx = (array.shape[dims.index(dim)] for dim in IMAGE)
+    coords = with_stated_scale(coords, (ny, nx), options.pixel_size, options.position_unit)
     field = Field(
         dims, tuple(array.shape), _delivered_dtype(array), coords, calibration=calibration
     )
-    return ArraySource(array, field, slow_axis=slow_axis(axes))
+    source = ArraySource(array, field, slow_axis=slow_axis(axes))
+    if options.position_unit and coords.keys().isdisjoint(IMAGE):
+        source.warnings = (NO_POSITIONS,)
+    return source
 
 
 def _refuse_unusable(array: Any) -> None:

@@ -1,11 +1,12 @@
 """The keys that say how to read a file."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from xrfmap.errors import unknown
+from xrfmap.io.lengths import parse_pixel_size, parse_unit
 from xrfmap.settings import Settings, fold
 
 AXES = ("y", "x", "point", "detector", "channel", "component")
@@ -23,6 +24,8 @@ class ReadOptions(Settings):
     snake: bool | None = None
     detectors: tuple[NonNegativeInt, ...] | Literal["all"] | None = None
     skip_bad_chunks: bool = False
+    pixel_size: tuple[str, str] | None = None
+    position_unit: str | None = None
 
     @field_validator("axes", mode="before")
     @classmethod
@@ -63,6 +66,24 @@ class ReadOptions(Settings):
         if isinstance(value, tuple) and (not value or len(set(value)) < len(value)):
             raise ValueError("list at least one detector, and each only once")
         return value
+
+    @field_validator("pixel_size", mode="before")
+    @classmethod
+    def _parse_pixel_size(cls, value: Any) -> tuple[str, str] | None:
+        return None if value is None else parse_pixel_size(value)
+
+    @field_validator("position_unit")
+    @classmethod
+    def _parse_unit(cls, value: str | None) -> str | None:
+        return None if value is None else parse_unit(value)
+
+    @model_validator(mode="after")
+    def _check_size_has_unit(self) -> Self:
+        if self.pixel_size and " " not in self.pixel_size[0] and not self.position_unit:
+            raise ValueError(
+                f"pixel_size needs a unit, as in {self.pixel_size[0]}um, or else a position_unit"
+            )
+        return self
 
 
 def _words(text: str) -> list[str]:

@@ -16,6 +16,7 @@ from xrfmap.io import limits
 from xrfmap.io.arrays import not_all_nan
 from xrfmap.io.axes import slow_axis
 from xrfmap.io.description import describe
+from xrfmap.io.lengths import NO_POSITIONS, with_stated_scale
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.placement import Placement
 from xrfmap.io.raster import settle_raster
@@ -78,11 +79,18 @@ class ScanSource(PlacedSource):
         self.scan, self.axes, self.nan_is_gap = scan, axes, scan.nan_is_gap
         self._options = options
         self._positions, coords = locate(scan.positions, self._pixels, warnings)
+        if unit := options.position_unit:
+            motors = self._positions.items()
+            self._positions = {key: dataclasses.replace(s, units=unit) for key, s in motors}
         dtype = np.result_type(*(array.dtype for array in scan.arrays))
         arrays = tuple(a if a.dtype == dtype else Computed([a], dtype=dtype) for a in scan.arrays)
         placement = Placement(arrays, axes, raster, self.chosen, options.skip_bad_chunks)
         sizes |= dict(zip(IMAGE, raster.shape, strict=True))
         shape = tuple(sizes[dim] for dim in placement.dims)
+        coords |= _stored_coords(scan, dict(zip(placement.dims, shape, strict=True)))
+        coords = with_stated_scale(coords, raster.shape, options.pixel_size, unit)
+        if unit and not self._positions and coords.keys().isdisjoint(IMAGE):
+            warnings.append(NO_POSITIONS)
         detectors = tuple(self._all_detectors[i] for i in self.chosen if self._all_detectors)
         is_cube = "channel" in axes
         applied = [*scan.normalized_by, *implied_by(scan.arrays[0].units)] if is_cube else []
@@ -90,7 +98,7 @@ class ScanSource(PlacedSource):
             placement.dims,
             shape,
             dtype,
-            coords | _stored_coords(scan, dict(zip(placement.dims, shape, strict=True))),
+            coords,
             gaps=raster.row_lengths is not None or options.skip_bad_chunks or scan.nan_is_gap,
             calibration=(_mean_calibration(detectors) or scan.calibration) if is_cube else None,
             incident_energy=scan.incident_energy,
