@@ -1,13 +1,13 @@
 """Runs a one-pass op in ragged blocks without a cluster or a store, for tests with many cases."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.ops.base import Block
+from xrfmap.ops.base import Block, Resampler
 
 
 @dataclass
@@ -16,6 +16,14 @@ class Input:
     field: Field
     valid: np.ndarray | None = None
     beside: dict = field(default_factory=dict)
+    arrays_beside: dict = field(default_factory=dict)
+
+    def having(self, name, values, **attrs):
+        """This input, with a (y, x) array or one of the shape of `data` beside it."""
+        like = self.field if values.ndim > 2 else self.field.image(values.dtype)
+        self.beside[name] = replace(like, dtype=values.dtype, attrs=attrs)
+        self.arrays_beside[name] = values
+        return self
 
 
 @dataclass
@@ -62,10 +70,12 @@ def run(op, source, device, block=(4, 6)):
     partials = []
     for core in Grid(Window.covering(source.field.map_shape), block):
         window = core.grown(stage.halo, source.field.map_shape)
-        computed = stage.compute(_block(source, device, core, window, stage.channels))
+        if isinstance(stage, Resampler):
+            window = stage.reads(core)
+        computed = stage.compute(_block(source, device, core, window, stage))
         computed = stage.conclude({name: device.to_host(a) for name, a in computed.items()}, core)
         for name, array in maps.items():
-            part, index = computed.pop(name), stage.outputs[name].index(core)
+            part, index = computed.pop(name), stage.outputs[name].index(core.shrunk(stage.shrink))
             assert (part.dtype, part.shape) == (array.dtype, array[index].shape)
             array[index] = part
         partials.append(computed)
@@ -77,13 +87,17 @@ def run(op, source, device, block=(4, 6)):
     return Output(arrays, stage.outputs, summary.attrs, summary.warnings)
 
 
-def _block(source, device, core, window, channels):
+def _block(source, device, core, window, stage):
     data = device.xp.array(source.data[source.field.index(window)], order="C")
     valid = None if source.valid is None else device.xp.array(source.valid[window.slices])
     if source.field.dims == CUBE and data.dtype.kind == "f":
         finite = device.kernels("reduce").finite_spectra(data)
         valid = finite if valid is None else valid & finite
-    if channels is not None:
+    if (channels := stage.channels) is not None:
         # The engine need not read these.
         data[..., : channels[0]] = data[..., channels[1] :] = 77
-    return Block(device, data, valid, window, core)
+    beside = {
+        name: device.xp.array(source.arrays_beside[name][..., *window.slices], order="C")
+        for name in stage.beside
+    }
+    return Block(device, data, valid, window, core, beside=beside)

@@ -8,11 +8,19 @@ from pydantic import Field as Key
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Calibration, Field
-from xrfmap.grid import ceil_div
+from xrfmap.grid import Shape, ceil_div
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.beside import (
+    contributed_flags,
+    count_units,
+    needed,
+    pixel_totals,
+    with_errors,
+    with_flags,
+)
 from xrfmap.ops.gaps import per_pixel, usable
-from xrfmap.ops.planes import like, sigma_of
+from xrfmap.ops.planes import like
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 
 _Factor = Annotated[int, Key(ge=1)]
@@ -85,18 +93,31 @@ def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Arr
     return xp.moveaxis(total, 0, axis)
 
 
+def _any_flag(flags: Array, shrink: Shape) -> Array:
+    """The bitwise or over each bin."""
+    for factor in shrink:
+        joined = flags[::factor].copy()
+        for offset in range(1, factor):
+            part = flags[offset::factor]
+            joined[: len(part)] |= part
+        flags = joined.T
+    return flags
+
+
 class _BinStage(Stage):
     def __init__(self, upstream: Upstream, factors: dict[str, int], stat: str) -> None:
         field, self.factors, self.stat = upstream.field, factors, stat
-        self.shrink, self.beside = (factors.get("y", 1), factors.get("x", 1)), sigma_of(upstream)
+        self.shrink = (factors.get("y", 1), factors.get("x", 1))
         dtype = np.dtype(np.float64) if field.gaps or stat == "mean" else sum_dtype(field.dtype)
         data = replace(_binned_field(field, factors), dtype=dtype)
-        self.outputs = {
-            "data": data,
-            "pixels": replace(data.image(np.int64), gaps=False),
-            **{name: replace(data, dtype=np.dtype(np.float64), attrs={}) for name in self.beside},
-        }
-        self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * len(self.beside)) + 8
+        outputs = with_flags(upstream, with_errors(upstream, data, adds=self.shrink != (1, 1)))
+        if "sigma" in outputs:
+            outputs["sigma"] = replace(outputs["sigma"], dtype=np.dtype(np.float64))
+        pixels = replace(data.image(np.int64), gaps=False)
+        self.outputs = {"data": data, "pixels": pixels} | outputs
+        self.beside = needed(upstream, outputs)
+        self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * ("sigma" in outputs))
+        self.bytes_per_pixel += 40
 
     def compute(self, block: Block) -> dict[str, Array]:
         xp, field = block.device.xp, self.outputs["data"]
@@ -109,9 +130,9 @@ class _BinStage(Stage):
 
         kept = usable(block, field)
 
-        def only_kept(values: Array) -> Array:
+        def only_kept(values: Array, of: Field = field) -> Array:
             zero = values.dtype.type(0)
-            return values if kept is None else xp.where(per_pixel(kept, field), values, zero)
+            return values if kept is None else xp.where(per_pixel(kept, of), values, zero)
 
         if kept is None:
             counts = add_up(xp.ones(block.core.shape, bool), np.int64, IMAGE)
@@ -119,11 +140,27 @@ class _BinStage(Stage):
             counts = add_up(kept, np.int64, STACK[-kept.ndim :])
         with np.errstate(invalid="ignore"):
             results = {"data": total_as(field.dtype, summed(add_up, only_kept(block.data)), xp)}
-            for name, sigma in block.beside.items():
-                results[name] = xp.sqrt(
-                    add_up(only_kept(sigma).astype(np.float64) ** 2, np.float64)
-                )
+            if "sigma" in self.outputs:
+                squares = only_kept(block.beside["sigma"]).astype(np.float64) ** 2
+                results["sigma"] = xp.sqrt(add_up(squares, np.float64))
+            if image := self.outputs.get("count_unit"):
+                totals = only_kept(pixel_totals(block), image)
+                variances = add_up(only_kept(totals * count_units(block), image), np.float64, IMAGE)
+                results["count_unit"] = variances / add_up(totals, np.float64, IMAGE)
         if kept is not None or self.stat == "mean":
             divisor = xp.where(counts == 0, np.nan, counts if self.stat == "mean" else 1)
-            results = {name: total / per_pixel(divisor, field) for name, total in results.items()}
-        return results | {"pixels": counts if counts.ndim == 2 else counts.max(axis=0)}
+            results = {
+                name: total / per_pixel(divisor, self.outputs[name])
+                for name, total in results.items()
+            }
+        if "count_unit" in results:
+            results["count_unit"] = results["count_unit"].astype(np.float32)
+        results["pixels"] = counts if counts.ndim == 2 else counts.max(axis=0)
+        if "flags" in self.outputs:
+            # Those of an empty bin may say why it is empty.
+            results["flags"] = xp.where(
+                results["pixels"] > 0,
+                _any_flag(contributed_flags(block, field), self.shrink),
+                _any_flag(block.beside["flags"], self.shrink),
+            )
+        return results

@@ -9,8 +9,8 @@ from xrfmap.fields import IMAGE
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
-from xrfmap.ops.gaps import blanked
-from xrfmap.ops.planes import like, sigma_of
+from xrfmap.ops.beside import moved, needed, with_errors, with_flags
+from xrfmap.ops.planes import like
 from xrfmap.settings import fold
 
 
@@ -41,13 +41,14 @@ class Flip(Op):
 
 class _FlipStage(Resampler):
     def __init__(self, upstream: Upstream, dims: tuple[str, ...]) -> None:
-        field, self.dims, self.beside = upstream.field, dims, sigma_of(upstream)
+        field, self.dims = upstream.field, dims
         coords = {
             name: replace(coord, values=coord.values[::-1].copy()) if coord.dim in dims else coord
             for name, coord in field.coords.items()
         }
         data = like(field, dtype=field.dtype_with_gaps, coords=coords)
-        self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in self.beside}
+        self.outputs = with_flags(upstream, with_errors(upstream, data))
+        self.beside = needed(upstream, self.outputs)
         self.bytes_per_pixel = data.depth * data.dtype.itemsize
 
     def reads(self, core: Window) -> Window:
@@ -57,9 +58,5 @@ class _FlipStage(Resampler):
         return Window(*rows, *columns)
 
     def compute(self, block: Block) -> dict[str, Array]:
-        field = self.outputs["data"]
-        index = tuple(slice(None, None, -1 if dim in self.dims else 1) for dim in field.dims)
-        return {
-            name: blanked(block.device, values, block.valid, field)[index]
-            for name, values in {"data": block.data, **block.beside}.items()
-        }
+        y, x = (slice(None, None, -1 if dim in self.dims else 1) for dim in IMAGE)
+        return moved(block, self.outputs, (y, x))

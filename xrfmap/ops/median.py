@@ -1,5 +1,7 @@
 """The median filter, and the removal of hot pixels."""
 
+import math
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,8 +14,10 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Block, Op, Stage, Upstream
-from xrfmap.ops.gaps import blanked, core_valid
+from xrfmap.ops.beside import count_units, finished, needed, with_errors, with_flags
+from xrfmap.ops.gaps import blanked
 from xrfmap.ops.planes import OddSize, as_planes, from_planes, like
+from xrfmap.ops.weighted_means import WeightedMeans
 
 # A window and its neighbours must fit the shared memory of a GPU.
 MAX_SIDE = 61
@@ -60,40 +64,69 @@ class Median(Op):
             limits = np.iinfo(field.dtype)
             if not limits.min <= self.cval <= limits.max or self.cval != int(self.cval):
                 raise InputError(f"cval: {self.cval} is not a value that {field.dtype} can hold")
-        return _MedianStage(self, field)
+        return _MedianStage(self, upstream, field)
 
 
 class _MedianStage(Stage):
-    def __init__(self, op: Median, field: Field) -> None:
+    def __init__(self, op: Median, upstream: Upstream, field: Field) -> None:
         self.op = op
-        self.outputs = {"data": field}
         self.halo = (op.size[0] // 2 * op.repeats, op.size[1] // 2 * op.repeats)
+        everywhere = op.threshold is None and any(self.halo)
+        outputs = with_errors(upstream, field, adds=everywhere, correlates=any(self.halo))
+        if everywhere:
+            # A median's error is that of one pixel on a slope, and far less where the map is flat.
+            outputs.pop("sigma", None)
+        self.outputs = with_flags(upstream, outputs)
+        self.beside = needed(upstream, self.outputs)
         copies = 3 if op.threshold is None else 6
         if field.dims != CUBE and not field.gaps and op.repeats == 1 and op.threshold is None:
             # The kernel takes the block as it is, unless an earlier step left pixels NaN.
             copies = field.dtype.kind == "f"
         self.bytes_per_pixel = field.depth * field.dtype.itemsize * copies
+        self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
 
     def compute(self, block: Block) -> dict[str, Array]:
         op, field, device = self.op, self.outputs["data"], block.device
-        kernels, data = device.kernels("median"), block.data
+        kernels, xp = device.kernels("median"), device.xp
+        results = {"data": block.data}
+        if "sigma" in self.outputs:
+            results["sigma"] = block.beside["sigma"]
         whole, core = Window.covering(block.window.shape), block.core.within(block.window)
         # Where the block's edge is not the map's, each repeat spoils one more rim of the halo.
         for area in [whole] * (op.repeats - 1) + [core]:
-            planes = as_planes(blanked(device, data, block.valid, field), field)
-            filtered = kernels.median(planes, op.size, area, op.mode, op.cval)
+            planes = {
+                name: as_planes(blanked(device, values, block.valid, self.outputs[name]), field)
+                for name, values in results.items()
+            }
+            filtered = {"data": kernels.median(planes["data"], op.size, area, op.mode, op.cval)}
+            if "sigma" in planes:
+                # A replaced pixel has taken a neighbour's value, and has at most its error.
+                filtered["sigma"] = kernels.median(planes["sigma"], op.size, area, "nearest", 0)
             if op.threshold is not None:
-                filtered = _outliers_replaced(
-                    planes[:, *area.slices], filtered, op.threshold, device.xp
-                )
-            data = from_planes(filtered, field)
-        return {"data": blanked(device, data, core_valid(block), field)}
+                own = {name: values[:, *area.slices] for name, values in planes.items()}
+                stays = _within(own["data"], filtered["data"], op.threshold, xp)
+                filtered = {name: xp.where(stays, own[name], filtered[name]) for name in own}
+            results = {name: from_planes(values, field) for name, values in filtered.items()}
+        if "count_unit" in self.outputs:
+            results["count_unit"] = self._count_unit(block)
+        return finished(block, self.outputs, results, self.halo if op.threshold is None else (0, 0))
+
+    def _count_unit(self, block: Block) -> Array:
+        """Single channels are so noisy that a window of them counts as flat."""
+        units = count_units(block).astype(np.float64)
+        if self.op.threshold is not None:
+            return units[block.core.within(block.window).slices]
+        boxcar = WeightedMeans(tuple(np.ones(side) / side for side in self.op.size), self.op.mode)
+        image = replace(self.outputs["count_unit"], dtype=units.dtype)
+        # The variance of the median of n normal values over that of their mean, within 2 %.
+        excess = math.pi / (2 + (math.pi - 2) / math.prod(self.op.size))
+        return excess * boxcar.variances(block, image, units, block.valid)
 
 
-def _outliers_replaced(planes: Array, medians: Array, threshold: float, xp: Any) -> Array:
+def _within(planes: Array, medians: Array, threshold: float, xp: Any) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         distance = xp.maximum(planes, medians) - xp.minimum(planes, medians)
         if planes.dtype.kind != "f":
             # A signed difference may wrap, but its bits are those of the unsigned one.
             distance = distance.view(f"u{planes.itemsize}")
-        return xp.where(distance <= np.float64(threshold), planes, medians)
+        return distance <= np.float64(threshold)

@@ -11,8 +11,10 @@ from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.beside import exposure_attrs, is_correlated, needed, sigma_field, with_flags
 from xrfmap.ops.energy_scale import chosen_calibration
 from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.planes import sigma_of
 from xrfmap.ops.tallies import TALLIES, Lines, sum_dtype
 from xrfmap.physics.model import EnergyScale
 
@@ -46,10 +48,21 @@ class Reduce(Op):
         if self.calibration is not None:
             return self._calibrated(upstream.field)
         if self.over != "channel":
-            return _OverPixels(upstream.field, self.stat, to_scalar=self.over == "all")
+            return self._over_pixels(upstream)
         if upstream.field.dims == IMAGE:
             raise InputError("an image has no channels to reduce over; use over: pixels")
-        return _OverChannel(upstream.field, self.stat)
+        return _OverChannel(upstream, self.stat)
+
+    def _over_pixels(self, upstream: Upstream) -> Stage:
+        field = upstream.field
+        stage = _OverPixels(field, self.stat, to_scalar=self.over == "all")
+        # The errors of components are correlated, as their peaks share channels.
+        independent = not is_correlated(upstream) and (self.over == "pixels" or field.depth == 1)
+        if self.stat in ("sum", "mean") and independent and sigma_of(upstream):
+            data = stage.outputs["data"]
+            sigma = replace(sigma_field(upstream, data, False), dtype=np.dtype(np.float64))
+            stage.outputs, stage.beside = {"data": data, "sigma": sigma}, ("sigma",)
+        return stage
 
     def _calibrated(self, field: Field) -> Stage:
         if (field.dims, self.over) != (CUBE, "pixels"):
@@ -95,12 +108,15 @@ def _planes(block: Block, row_length: int, axis: int) -> Lines:
 class _OverChannel(Stage):
     bytes_per_pixel = 48
 
-    def __init__(self, field: Field, stat: str) -> None:
+    def __init__(self, upstream: Upstream, stat: str) -> None:
+        field = upstream.field
         self.field, self.stat = field, stat
         dtype = _result_dtype(stat, field.dtype)
         if field.gaps or field.dtype.kind == "f":
             dtype = np.result_type(dtype, np.float32)
-        self.outputs = {"data": field.image(dtype)}
+        attrs = {} if stat in _PLACES else exposure_attrs(field)
+        self.outputs = with_flags(upstream, {"data": field.image(dtype, **attrs)})
+        self.beside = needed(upstream, self.outputs)
         if field.dims == STACK:
             self.bytes_per_pixel += 2 * field.depth
 
@@ -111,7 +127,7 @@ class _OverChannel(Stage):
         parts = tally.measure(lines) | {"count": lines.counts()}
         values = tally.value(parts, output.dtype, block.device.xp).reshape(shape)
         valid = block.valid if is_cube or lines.keep is None else parts["count"].reshape(shape) > 0
-        return {"data": blanked(block.device, values, valid, output)}
+        return {"data": blanked(block.device, values, valid, output), **block.beside}
 
 
 class _OverPixels(Stage):
@@ -139,7 +155,14 @@ class _OverPixels(Stage):
     def compute(self, block: Block) -> dict[str, Array]:
         is_cube = self.field.dims == CUBE
         lines = _spectra(block, 0) if is_cube else _planes(block, block.core.shape[1], 1)
-        return TALLIES[self.stat].measure(lines) | {"count": lines.counts()}
+        parts = TALLIES[self.stat].measure(lines) | {"count": lines.counts()}
+        if self.beside:
+            sigma = block.beside["sigma"].reshape(lines.matrix.shape)
+            zeros = block.device.xp.zeros(sigma.shape[1 - lines.axis])
+            parts["variance"] = lines.kernels.squared_deviations(
+                sigma, lines.axis, lines.keep, zeros
+            )
+        return parts
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         (height, width), is_cube = core.shape, self.field.dims == CUBE
@@ -164,6 +187,9 @@ class _OverPixels(Stage):
         value = TALLIES[self.stat].value(parts, output.dtype, np)
         nothing = 0 if self.stat == "sum" else -1 if self.stat in _PLACES else _blank(output.dtype)
         arrays = {"data": np.where(empty, nothing, value).astype(output.dtype)}
+        if self.beside:
+            divisor = np.maximum(parts["count"], 1) if self.stat == "mean" else 1
+            arrays["sigma"] = np.where(empty, nothing, np.sqrt(parts["variance"]) / divisor)
         if self.stat in _PLACES:
             places = np.unravel_index(np.where(empty, 0, value), tuple(self.reduced.values()))
             for dim, place in zip(self.reduced, places, strict=True):

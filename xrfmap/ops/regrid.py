@@ -9,13 +9,13 @@ from pydantic import BeforeValidator
 from pydantic import Field as Key
 
 from xrfmap.errors import InputError
-from xrfmap.fields import CUBE, IMAGE, Coordinate, Field
+from xrfmap.fields import IMAGE, Coordinate, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
-from xrfmap.ops.gaps import blanked
+from xrfmap.ops.beside import moved, needed, with_errors, with_flags
 from xrfmap.ops.lattice import Axis, typical_axes
-from xrfmap.ops.planes import for_both_axes, like, sigma_of
+from xrfmap.ops.planes import for_both_axes, like
 
 # Of the points and of the cells: the driver holds the positions, and each worker a table of cells.
 MAX_PIXELS = 25_000_000
@@ -65,7 +65,7 @@ class Regrid(Op):
 
         gaps = field.gaps or bool((nearest < 0).any())
         data = replace(field, shape=field.shape_of(nearest.shape), coords=coords, gaps=gaps)
-        stage = _RegridStage(field, data, nearest, sigma_of(upstream))
+        stage = _RegridStage(upstream, data, nearest)
         stage.resolved = {
             "pixel_size": sizes.tolist(),
             "cells": hashlib.sha256(nearest).hexdigest(),
@@ -112,12 +112,12 @@ def _nearest(points: np.ndarray, y: np.ndarray, x: np.ndarray, reach: float) -> 
 
 
 class _RegridStage(Resampler):
-    def __init__(
-        self, source: Field, data: Field, nearest: np.ndarray, beside: tuple[str, ...]
-    ) -> None:
-        self.width, self.nearest, self.beside = source.map_shape[1], nearest, beside
+    def __init__(self, upstream: Upstream, data: Field, nearest: np.ndarray) -> None:
+        self.width, self.nearest = upstream.field.map_shape[1], nearest
         data = like(data, dtype=data.dtype_with_gaps)
-        self.outputs = {"data": data} | {name: replace(data, attrs={}) for name in beside}
+        used_twice = bool((np.bincount(nearest[nearest >= 0]) > 1).any())
+        self.outputs = with_flags(upstream, with_errors(upstream, data, correlates=used_twice))
+        self.beside = needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * data.depth * data.dtype.itemsize + 32
 
     def reads(self, core: Window) -> Window:
@@ -132,11 +132,4 @@ class _RegridStage(Resampler):
         filled = cells >= 0
         y, x = np.divmod(cells, self.width)
         at = xp.asarray((y - block.window.y0) * filled), xp.asarray((x - block.window.x0) * filled)
-        valid = None if filled.all() else xp.asarray(filled)
-        if block.valid is not None:
-            valid = block.valid[at] if valid is None else block.valid[at] & valid
-        index = at if self.outputs["data"].dims == CUBE else (..., *at)
-        return {
-            name: blanked(block.device, values[index], valid, self.outputs[name])
-            for name, values in {"data": block.data, **block.beside}.items()
-        }
+        return moved(block, self.outputs, at, None if filled.all() else xp.asarray(filled))

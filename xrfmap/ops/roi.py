@@ -13,8 +13,16 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.beside import (
+    count_units,
+    exposure_attrs,
+    finished,
+    has_errors,
+    is_correlated,
+    sigma_field,
+    with_flags,
+)
 from xrfmap.ops.energy_scale import chosen_calibration
-from xrfmap.ops.gaps import blanked
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 from xrfmap.physics.model import EnergyScale
 
@@ -89,7 +97,7 @@ class Roi(Op):
                     f"the window {name!r} has {stop - start} channels, which leaves none between "
                     f"the {self.edge} at each end that set its background"
                 )
-        stage = _RoiStage(field, windows, self.edge if self.net else None)
+        stage = _RoiStage(upstream, windows, self.edge if self.net else None)
         stage.resolved = resolved
         return stage
 
@@ -123,18 +131,25 @@ def _channels_of(
 
 
 class _RoiStage(Stage):
-    def __init__(self, field: Field, windows: dict[str, tuple[int, int]], edge: int | None) -> None:
-        self.edge = edge
+    def __init__(
+        self, upstream: Upstream, windows: dict[str, tuple[int, int]], edge: int | None
+    ) -> None:
+        field, self.edge = upstream.field, edge
         self.windows = np.array(list(windows.values()), np.int64)
         starts, stops = self.windows.T
         self.widths, self.channels = stops - starts, (int(starts.min()), int(stops.max()))
         if edge:
             ends = (np.stack([starts, starts + edge], 1), np.stack([stops - edge, stops], 1))
             self.windows = np.concatenate([self.windows, *ends])
-        self.bytes_per_pixel = 32 * len(self.windows)
+        self.bytes_per_pixel = 48 * len(self.windows)
         dtype = np.float64 if edge or field.gaps else sum_dtype(field.dtype)
         channels = {name: list(ends) for name, ends in windows.items()}
-        self.outputs = {"data": field.stack(list(windows), dtype, channels=channels)}
+        data = field.stack(list(windows), dtype, channels=channels, **exposure_attrs(field))
+        outputs = {"data": data}
+        if has_errors(upstream):
+            outputs["sigma"] = sigma_field(upstream, data, is_correlated(upstream))
+        self.outputs = with_flags(upstream, outputs)
+        self.beside = tuple(name for name in ("count_unit", "flags") if name in upstream.beside)
 
     def compute(self, block: Block) -> dict[str, Array]:
         output, xp = self.outputs["data"], block.device.xp
@@ -143,10 +158,15 @@ class _RoiStage(Stage):
             lambda values, dtype: window_sums(values, self.windows, dtype),
             block.data.reshape(block.core.pixels, -1),
         )
-        counts = total_as(output.dtype, parts, xp)
-        if self.edge:
-            gross, left, right = counts.reshape(3, len(self.widths), -1)
-            with np.errstate(invalid="ignore"):
-                counts = gross - (left + right) * xp.asarray(self.widths)[:, None] / (2 * self.edge)
-        counts = counts.reshape(-1, *block.core.shape)
-        return {"data": blanked(block.device, counts, block.valid, output)}
+        counts = variances = total_as(output.dtype, parts, xp).reshape(-1, *block.core.shape)
+        with np.errstate(invalid="ignore"):
+            if self.edge:
+                gross, left, right = counts.reshape(3, -1, *block.core.shape)
+                ends, widths = left + right, xp.asarray(self.widths)[:, None, None]
+                counts = gross - ends * widths / (2 * self.edge)
+                # The ends count once in the window, and again, negatively, in its background.
+                variances = gross - ends + ends * (1 - widths / (2 * self.edge)) ** 2
+            results = {"data": counts}
+            if "sigma" in self.outputs:
+                results["sigma"] = xp.sqrt(xp.maximum(variances, 0) * count_units(block))
+        return finished(block, self.outputs, results)

@@ -1,5 +1,6 @@
 """Boxcar and Gaussian smoothing."""
 
+from dataclasses import replace
 from typing import Annotated, Self
 
 import numpy as np
@@ -7,12 +8,13 @@ from pydantic import BeforeValidator, model_validator
 from pydantic import Field as Key
 
 from xrfmap.errors import InputError
-from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Block, Op, Stage, Upstream
-from xrfmap.ops.gaps import blanked, core_valid, float_dtype, per_pixel, usable
+from xrfmap.ops.beside import count_units, finished, needed, pixel_totals, with_errors, with_flags
+from xrfmap.ops.gaps import float_dtype, usable
 from xrfmap.ops.planes import OddSize, for_both_axes, like
+from xrfmap.ops.weighted_means import WeightedMeans
 
 MAX_RADIUS = 500
 # As in scipy.ndimage.gaussian_filter.
@@ -52,7 +54,7 @@ class Smooth(Op):
 
     def bind(self, upstream: Upstream) -> Stage:
         lines = [*map(np.ones, self.size or ()), *map(_gaussian, self.sigma or ())]
-        return _SmoothStage(self, upstream.field, [line / line.sum() for line in lines])
+        return _SmoothStage(self, upstream, tuple(line / line.sum() for line in lines))
 
 
 def _gaussian(sigma: float) -> np.ndarray:
@@ -61,29 +63,27 @@ def _gaussian(sigma: float) -> np.ndarray:
 
 
 class _SmoothStage(Stage):
-    def __init__(self, op: Smooth, field: Field, lines: list[np.ndarray]) -> None:
-        self.op = op
-        self.weights = {field.dims.index(dim): line for dim, line in zip(IMAGE, lines, strict=True)}
+    def __init__(self, op: Smooth, upstream: Upstream, lines: tuple[np.ndarray, ...]) -> None:
+        self.filter, self.cval = WeightedMeans(lines, op.mode), op.cval
         self.halo = (len(lines[0]) // 2, len(lines[1]) // 2)
-        self.outputs = {"data": like(field, dtype=float_dtype(field.dtype))}
-        self.bytes_per_pixel = 5 * field.depth * self.outputs["data"].dtype.itemsize
+        data = like(upstream.field, dtype=float_dtype(upstream.field.dtype))
+        outputs = with_errors(upstream, data, adds=any(self.halo), correlates=any(self.halo))
+        self.outputs = with_flags(upstream, outputs)
+        self.beside = needed(upstream, self.outputs)
+        self.bytes_per_pixel = 5 * data.depth * data.dtype.itemsize
+        self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
 
     def compute(self, block: Block) -> dict[str, Array]:
-        device, field = block.device, self.outputs["data"]
-        core = field.index(block.core.within(block.window))
-
-        def smoothed(values: Array, outside: float) -> Array:
-            values = values.astype(field.dtype, copy=False)
-            return device.kernels("smooth").correlate(values, self.weights, self.op.mode, outside)[
-                core
-            ]
-
+        field, xp = self.outputs["data"], block.device.xp
         kept = usable(block, field)
-        if kept is None or kept.all():
-            return {"data": smoothed(block.data, self.op.cval)}
-        kept = per_pixel(kept, field)
-        with np.errstate(invalid="ignore"):
-            means = smoothed(device.xp.where(kept, block.data, 0), self.op.cval) / smoothed(
-                kept, 1.0
-            )
-        return {"data": blanked(device, means, core_valid(block), field)}
+        kept = None if kept is None or kept.all() else kept
+        results = {"data": self.filter.means(block, field, block.data, kept, self.cval)}
+        if "sigma" in self.outputs:
+            squares = block.beside["sigma"].astype(np.float64) ** 2
+            results["sigma"] = xp.sqrt(self.filter.variances(block, field, squares, kept))
+        if "count_unit" in self.outputs:
+            image = replace(self.outputs["count_unit"], dtype=np.dtype(np.float64))
+            totals = pixel_totals(block)
+            variances = self.filter.variances(block, image, totals * count_units(block), kept)
+            results["count_unit"] = variances / self.filter.means(block, image, totals, kept)
+        return finished(block, self.outputs, results, self.halo)

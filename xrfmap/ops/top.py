@@ -11,8 +11,9 @@ from xrfmap.errors import InputError
 from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.beside import is_correlated, sigma_field
 from xrfmap.ops.gaps import present
-from xrfmap.ops.planes import as_planes, refuse_cube
+from xrfmap.ops.planes import as_planes, refuse_cube, sigma_of
 from xrfmap.ops.tallies import descending
 
 MAX_K = 100_000
@@ -36,7 +37,7 @@ class Top(Op):
         refuse_cube(upstream.field, self.op)
         if self.k > (pixels := math.prod(upstream.field.map_shape)):
             raise InputError(f"k is {self.k:,}, but the map has only {pixels:,} pixels")
-        return _TopStage(upstream.field, self.k)
+        return _TopStage(upstream, self.k)
 
 
 def _brightest(values: Array, k: int, xp: Any) -> Array:
@@ -52,14 +53,17 @@ def _brightest(values: Array, k: int, xp: Any) -> Array:
 class _TopStage(Stage):
     """Partial results are (plane, k), with an index of -1 in the places not yet filled."""
 
-    def __init__(self, field: Field, k: int) -> None:
-        self.field, self.k = field, k
+    def __init__(self, upstream: Upstream, k: int) -> None:
+        field = upstream.field
+        self.field, self.k, self.beside = field, k, sigma_of(upstream)
         self.bytes_per_pixel = 2 * field.depth + 3 * field.dtype.itemsize + 16
         coords = {name: coord for name, coord in field.coords.items() if coord.dim not in IMAGE}
         data = Field(
             (*field.dims[:-2], "rank"), (*field.shape[:-2], k), field.dtype_with_gaps, coords
         )
         self.outputs = {"data": data}
+        if self.beside:
+            self.outputs["sigma"] = sigma_field(upstream, data, is_correlated(upstream))
         for dim in IMAGE:
             self.outputs[f"{dim}_index"] = replace(data, dtype=np.dtype(np.int64))
             if coord := field.coords.get(dim):
@@ -72,6 +76,10 @@ class _TopStage(Stage):
         kept = present(block.device, planes, block.valid)
         value = xp.zeros((len(planes), self.k), planes.dtype)
         index = xp.full(value.shape, -1, np.int64)
+        results = {"value": value, "index": index}
+        if self.beside:
+            sigmas = block.beside["sigma"].reshape(len(planes), -1)
+            results["sigma"] = xp.full(value.shape, np.nan, self.outputs["sigma"].dtype)
         for number, plane in enumerate(planes.reshape(len(planes), -1)):
             if kept is None:
                 places = _brightest(plane, self.k, xp)
@@ -81,7 +89,9 @@ class _TopStage(Stage):
             y, x = core.y0 + places // core.shape[1], core.x0 + places % core.shape[1]
             value[number, : len(places)] = plane[places]
             index[number, : len(places)] = y * self.field.map_shape[1] + x
-        return {"value": value, "index": index}
+            if self.beside:
+                results["sigma"][number, : len(places)] = sigmas[number, places]
+        return results
 
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
         return self._ranked({name: np.hstack([first[name], second[name]]) for name in first})
@@ -94,13 +104,13 @@ class _TopStage(Stage):
 
     def finish(self, merged: Arrays) -> Summary:
         output = self.outputs["data"]
-        value, index = (
-            self._ranked(merged)[name].reshape(output.shape) for name in ("value", "index")
-        )
+        ranked = {name: part.reshape(output.shape) for name, part in self._ranked(merged).items()}
+        value, index = ranked["value"], ranked["index"]
         empty = index < 0
         arrays = {
             "data": (np.where(empty, np.nan, value) if empty.any() else value).astype(output.dtype)
         }
+        arrays |= {name: ranked[name] for name in self.beside}
         for dim, place in zip(IMAGE, np.divmod(index, self.field.map_shape[1]), strict=True):
             arrays[f"{dim}_index"] = np.where(empty, -1, place)
             if coord := self.field.coords.get(dim):

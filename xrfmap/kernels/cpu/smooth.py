@@ -8,7 +8,7 @@ from xrfmap.kernels.edges import Mode
 
 
 def correlate(values: Array, weights: dict[int, np.ndarray], mode: Mode, cval: float) -> Array:
-    """Filter float `values` along each axis in `weights`, whose host arrays sum to 1."""
+    """Filter float `values` along each axis in `weights`, which holds host arrays."""
     for axis, line in weights.items():
         values = ndimage.correlate1d(values, line, axis, mode=mode, cval=cval)
     return values

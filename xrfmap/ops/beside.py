@@ -1,0 +1,156 @@
+"""What steps carry beside a map: its `sigma`, a cube's `count_unit`, and `flags`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xrfmap.fields import CUBE, IMAGE, Field
+from xrfmap.grid import Shape
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block, Upstream
+from xrfmap.ops.gaps import blanked, core_valid, usable
+from xrfmap.ops.planes import sigma_of
+
+_CORRELATED = {"correlated": True}
+
+
+def is_correlated(upstream: Upstream) -> bool:
+    """Whether the errors of the input's neighbouring pixels are marked as correlated."""
+    fields = (upstream.field, upstream.beside.get("sigma"), upstream.beside.get("count_unit"))
+    return any(field is not None and field.attrs.get("correlated") for field in fields)
+
+
+def has_errors(upstream: Upstream) -> bool:
+    """Whether the input's variance is known: by a `sigma`, a `count_unit`, or as plain counts."""
+    if upstream.field.dims != CUBE:
+        return bool(sigma_of(upstream))
+    is_counts = upstream.field.dtype.kind in "iu" and not is_correlated(upstream)
+    return is_counts or "count_unit" in upstream.beside
+
+
+def sigma_field(upstream: Upstream, data: Field, correlated: bool) -> Field:
+    """The `sigma` of the output `data`."""
+    attrs = {"units": units} if (units := data.attrs.get("units")) else {}
+    dtype = upstream.beside["sigma"].dtype if "sigma" in upstream.beside else np.dtype(np.float32)
+    return replace(data, dtype=dtype, attrs=attrs | (_CORRELATED if correlated else {}))
+
+
+def with_errors(
+    upstream: Upstream, data: Field, *, adds: bool = False, correlates: bool = False
+) -> dict[str, Field]:
+    """The outputs of a step that keeps its input's axes: `data`, and its errors if they are known.
+
+    Parameters
+    ----------
+    adds
+        Whether the step adds pixels up. A sum of correlated ones has no known error.
+    correlates
+        Whether an input pixel may go into more than one output pixel.
+    """
+    known = has_errors(upstream) and not (adds and is_correlated(upstream))
+    correlated = correlates or is_correlated(upstream)
+    if data.dims != CUBE:
+        return {"data": data} | (
+            {"sigma": sigma_field(upstream, data, correlated)} if known else {}
+        )
+    # The cube itself has the mark too, for a fit that has to find the unit from the spectra.
+    mark = _CORRELATED if correlated else {}
+    outputs = {"data": replace(data, attrs={**data.attrs, **mark})}
+    if known and (correlated or data.dtype.kind == "f" or "count_unit" in upstream.beside):
+        outputs["count_unit"] = data.image(np.float32, **mark)
+    return outputs
+
+
+def with_flags(upstream: Upstream, outputs: dict[str, Field]) -> dict[str, Field]:
+    """`outputs`, and on their pixels the input's `flags`, if it has any."""
+    if (flags := upstream.beside.get("flags")) is None or flags.dims != IMAGE:
+        return outputs
+    return outputs | {
+        "flags": replace(outputs["data"].image(flags.dtype, **flags.attrs), gaps=False)
+    }
+
+
+def needed(upstream: Upstream, outputs: Mapping[str, Field]) -> tuple[str, ...]:
+    """`Stage.beside` for a stage with these outputs."""
+    names = ("sigma", "count_unit", "flags")
+    return tuple(name for name in names if name in outputs and name in upstream.beside)
+
+
+def exposure_attrs(field: Field) -> dict[str, Any]:
+    """The attributes that keep a map made from `field` from being corrected a second time."""
+    return {key: field.attrs[key] for key in ("exposure", "normalized_by") if key in field.attrs}
+
+
+def count_units(block: Block) -> Array:
+    """The `count_unit` of a cube's pixels, which is 1 for plain counts."""
+    if "count_unit" in block.beside:
+        return block.beside["count_unit"]
+    return block.device.xp.ones(block.window.shape, np.float32)
+
+
+def pixel_totals(block: Block) -> Array:
+    """Each spectrum's sum, as its weight in a mean of count units. No valid one has 0."""
+    spectra, xp = block.data.reshape(block.window.pixels, -1), block.device.xp
+    keep = None if block.valid is None else block.valid.reshape(-1)
+    totals = block.device.kernels("reduce").sums(spectra, 1, keep, np.float64)
+    return xp.maximum(totals, 1e-100).reshape(block.window.shape)
+
+
+def contributed_flags(block: Block, field: Field) -> Array:
+    """The `flags` of the pixels that hold a value, and 0 elsewhere."""
+    flags, kept = block.beside["flags"], usable(block, field)
+    if kept is None:
+        return flags
+    return flags * (kept if kept.ndim == 2 else kept.any(axis=0))
+
+
+def finished(
+    block: Block, outputs: Mapping[str, Field], results: dict[str, Array], reach: Shape = (0, 0)
+) -> dict[str, Array]:
+    """`results` with NaN at invalid pixels, and the flags of the pixels within `reach` of each."""
+    results = {
+        name: blanked(block.device, values, core_valid(block), outputs[name])
+        for name, values in results.items()
+    }
+    if "flags" in outputs:
+        flags = block.beside["flags"]
+        if any(reach):
+            flags = flags | _spread(contributed_flags(block, outputs["data"]), reach)
+        results["flags"] = flags[block.core.within(block.window).slices]
+    return results
+
+
+def _spread(flags: Array, reach: Shape) -> Array:
+    for radius in reach:
+        spread = flags.copy()
+        for offset in range(1, min(radius + 1, len(flags))):
+            spread[offset:] |= flags[:-offset]
+            spread[:-offset] |= flags[offset:]
+        flags = spread.T
+    return flags
+
+
+def moved(
+    block: Block,
+    outputs: Mapping[str, Field],
+    index: tuple[Any, Any],
+    filled: Array | None = None,
+) -> dict[str, Array]:
+    """The outputs of a step that takes the pixels at a (y, x) `index`, for the `filled` cells."""
+    valid = filled
+    if block.valid is not None:
+        valid = block.valid[index] if filled is None else block.valid[index] & filled
+    inputs = {"data": block.data, **block.beside}
+    if "count_unit" in outputs:
+        inputs["count_unit"] = count_units(block)
+    results = {}
+    for name, field in outputs.items():
+        values = inputs[name][index if field.dims == CUBE else (..., *index)]
+        if name == "flags":
+            # They stay where a pixel has no value, since they may say why.
+            results[name] = values if filled is None else values * filled
+        else:
+            results[name] = blanked(block.device, values, valid, field)
+    return results

@@ -1,0 +1,79 @@
+"""Means of neighbouring pixels under separable weights, and the variance of those means."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.fields import IMAGE, Field
+from xrfmap.kernels.device import Array
+from xrfmap.kernels.edges import Mode, extended
+from xrfmap.ops.base import Block
+from xrfmap.ops.gaps import per_pixel
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedMeans:
+    """A filter that leaves out missing pixels.
+
+    Its methods take arrays over a block's window, with the dims of `field`, and give arrays over
+    its core. `kept` says which values are there, and is None if all are.
+
+    Attributes
+    ----------
+    lines
+        The weights along y and along x. Each is of odd length and sums to 1.
+    """
+
+    lines: tuple[np.ndarray, ...]
+    mode: Mode
+
+    def means(
+        self, block: Block, field: Field, values: Array, kept: Array | None, cval: float = 0.0
+    ) -> Array:
+        """The filtered values, in the dtype of `field`."""
+        if kept is None:
+            return self._filtered(block, field, values, cval)
+        kept = per_pixel(kept, field)
+        total = self._filtered(block, field, block.device.xp.where(kept, values, 0), cval)
+        with np.errstate(invalid="ignore"):
+            return total / self._filtered(block, field, kept, 1.0)
+
+    def variances(self, block: Block, field: Field, variances: Array, kept: Array | None) -> Array:
+        """The variance of `means` of an image or a stack with these independent variances."""
+        if kept is not None:
+            variances = block.device.xp.where(kept, variances, 0)
+        core = block.core.within(block.window).slices
+        with np.errstate(invalid="ignore"):
+            for axis, line, part in zip((-2, -1), self.lines, core, strict=True):
+                variances = self._along(block, variances.swapaxes(0, axis), line, part)
+                variances = variances.swapaxes(0, axis)
+            if kept is None:
+                return variances
+            return variances / self._filtered(block, field, kept, 1.0) ** 2
+
+    def _filtered(self, block: Block, field: Field, values: Array, cval: float) -> Array:
+        weights = {field.dims.index(d): line for d, line in zip(IMAGE, self.lines, strict=True)}
+        values = values.astype(field.dtype, copy=False)
+        filtered = block.device.kernels("smooth").correlate(values, weights, self.mode, cval)
+        return filtered[field.index(block.core.within(block.window))]
+
+    def _along(self, block: Block, variances: Array, line: np.ndarray, core: slice) -> Array:
+        """`variances` under the squared weights along their first axis, over `core`."""
+        xp, length, radius = block.device.xp, len(variances), len(line) // 2
+        kernels = block.device.kernels("smooth")
+        result = kernels.correlate(variances, {0: line**2}, "constant", 0.0)
+        rows = np.arange(length)[core]
+        rim = rows[(rows < radius) | (rows >= length - radius)]
+        if self.mode == "constant" or not len(rim):
+            return result[core]
+        # A pixel that also stands for some beyond the edge has the sum of their weights.
+        offsets = np.arange(len(line))
+        stands_for = extended(-radius, length + radius, length, self.mode)[rim[:, None] + offsets]
+        weights = np.zeros(stands_for.shape)
+        np.add.at(weights, (np.arange(len(rim))[:, None], stands_for - rim[:, None] + radius), line)
+        squares = xp.asarray(weights.T**2).reshape(len(line), -1, *[1] * (variances.ndim - 1))
+        neighbours = xp.asarray((rim + offsets[:, None] - radius).clip(0, length - 1))
+        result[xp.asarray(rim)] = sum(
+            squares[k] * variances[neighbours[k]] for k in range(len(line))
+        )
+        return result[core]
