@@ -22,6 +22,7 @@ class Agreement:
 
     unexplained: float
     fault: str = ""
+    off_scale: bool = False
 
     @property
     def agrees(self) -> bool:
@@ -69,7 +70,7 @@ def judge(spectrum: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
     share = min(unexplained, 1.0)
     fault = f"{share:.0%} of the counts in peaks are unexplained"
     if misfits[best] < min(_BETTER * unexplained, _HOPELESS):
-        return Agreement(share, f"{fault}, and the peaks lie {best} than expected")
+        return Agreement(share, f"{fault}, and the peaks lie {best} than expected", off_scale=True)
     return Agreement(share, fault if unexplained > _HOPELESS else "")
 
 
