@@ -66,3 +66,16 @@ def test_warns_of_a_stopped_scan(tmp_path, cli):
     assert status == 0
     assert "(point 17, channel 16)" in out
     assert "17 of the 20 points" in err
+
+
+def test_tells_what_the_scalers_measure(tmp_path, cli):
+    contents = {"a": counts(4, 5, 16), "a@units": "cps", "live_time": np.ones(7), "x": np.arange(5)}
+    contents |= {"i0": counts(4, 5), "i0@units": "nA", "i0@gain": 1e8}
+    out = cli("info", write(tmp_path / "scan.h5", contents), "--pixel-size", "2um")[1]
+    for text in (
+        "i0  from /i0  (nA, a rate, gain 1e+08)",
+        "live_time  unusable: /live_time has the shape (7,)",
+        "already, by live_time",
+        "x 0 to 8 um, step 2  from pixel_size",
+    ):
+        assert text in out

@@ -111,7 +111,7 @@ def test_maps(tmp_path, contents):
     assert source.field.calibration == Calibration(0.01, 0.02, 1e-7)
     assert_array_equal(summed(source.scaler("i0")), I0)
     assert_array_equal(summed(source.scaler("live_time")), LIVE[0])
-    assert_placed(source)
+    assert_placed(source, "mm")
 
 
 def test_raw_maps_keeps_each_detectors_own_times(path):
@@ -154,7 +154,7 @@ def test_larch(path, root, det, last_row):
     assert source.field.calibration == Calibration(-0.1, 0.01)
     for name in ("i0", "dead_time_factor", "live_time"):
         assert_allclose(summed(source.scaler(name)), I0)
-    assert_placed(source)
+    assert_placed(source, "mm")
     apart = opened(path, detectors=[1, 0])
     assert [detector.calibration.gain for detector in apart.field.detectors] == [0.012, 0.011]
     assert_array_equal(by_detector(apart.scaler("dead_time_factor")), LIVE[::-1])

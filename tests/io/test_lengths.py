@@ -1,4 +1,4 @@
-"""`pixel_size` and `position_unit`, from what people type to the coordinates of a result."""
+"""The units of positions: from `pixel_size`, `position_unit` or the layout."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,12 @@ from numpy.testing import assert_allclose
 
 import xrfmap
 from tests.io.reading import counts, opened, summed, write
+from tests.io.test_layouts import MAPS_V9, MAPS_V10, pyxrf
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.errors import InputError
 from xrfmap.io.arrays import open_array
 from xrfmap.io.map_scale import MapScale
+from xrfmap.io.ome import pixel_metres
 from xrfmap.io.options import ReadOptions
 
 CUBE = counts(4, 5, 16)
@@ -104,3 +106,65 @@ def test_the_flags_reach_the_result(path, tmp_path, cli):
     status, _, error = cli(*job, "1um")
     assert status == 2
     assert "--overwrite" in error
+
+
+def test_motors_do_not_take_the_unit_of_a_pixel_size(path):
+    source = opened(write(path, {"data": CUBE, "x": X, "y": Y}), pixel_size="2 um")
+    assert source.scaler("position_x").field.attrs == {"units": ""}
+    assert_allclose(summed(source.scaler("position_x")), X)
+
+
+def larch(fast, slow):
+    return {
+        "xrmmap/mcasum/counts": CUBE,
+        "xrmmap/positions/pos": np.dstack([X, Y]),
+        "xrmmap/positions/name": [fast, slow],
+    }
+
+
+def pyxrf_units(fast, slow):
+    keys = (f"xrfmap/scan_metadata@param_{axis}_axis_units" for axis in ("fast", "slow"))
+    return pyxrf() | dict(zip(keys, (fast, slow), strict=True))
+
+
+IN_MICRONS = {
+    "MAPS/extra_pvs_as_csv": [b"a:scan2.P1PV, a:m3.VAL", b"a:m1.EGU, mm", b"a:m3.EGU, um"]
+}
+
+
+@pytest.mark.parametrize(
+    ("contents", "units"),
+    [
+        (MAPS_V9 | IN_MICRONS, {"y": "um", "x": "um"}),
+        (MAPS_V10 | {"MAPS/Scan/y_axis": Y + 2000}, {"y": "", "x": ""}),
+        (MAPS_V10 | {"MAPS/Scan/x_axis@units": "um"}, {"y": "mm", "x": "um"}),
+        (larch(b"Fine X", b"Theta"), {"y": "", "x": "mm"}),
+        (larch(b"Fine X", b"mca realtime"), {"x": "mm"}),
+        (pyxrf_units("micron", "um"), {"y": "um", "x": "um"}),
+        (pyxrf_units("um", "deg"), {"y": "", "x": ""}),
+        (pyxrf(), {"y": "", "x": ""}),
+    ],
+)
+def test_a_layouts_unit_yields_to_what_the_file_says(path, contents, units):
+    coords = opened(write(path, contents)).field.coords
+    assert {dim: coord.units for dim, coord in coords.items()} == units
+
+
+@pytest.mark.parametrize(
+    ("name", "microns"),
+    [
+        ("aps/axo_std_v9.h5", 10),
+        ("aps/2xfm_0011.mda.h50", 50),
+        ("aps/axo_standard.h5", 100),
+        ("chess/citrus_leaves.dat.h5", 300),
+        ("nsls2/scan2D_16411_1.h5", 0.5),
+        # Its slow motor is a rotation.
+        ("diamond/i18_test_data.nxs", None),
+        # One is in mm and the other in m, and neither says so.
+        ("pixl/c303.h5", None),
+        ("pixl/mars_beaujeu.h5", None),
+    ],
+)
+def test_the_pixels_of_real_maps(real_data, name, microns):
+    expected = microns and pytest.approx((microns * 1e-6,) * 2, rel=0.01)
+    assert pixel_metres(opened(real_data / name).field) == expected

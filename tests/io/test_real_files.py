@@ -59,7 +59,8 @@ def test_live_time_removes_the_stripe(real_data, run):
         ("aps/axo_standard.h5", "i0", "us_ic"),
         ("diamond/testfluo2.nxs", "i0", "entry1/fluo_entry/monitor/data"),
         ("diamond/i18_test_data.nxs", "i0", "entry1/raster_counterTimer01/I0"),
-        (RAW_MAPS, "live_time", "MAPS_RAW/livetime"),
+        (RAW_MAPS, "real_time", "MAPS_RAW/realtime"),
+        ("chess/citrus_leaves.dat.h5", "real_time", "entry_1/measurement/scalar_data/seconds"),
     ],
 )
 def test_scalers(real_data, name, scaler, dataset):

@@ -12,7 +12,7 @@ from xrfmap.cli.batch import escaped
 
 _LABEL_WIDTH = 13
 _LINE_WIDTH = 100
-_ROLES = ("i0", "live_time", "real_time", "dead_time_factor")
+_KINDS = {"counted": "counted over the pixel", "rate": "a rate"}
 
 
 def info(
@@ -83,7 +83,8 @@ def _sections(found: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
             [(f"{energy:g} keV" if energy else "not in the file") + origin("incident_energy")],
         )
     yield "Positions", [_position(dim, found) for dim in ("y", "x")]
-    yield "Scalers", _scalers(found["scalers"]) or ["none found"]
+    yield "Scalers", _scalers(found["scalers"], found["exposure"]) or ["none found"]
+    yield "Corrected", [f"already, by {role}" for role in found["normalized_by"]]
 
 
 def _sized(axes: list[str], shape: list[int]) -> str:
@@ -119,7 +120,7 @@ def _detectors(found: dict[str, Any]) -> list[str]:
 
 
 def _position(dim: str, found: dict[str, Any]) -> str:
-    origin = found["scalers"].get(f"position_{dim}")
+    origin = "pixel_size" if found["pixel_size"] else found["scalers"].get(f"position_{dim}")
     if (coord := found["coordinates"].get(dim)) is None:
         return f"{dim} in pixels" + (f"; those of {origin} do not run one way" if origin else "")
     count = found["shape"][found["axes"].index(dim)]
@@ -128,11 +129,18 @@ def _position(dim: str, found: dict[str, Any]) -> str:
     return f"{dim} {span}{step}" + (f"  from {origin}" if origin not in (None, dim) else "")
 
 
-def _scalers(scalers: dict[str, str]) -> list[str]:
-    known = {name: scalers[name] for name in _ROLES if name in scalers}
-    shown = {*known.values(), scalers.get("position_y"), scalers.get("position_x")}
+def _scalers(scalers: dict[str, str], exposure: dict[str, dict[str, Any]]) -> list[str]:
+    shown = {scalers.get(name) for name in (*exposure, "position_y", "position_x")}
     others = [name for name, origin in scalers.items() if origin not in shown]
-    return [f"{name}  from {origin}" for name, origin in known.items()] + _wrapped(others)
+    lines = []
+    for role, told in exposure.items():
+        gain = f"gain {told['gain']:g}" if "gain" in told else ""
+        notes = ", ".join(filter(None, (told.get("units"), _KINDS.get(told.get("kind", "")), gain)))
+        if "unusable" in told:
+            lines.append(f"{role}  unusable: {told['unusable']}")
+        else:
+            lines.append(f"{role}  from {scalers[role]}" + f"  ({notes})" * bool(notes))
+    return lines + _wrapped(others)
 
 
 def _printable(text: str) -> str:

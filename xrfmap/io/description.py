@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xrfmap.errors import RunError
+from xrfmap.errors import InputError, RunError
 from xrfmap.fields import IMAGE
 from xrfmap.grid import Window
 
@@ -56,9 +56,20 @@ def describe(source: "ScanSource") -> dict[str, Any]:
         },
         "components": components.values.tolist() if components else [],
         "scalers": {name: scaler.origin for name, scaler in source.scalers().items()},
+        "pixel_size": source.options.pixel_size and list(source.options.pixel_size),
+        "exposure": {role: _told_of(source, role) for role in source.scaler_roles()},
+        "normalized_by": list(field.attrs.get("normalized_by", ())),
         "origins": {key: origin for key, origin in scan.origins.items() if origin and known[key]},
         "warnings": [*source.warnings, *_doubts_about_energies(source)],
     }
+
+
+def _told_of(source: "ScanSource", role: str) -> dict[str, Any]:
+    try:
+        attrs = source.scaler(role).field.attrs
+    except InputError as error:
+        return {"unusable": str(error)}
+    return {key: value for key, value in attrs.items() if key != "role"}
 
 
 def _doubts_about_energies(source: "ScanSource") -> list[str]:

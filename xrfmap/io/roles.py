@@ -4,14 +4,17 @@ import re
 
 DWELL_NAMES = (
     "dwell", "dwelltime", "counttime", "countingtime", "integrationtime", "exposuretime",
-    "acquiretime", "acquisitiontime",
+    "acquiretime", "acquisitiontime", "acqtime", "exptime", "pixeltime", "timerdelta",
 )  # fmt: skip
+# These may be each pixel's duration, or the readings of a clock.
+CLOCK_NAMES = ("elapsedtime", "seconds", "sec")
 # The names that files give to the values that steps ask for, the likeliest first.
 ROLES = {
     "i0": ("i0", "usic", "sclri0", "sclr1i0"),
-    "live_time": ("livetime", "elapsedlivetime", "elt", "elt1", "live"),
+    "live_time": ("livetime", "elapsedlivetime", "elt", "elt1", "live", "outputlivetime"),
     "real_time": (
         "realtime", "elapsedrealtime", "elapsedtime", "ert", "ert1", "real", *DWELL_NAMES,
+        "seconds", "sec",
     ),
     "dead_time_factor": ("deadtimefactor", "dtfactor"),
 }  # fmt: skip

@@ -77,7 +77,7 @@ class ScanSource(PlacedSource):
             tuple(spatial), tuple(spatial.values()), raster, options.skip_bad_chunks
         )
         self.scan, self.axes, self.nan_is_gap = scan, axes, scan.nan_is_gap
-        self._options = options
+        self.options = options
         self._positions, coords = locate(scan.positions, self._pixels, warnings)
         if unit := options.position_unit:
             motors = self._positions.items()
@@ -149,8 +149,12 @@ class ScanSource(PlacedSource):
             detectors = self.field.detectors
         warnings: list[str] = []
         placement = self._pixels.place(arrays, scaler, warnings)
+        attrs = attributes(name, scaler, self.scalers())
+        if self.options.pixel_size and any(scaler is motor for motor in self._positions.values()):
+            # Or a motor would be taken to share the unit of the coordinates.
+            attrs["units"] = scaler.units
         field = dataclasses.replace(
-            self.field.image(np.float64, **attributes(name, scaler, self.scalers())),
+            self.field.image(np.float64, **attrs),
             gaps=placement.raster.row_lengths is not None or self._pixels.skip_bad_chunks,
             detectors=detectors,
         )
@@ -162,7 +166,7 @@ class ScanSource(PlacedSource):
         return tuple(role for role in ROLES if role in named)
 
     def beside(self) -> dict[str, Source]:
-        options = self._options.model_copy(update={"axes": None})
+        options = self.options.model_copy(update={"axes": None})
         return {name: ScanSource(scan, options) for name, scan in self.scan.beside().items()}
 
     def scalers(self) -> dict[str, Scaler]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from xrfmap.errors import InputError
 from xrfmap.io.options import ReadOptions
 from xrfmap.io.readers.base import Array
+from xrfmap.io.readers.views import WithoutFirst
 from xrfmap.io.roles import DETECTOR_ROLES
 from xrfmap.io.scan import Scan, undecided
 
@@ -58,16 +59,22 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> Scan:
         warnings = scan.warnings
         if tree.dangling and (not tree.wanted or tree.is_group(tree.wanted)):
             warnings += (f"{path}: {_dangling(tree)}; {scan.arrays[0].name} is used",)
-    return dataclasses.replace(scan, warnings=warnings, lookup=functools.partial(lookup, path))
+    spectra = scan.arrays[0]
+    frames = spectra.base.shape[0] if isinstance(spectra, WithoutFirst) else None
+    return dataclasses.replace(
+        scan, warnings=warnings, lookup=functools.partial(lookup, path, frames=frames)
+    )
 
 
-def lookup(path: Path, name: str) -> Array:
+def lookup(path: Path, name: str, frames: int | None = None) -> Array:
+    """A list of `frames` values loses its first, as the spectra have."""
     with _opened(path, ReadOptions(dataset=name)) as tree:
         assert tree.wanted
         tree.require(tree.wanted)
         if tree.is_group(tree.wanted):
             raise InputError(f"{path}::{tree.wanted} is a group, not a dataset")
-        return tree.array(tree.wanted)
+        array = tree.array(tree.wanted)
+    return WithoutFirst(array) if array.shape[:1] == (frames,) else array
 
 
 def _in_layouts(tree: "Tree") -> Iterator[list[Scan]]:

@@ -1,5 +1,6 @@
 """Bliss (ESRF): one entry a scan, with flat lists of points."""
 
+import dataclasses
 import itertools
 
 from xrfmap.fields import Detector
@@ -7,15 +8,17 @@ from xrfmap.grid import Shape
 from xrfmap.io.axes import POINTS
 from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, join, leaf, parent
+from xrfmap.io.layouts.dead_time import with_dead_time
 from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.neighbours import find_beam_energy
-from xrfmap.io.layouts.quantities import scaler
+from xrfmap.io.layouts.quantities import in_seconds, scaler
 from xrfmap.io.metadata import number, text
 from xrfmap.io.positions import POINTS_INSPECTED, row_length
 from xrfmap.io.readers.base import DamagedChunks
 from xrfmap.io.scan import Scaler, Scan
 
 _SPECTRA = ("spectrum", "data")
+_CLOCKS = ("elapsed_time", "epoch", "timer")
 _MESHES = ("amesh", "dmesh", "mesh")
 
 
@@ -40,7 +43,12 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
     scalers = shared_members(tree, groups, 1)
     motors = {}
     for group in tree.children(f"{entry}/instrument"):
-        if tree.rank(f"{group}/value") == 1:
+        if leaf(group) in _CLOCKS:
+            for name in tree.children(group, "data|value"):
+                if tree.rank(name) == 1:
+                    clock = dataclasses.replace(scaler(tree, name), is_clock=True)
+                    scalers.setdefault(leaf(group), clock)
+        elif tree.rank(f"{group}/value") == 1:
             motors[leaf(group)] = scaler(tree, f"{group}/value")
         elif tree.rank(f"{group}/data") == 1:
             scalers.setdefault(leaf(group), scaler(tree, f"{group}/data"))
@@ -65,7 +73,7 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> Scan:
         snake=True if mode.upper() == "ZIGZAG" and not any(positions) else None,
         detectors=tuple(detectors),
         incident_energy=energy,
-        scalers=scalers | motors,
+        scalers=with_dead_time(in_seconds(scalers)) | motors,
         positions=(positions[0], positions[1]),
         # A single count, as taken while aligning, is no rival to the file's map.
         by_name_only=shape is None and arrays[0].shape[0] < 2,

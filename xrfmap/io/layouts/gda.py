@@ -8,6 +8,7 @@ from xrfmap.io.hdf5.tree import Tree, join, leaf
 from xrfmap.io.layouts.detectors import with_sum
 from xrfmap.io.layouts.neighbours import furnished
 from xrfmap.io.layouts.quantities import with_i0
+from xrfmap.io.layouts.stages import in_unit
 from xrfmap.io.limits import MAX_DETECTORS
 from xrfmap.io.scan import Scan
 
@@ -37,9 +38,9 @@ def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> Scan | No
     stepped = [s for key, s in scan.scalers.items() if key.startswith(("sc_", "table_"))]
     if any(scan.positions) or len(traced) != 1:
         return scan
-    return dataclasses.replace(
-        scan, positions=(stepped[0] if len(stepped) == 1 else None, traced[0])
-    )
+    positions = (stepped[0] if len(stepped) == 1 else None, traced[0])
+    motors = [each.origin if each else "" for each in positions]
+    return dataclasses.replace(scan, positions=in_unit("mm", positions, motors))
 
 
 def _with_exposure(scan: Scan) -> Scan:

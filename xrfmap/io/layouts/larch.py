@@ -1,16 +1,21 @@
 """Larch's map files (GSECARS)."""
 
+import re
 from typing import Any
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.io.energies import calibration, calibration_from_axis
 from xrfmap.io.hdf5.tree import Tree, leaf, parent
+from xrfmap.io.layouts.dead_time import with_live_time
 from xrfmap.io.layouts.detectors import shared_members, with_sum
 from xrfmap.io.layouts.quantities import scaler, with_i0
+from xrfmap.io.layouts.stages import Positions, in_unit
 from xrfmap.io.metadata import number
 from xrfmap.io.readers.views import Picked
 from xrfmap.io.scan import Scaler, Scan
+
+_AMPERES = {"pA/V": 1e-12, "nA/V": 1e-9, "uA/V": 1e-6, "mA/V": 1e-3}
 
 
 def find(tree: Tree) -> list[Scan]:
@@ -61,8 +66,10 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> Scan | None:
             raise InputError(f"{tree.path} is empty: its Last_Row says that no row was measured")
         found["shape"] = (min(int(last_row) + 1, arrays[0].shape[0]), arrays[0].shape[1])
         found["origins"]["shape"] = f"{root}@Last_Row"
-    scalers = with_i0(scalers, "counted")
-    positions = _positions(tree, f"{root}/positions/pos")
+    # The stored live time is the trigger's or, of an Xspress3, just the real time.
+    scalers = with_live_time(scalers, "realtime", "dtfactor")
+    scalers = with_i0(scalers, "counted", _gain(tree, f"{root}/config/environ"))
+    positions = _positions(tree, f"{root}/positions")
     return Scan("Larch", arrays, CUBE, snake=False, scalers=scalers, positions=positions, **found)
 
 
@@ -72,10 +79,25 @@ def _calibration(tree: Tree, group: str) -> Calibration | None:
     return calibration(*terms) or calibration_from_axis(tree.values(energy), tree.units(energy))
 
 
-def _positions(tree: Tree, name: str) -> tuple[Scaler | None, Scaler | None]:
-    """The fast motor comes first, then the slow one, then times."""
+def _gain(tree: Tree, environ: str) -> float | None:
+    """Of I0's amplifier in V/A, if its sensitivity is among the recorded process variables."""
+    columns = (tree.strings(f"{environ}/{key}") for key in ("name", "address", "value"))
+    setting = {
+        match[1]: value
+        for name, address, value in zip(*columns, strict=False)
+        if "i0" in name.casefold() and (match := re.search("sens_(num|unit)", address))
+    }
+    amperes = (number(setting.get("num")) or 0) * _AMPERES.get(setting.get("unit", ""), 0)
+    return 1 / amperes if amperes > 0 else None
+
+
+def _positions(tree: Tree, group: str) -> Positions:
+    """The fast motor comes first, then the slow one unless it is a line scan, then times."""
+    name = f"{group}/pos"
     if (shape := tree.shape(name)) is None or len(shape) != 3 or shape[2] < 2:
         return (None, None)
     array, units = tree.array(name, direct=False), tree.units(name)
     fast, slow = (Scaler((Picked(array, 2, i),), f"{name} [{i}]", units=units) for i in (0, 1))
-    return (slow, fast)
+    fast_motor, slow_motor, *_ = (*tree.strings(f"{group}/name"), "", "")
+    positions = (None if slow_motor == "mca realtime" else slow, fast)
+    return in_unit("mm", positions, (slow_motor, fast_motor))

@@ -1,15 +1,26 @@
 """The files of MAPS and XRF-Maps (APS): versions 9 and 10, and raw fly scans."""
 
 import dataclasses
-import operator
 from typing import Any
+
+import numpy as np
 
 from xrfmap.fields import Detector
 from xrfmap.io.axes import CHANNELS_FIRST
 from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, leaf
-from xrfmap.io.layouts.quantities import earlier_result, named_planes, scaler, with_i0
-from xrfmap.io.readers.views import Computed, Picked
+from xrfmap.io.layouts.dead_time import factor_from_rates, with_live_time
+from xrfmap.io.layouts.quantities import (
+    earlier_result,
+    first_values,
+    in_seconds,
+    named_planes,
+    scaler,
+    with_i0,
+)
+from xrfmap.io.layouts.stages import in_unit
+from xrfmap.io.lengths import unit_named
+from xrfmap.io.readers.views import Picked
 from xrfmap.io.scan import Scaler, Scan
 
 # Spectra, calibration, scalers, their names and units, the setting of I0's amplifier, and the group
@@ -48,8 +59,9 @@ def find(tree: Tree) -> list[Scan]:
         scalers = {leaf(name): scaler(tree, name, units="s") for name in times}
         scalers = named_planes(tree, values, names, 0, units) | scalers
         # MAPS divides the ion chambers' counts by the time of each pixel.
-        shared["scalers"] = with_i0(scalers, "rate", _gain(tree, amplifier))
-        shared["positions"] = (_axis(tree, f"{axes}/y_axis", 0), _axis(tree, f"{axes}/x_axis", 1))
+        shared["scalers"] = with_i0(in_seconds(scalers), "rate", _gain(tree, amplifier))
+        positions = (_axis(tree, f"{axes}/y_axis", 0), _axis(tree, f"{axes}/x_axis", 1))
+        shared["positions"] = in_unit(_position_unit(tree, scalers), positions)
         stored = tree.values(terms)
         scans.append(
             Scan(
@@ -85,8 +97,26 @@ def _gain(tree: Tree, name: str) -> float | None:
 
 
 def _axis(tree: Tree, name: str, along: int) -> Scaler | None:
-    rank = tree.rank(name)
-    return scaler(tree, name, along=along if rank == 1 else None) if rank in (1, 2) else None
+    if (rank := tree.rank(name)) not in (1, 2):
+        return None
+    found = scaler(tree, name, along=along if rank == 1 else None)
+    corner = first_values(found.arrays[0])
+    side = min(corner.shape) if along == 0 and corner.ndim == 2 else 0
+    # XRF-Maps overwrites the first row with the list of all y.
+    if side > 1 and np.array_equal(corner[0, :side], corner[:side, 0]):
+        return dataclasses.replace(found, arrays=(Picked(found.arrays[0], 1, 0),), along=0)
+    return found
+
+
+def _position_unit(tree: Tree, scalers: dict[str, Scaler]) -> str:
+    """That of the outer scan's motor or of the coordinates, if the file has it, or else mm."""
+    listed = (tree.strings(f"/MAPS/Scan/Extra_PVs/{key}") for key in ("Names", "Values"))
+    pvs = dict(zip(*listed, strict=False))
+    pvs |= dict(line.partition(", ")[::2] for line in tree.strings("/MAPS/extra_pvs_as_csv"))
+    motors = [pv.partition(".")[0] for name, pv in pvs.items() if name.endswith("scan2.P1PV")]
+    stated = [pvs.get(f"{motor}.EGU", "") for motor in motors]
+    stated += [scalers["x_coord"].units] if "x_coord" in scalers else []
+    return next(filter(None, map(unit_named, stated)), "mm")
 
 
 def _raw(tree: Tree) -> list[Scan]:
@@ -99,11 +129,10 @@ def _raw(tree: Tree) -> list[Scan]:
         if (shape := tree.shape(name)) and len(shape) == 3 and shape[0] > max(indices):
             array = tree.array(name, direct=False)
             scalers[leaf(name)] = Scaler(tuple(Picked(array, 0, i) for i in indices), name)
-    arrived, kept = scalers.get("inputcounts"), scalers.get("ouputcounts")
-    if arrived and kept:
-        pairs = zip(arrived.arrays, kept.arrays, strict=True)
-        factors = tuple(Computed(pair, operator.truediv) for pair in pairs)
-        scalers["dead_time_factor"] = Scaler(factors, f"{arrived.origin} / {kept.origin}")
+    if factor := factor_from_rates(scalers):
+        scalers["dead_time_factor"] = factor
+    # The stored live time is the trigger's, which misses the counts lost to pile-up.
+    scalers = with_live_time(in_seconds(scalers), "realtime", "dead_time_factor")
     arrays = tuple(map(tree.array, spectra))
     detectors = tuple(Detector(leaf(name)) for name in spectra)
     return [Scan("APS MAPS raw", arrays, CHANNELS_FIRST, detectors=detectors, scalers=scalers)]

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from xrfmap.fields import Calibration, Detector
 from xrfmap.io.energies import beam_energy, calibration, calibration_from_axis
 from xrfmap.io.hdf5.tree import Tree, is_under, join, leaf, parent
+from xrfmap.io.layouts.dead_time import with_dead_time
 from xrfmap.io.layouts.detectors import shared_members
 from xrfmap.io.layouts.quantities import constant, scaler
 from xrfmap.io.metadata import number, text
@@ -76,7 +77,7 @@ def furnished(tree: Tree, scan: Scan, root: str, rivals: Collection[str] = ()) -
     energy, energy_origin = find_beam_energy(tree, root)
     return dataclasses.replace(
         scan,
-        scalers=scalers,
+        scalers=with_dead_time(scalers),
         misshapen=misshapen,
         positions=scan.positions if any(scan.positions) else _positions(tree, nearby, axes, pixels),
         detectors=detectors,

@@ -6,7 +6,8 @@ from xrfmap.io.axes import POINTS
 from xrfmap.io.energies import calibration
 from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import shared_members
-from xrfmap.io.layouts.quantities import scaler, with_i0
+from xrfmap.io.layouts.quantities import in_seconds, scaler, with_i0
+from xrfmap.io.layouts.stages import in_unit
 from xrfmap.io.metadata import number, text
 from xrfmap.io.scan import Scan
 
@@ -29,6 +30,12 @@ def _scan(tree: Tree, entry: str, group: str) -> Scan:
         if tree.rank(name) == 1:
             scalers.setdefault(leaf(name), scaler(tree, name))
             motors[number(tree.attr(name, "axis"))] = scalers[leaf(name)]
+    # I0 is counted for SPEC's `seconds`; the MCA keeps its own time, and can run for longer.
+    gate = scalers.get("seconds") or scalers.get("Seconds")
+    if gate and not gate.is_clock:
+        scalers["real_time"] = gate
+    positions = (motors.get(2), motors.get(1))
+    names = [leaf(each.origin) if each else "" for each in positions]
     sizes = [int(size) for size in re.findall(r"\d+", text(tree.attr(entry, "acquisition_shape")))]
     terms = re.findall(r"[^\s,()\[\]]+", text(tree.attr(group, "calibration")))
     return Scan(
@@ -37,7 +44,7 @@ def _scan(tree: Tree, entry: str, group: str) -> Scan:
         POINTS,
         shape=(sizes[0], sizes[1]) if len(sizes) == 2 and all(sizes) else None,
         calibration=calibration(*terms),
-        scalers=with_i0(scalers, "counted"),
-        positions=(motors.get(2), motors.get(1)),
+        scalers=with_i0(in_seconds(scalers), "counted"),
+        positions=in_unit("mm", positions, names),
         origins={"calibration": f"{group}@calibration", "shape": f"{entry}@acquisition_shape"},
     )

@@ -8,9 +8,14 @@ from xrfmap.io.energies import beam_energy
 from xrfmap.io.hdf5.tree import Tree, leaf
 from xrfmap.io.layouts.detectors import with_sum
 from xrfmap.io.layouts.quantities import earlier_result, named_planes, with_i0
+from xrfmap.io.layouts.stages import Positions, in_unit
+from xrfmap.io.lengths import unit_named
+from xrfmap.io.metadata import number, text
+from xrfmap.io.readers.views import Constant
 from xrfmap.io.scan import Scaler, Scan
 
-_ENERGY = ("/xrfmap/scan_metadata", "instrument_mono_incident_energy")
+_METADATA = "/xrfmap/scan_metadata"
+_ENERGY = (_METADATA, "instrument_mono_incident_energy")
 
 
 def find(tree: Tree) -> list[Scan]:
@@ -46,12 +51,18 @@ def find(tree: Tree) -> list[Scan]:
 
 def _scalers(tree: Tree) -> dict[str, Scaler]:
     found = named_planes(tree, "/xrfmap/scalers/val", "/xrfmap/scalers/name", 2)
+    dwell = number(tree.attr(_METADATA, "param_dwell"))
+    if found and dwell and dwell > 0:
+        plane = next(iter(found.values())).arrays[0]
+        every = Constant(dwell, plane.shape, plane)
+        found.setdefault("dwell", Scaler((every,), f"{_METADATA}@param_dwell", units="s"))
     # A plain `i0` is a scaler's counts at some beamlines, and an electrometer's current at others.
     return found | with_i0({k: v for k, v in found.items() if k.startswith("sclr")}, "counted")
 
 
-def _positions(tree: Tree) -> tuple[Scaler | None, Scaler | None]:
+def _positions(tree: Tree) -> Positions:
     found = named_planes(tree, "/xrfmap/positions/pos", "/xrfmap/positions/name", 0)
+    motors = {each.origin: name for name, each in found.items()}
 
     def take(letter: str) -> Scaler | None:
         named = [name for name in found if letter in re.split(r"[^a-z]", name.casefold())]
@@ -60,4 +71,14 @@ def _positions(tree: Tree) -> tuple[Scaler | None, Scaler | None]:
     x, y = take("x"), take("y")
     others = iter(found.values())
     x = x or next(others, None)
-    return (y or next(others, None), x)
+    positions = (y or next(others, None), x)
+    names = [motors[each.origin] if each else "" for each in positions]
+    return in_unit(_position_unit(tree, names), positions, names)
+
+
+def _position_unit(tree: Tree, motors: list[str]) -> str:
+    """Empty if unknown: some of the beamlines' stages move in mm, and others in µm."""
+    stated = {text(tree.attr(_METADATA, f"param_{axis}_axis_units")) for axis in ("slow", "fast")}
+    if units := {unit_named(each) for each in stated if each}:
+        return (units.pop() or "") if len(units) == 1 else ""
+    return "mm" if any(motor.startswith("hf_stage") for motor in motors) else ""

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from xrfmap.errors import InputError
 from xrfmap.fields import STACK, Coordinate
 from xrfmap.io.hdf5.tree import Tree
 from xrfmap.io.metadata import number
 from xrfmap.io.readers.base import Array, DamagedChunks, whole
 from xrfmap.io.readers.views import Computed, Constant, Picked
-from xrfmap.io.roles import plain, role_named
+from xrfmap.io.roles import CLOCK_NAMES, plain, role_named
 from xrfmap.io.scan import Scaler, Scan
 
 _SECONDS_PER_UNIT = {
@@ -25,7 +26,9 @@ _SECONDS_PER_UNIT = {
     )
     for spelling in spellings.split()
 }
-_TIMES_INSPECTED = 64
+_VALUES_INSPECTED = 64
+# So many durations hardly ever rise one after the other by chance.
+_STEPS_OF_A_CLOCK = 10
 
 
 def scaled(array: Array, factor: float) -> Array:
@@ -43,7 +46,7 @@ def scaler(tree: Tree, *names: str, along: int | None = None, units: str = "") -
         along=along,
         units=arrays[0].units or units,
         gain=gain if gain and gain > 0 else None,
-        is_clock="elapsedtime" in map(plain, names[0].split("/")[-2:]) and _counts_up(arrays[0]),
+        is_clock=_is_clock(arrays[0], *names[0].split("/")[-2:]),
     )
     return _in_seconds(found)
 
@@ -62,18 +65,31 @@ def _in_seconds(found: Scaler) -> Scaler:
     return dataclasses.replace(found, arrays=arrays, units="s")
 
 
-def _counts_up(times: Array) -> bool:
-    """Whether these are the readings of a clock, rather than the durations of the pixels."""
+def first_values(array: Array) -> np.ndarray:
+    """A corner of the array, as floats; empty if it cannot be read."""
     try:
-        first = times.take(whole(tuple(min(size, _TIMES_INSPECTED) for size in times.shape)))
-    except (OSError, DamagedChunks):
+        corner = array.take(whole(tuple(min(size, _VALUES_INSPECTED) for size in array.shape)))
+    except (OSError, DamagedChunks, InputError):
+        return np.empty(0)
+    return corner.astype(float)
+
+
+def _is_clock(times: Array, *names: str) -> bool:
+    """Whether these are the readings of a clock, rather than the durations of the pixels."""
+    if not any(plain(name) in CLOCK_NAMES for name in names):
         return False
-    readings = first[first > 0].astype(float)
-    # Each row of a snake that was put in order runs its own way.
-    if first.ndim > 1 and len(first) > 2:
-        readings = first.reshape(len(first), -1).max(axis=1).astype(float)
+    first = np.atleast_2d(first_values(times))
+    # A clock may start anew in each row; and the rows of a snake that was put in order do not
+    # run one way.
+    return bool(first.size) and (_counts_up(first[0]) or _counts_up(first.max(axis=1)))
+
+
+def _counts_up(readings: np.ndarray) -> bool:
+    readings = readings[readings > 0]
     steps = np.diff(readings)
-    return len(steps) > 1 and bool((steps > 0).all() and readings[-1] > 1.5 * readings[0])
+    if len(steps) < 2 or not (steps > 0).all():
+        return False
+    return len(steps) >= _STEPS_OF_A_CLOCK or bool(readings[-1] > 1.5 * readings[0])
 
 
 def named_planes(
@@ -87,9 +103,20 @@ def named_planes(
     planes: dict[str, Scaler] = {}
     for index, name in enumerate(tree.strings(names)[: shape[axis]]):
         own = listed.get(index) or array.units
-        plane = Scaler((Picked(array, axis, index),), f"{values} [{name}]", units=own)
+        picked = Picked(array, axis, index)
+        plane = Scaler((picked,), f"{values} [{name}]", units=own, is_clock=_is_clock(picked, name))
         planes.setdefault(name or str(index), _in_seconds(plane))
     return planes
+
+
+def in_seconds(scalers: Mapping[str, Scaler]) -> dict[str, Scaler]:
+    """The scalers of a layout whose live and real times are in seconds unless they say not."""
+    return {
+        name: dataclasses.replace(each, units=each.units or "s")
+        if role_named(name) in ("live_time", "real_time")
+        else each
+        for name, each in scalers.items()
+    }
 
 
 def with_i0(

@@ -60,6 +60,31 @@ class Picked(View):
             ) from None
 
 
+class WithoutFirst(View):
+    """A list of points from the second on."""
+
+    def __init__(self, base: Array) -> None:
+        super().__init__(base)
+        self.shape = (max(base.shape[0] - 1, 0), *base.shape[1:])
+
+    @property
+    def route(self) -> Route:
+        return self.base.route
+
+    def suits_card(self, box: Box) -> bool:
+        return self.base.suits_card(_moved(box, 1))
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        try:
+            self.base.read(_moved(box, 1), out)
+        except DamagedChunks as error:
+            raise DamagedChunks([_moved(b, -1) for b in error.boxes], str(error)) from None
+
+
+def _moved(box: Box, points: int) -> Box:
+    return (slice(max(box[0].start + points, 0), box[0].stop + points), *box[1:])
+
+
 class Spread(View):
     """A list of values along one axis of a map, repeated along the other."""
 
