@@ -21,8 +21,6 @@ _ROUNDING = 2.0**-22
 _MOST_COUNTS = 1e9
 # The pixels whose noise is asked to confirm a lattice.
 _CONFIRMING = 128
-# A fourth difference, which a smooth continuum does not pass.
-_DIFFERENCE = np.array([1.0, -4.0, 6.0, -4.0, 1.0])
 # The least share of the noise in pairs of channels that linear interpolation leaves.
 _LEFT_BY_INTERPOLATION = 0.55
 # How closely the noise gives the unit at best, however many spectra there are.
@@ -53,6 +51,9 @@ def find(spectra: np.ndarray) -> CountUnit:
     """The unit of one detector's finite (pixel, channel) spectra."""
     if spectra.dtype.kind != "f" or _whole(spectra):
         return CountUnit()
+    # A floor that was added to keep zeros off a logarithmic scale has no noise.
+    if (floor := spectra.min()) > 0 and 0.01 < (spectra == floor).mean() < 1:
+        spectra = spectra - floor
     lit = np.flatnonzero(spectra.any(axis=1))
     if _lattice_is_of_counts(spectra[lit[:: len(lit) // _CONFIRMING + 1]]):
         steps = _steps(np, spectra)
@@ -76,7 +77,10 @@ def _whole(spectra: np.ndarray) -> bool:
     if not all(np.array_equal(batch, batch.round()) for batch in batches):
         return False
     # From 2**23 on, float32 has nothing but whole numbers.
-    return any(((batch > 0) & (batch < 2**23)).any() for batch in batches) or not spectra.any()
+    return (
+        any(((batch > 0) & (batch < np.float32(2**23))).any() for batch in batches)
+        or not spectra.any()
+    )
 
 
 def _batches(xp: ModuleType, spectra: Array) -> list[Array]:
@@ -136,11 +140,12 @@ def _lattice_is_of_counts(spectra: np.ndarray) -> bool:
     noise = _noise(counts)
     # Counts that were shifted by a simple fraction of a channel lie on such a lattice too.
     parts = 1 / np.median(steps[found])
-    if np.isclose(parts, [2, 3, 4]).any():
-        return noise is not None and noise.allows(1.0) and not noise.allows(parts)
-    # Where peaks crowd every wider window, single channels may still show the noise.
-    noise = noise or _Windows(counts).noise()
-    return noise is not None and noise.allows(1.0)
+    is_fraction = parts > 1.5 and np.isclose(parts, round(parts), rtol=1e-3)
+    # Where peaks crowd every wider window, single channels may still show the noise. They cannot
+    # tell the coarsest fractions from a shift, which hides most of it.
+    if noise is None and not (is_fraction and parts < 4.5):
+        noise = _Windows(counts).noise()
+    return noise is not None and noise.allows(1.0) and not (is_fraction and noise.allows(parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,12 +162,12 @@ class _Noise:
 
 def _noise(spectra: np.ndarray) -> _Noise | None:
     """The noise of wide sums of channels, or None if it is not that of scaled counts."""
-    if (spectra < 0).mean() > 0.01:
+    if np.count_nonzero(spectra < 0) > 0.01 * spectra.size:
         return None
-    pairs = _paired(spectra.astype(np.float64, copy=False))
+    pairs = _paired(spectra.astype(np.result_type(spectra, np.float32), copy=False))
     narrow, wide = _Windows(pairs), _Windows(_paired(pairs))
     noise = _widened(narrow.noise(), wide.noise())
-    if noise is None or noise.value * _MOST_COUNTS < spectra.max():
+    if noise is None or noise.value * _MOST_COUNTS < float(spectra.max()):
         return None
     # What is left of a continuum after a baseline was subtracted is noisier than the peaks.
     if (on_peaks := narrow.noise(highest=0.1)) is None:
@@ -196,16 +201,25 @@ class _Windows:
     """Each run of five bins in each spectrum: its squared difference, and that of plain counts."""
 
     def __init__(self, spectra: np.ndarray) -> None:
+        # Scaled so that float32 holds their squares. Empty bins at either end tell nothing.
+        self.scale = abs(float(spectra.sum(dtype=np.float64))) / max(spectra.size, 1) or 1.0
+        filled = np.flatnonzero(spectra.any(axis=0))
+        spectra = spectra[:, filled[0] : filled[-1] + 1] if len(filled) else spectra
+        spectra = (spectra / self.scale).astype(np.float32, copy=False)
         count = max(spectra.shape[1] - 4, 0)
-        bins = np.stack([spectra[:, k : k + count] for k in range(5)])
-        self.level = bins.mean(axis=(0, 1))
+        a, b, middle, d, e = (spectra[:, k : k + count] for k in range(5))
+        outer, inner = a + e, b + d
+        # A fourth difference, which a smooth continuum does not pass.
+        plain, total = outer - 4 * inner + 6 * middle, outer + inner + middle
+        self.level = total.mean(axis=0)
         # Where the spectra share a shape, such as a peak's, the difference is made blind to it.
-        plain = np.tensordot(_DIFFERENCE, bins, 1)
         shared = (plain.sum(axis=0) ** 2 > 9 * (plain**2).sum(axis=0)) & (self.level > 0)
-        lean = np.divide(plain.mean(axis=0), 5 * self.level, out=np.zeros(count), where=shared)
-        weights = _DIFFERENCE[:, None] - lean
-        self.squares = np.einsum("kw,kpw->pw", weights, bins) ** 2
-        self.expected = np.maximum(np.einsum("kw,kpw->pw", weights**2, bins), 0)
+        lean = np.divide(
+            plain.mean(axis=0), self.level, out=np.zeros_like(self.level), where=shared
+        )
+        self.squares = (plain - lean * total) ** 2
+        expected = (1 - lean) ** 2 * outer + (4 + lean) ** 2 * inner + (6 - lean) ** 2 * middle
+        self.expected = np.maximum(expected, 0)
 
     def noise(self, highest: float = 1.0) -> _Noise | None:
         """The noise in the `highest` share of the windows, without those that a peak disturbs."""
@@ -214,11 +228,10 @@ class _Windows:
             if not np.isfinite(rough).any():
                 return None
             # A spectrum that was divided by the I0 of a lost beam would outweigh all others.
-            usual = rough <= 4 * np.median(rough[np.isfinite(rough)])
-            total = usual @ self.expected
-            used = np.flatnonzero(
-                (total > 0) & (self.level >= np.quantile(self.level, 1 - highest))
-            )
+            usual = (rough <= 4 * np.median(rough[np.isfinite(rough)])).astype(np.float32)
+            total = (usual @ self.expected).astype(np.float64)
+            lowest = np.quantile(self.level, 1 - highest)
+            used = np.flatnonzero((total > 0) & (self.level >= lowest))
             total, ratios = total[used], (usual @ self.squares)[used] / total[used]
             spread = 2 * (usual @ self.expected**2)[used] / total**2
             value, kept = ratios.max(initial=0), np.ones(len(used), bool)
@@ -234,8 +247,9 @@ class _Windows:
                 kept = np.convolve(loud, np.ones(5), "same")[used] == 0
                 if abs(value - before) < 1e-3 * value:
                     break
-            weights = np.zeros(len(self.level))
+            weights = np.zeros_like(self.level)
             weights[used] = kept / (variance * total)
             each = (self.squares @ weights) / (self.expected @ weights)
         # Neighbouring windows share most of their bins: only one in 2.6 counts as independent.
-        return _Noise(float(value), float(np.sqrt(2.6 / (kept / variance).sum())), each)
+        error = float(np.sqrt(2.6 / (kept / variance).sum()))
+        return _Noise(float(value) * self.scale, error, each.astype(np.float64) * self.scale)
