@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import matplotlib
 import numpy as np
@@ -11,9 +11,12 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from xrfmap.io.map_scale import MapScale
 from xrfmap.report import style
 from xrfmap.report.composite import scaled
+from xrfmap.report.flags import flag_map
 from xrfmap.report.overview import Overview
+from xrfmap.report.stored import StoredStep
 from xrfmap.report.wording import number, numbers, power_of_ten, shortened
 
 # The palette's last entry is kept for pixels without a value.
@@ -41,6 +44,16 @@ class MapCard:
     picture: Picture
     colours: str
     limits: list[str]
+    doubt: str
+
+
+@dataclass(frozen=True)
+class FlagCard:
+    """`legend` holds a colour and its label for each flag."""
+
+    title: str
+    picture: Picture
+    legend: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,10 @@ class ChartCard:
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     x_label: str
+    doubt: str = ""
+
+
+Card = MapCard | FlagCard | ChartCard
 
 
 def gradient(colours: str) -> str:
@@ -65,9 +82,12 @@ def plane_card(
     view: Overview, index: int, title: str, note: str, colours: str
 ) -> MapCard | ChartCard:
     """A plane as a picture with its colour bar, or as a profile if it is a line scan."""
+    doubt = view.array.doubt(title)
     if view.is_line:
         places, label = view.profile_axis()
-        return _chart(title, note, places, view.planes[index].ravel(), label, filled=False)
+        reach = view.limits(index)[1] if view.is_noise(index) else None
+        chart = _chart(title, note, places, view.planes[index].ravel(), label, False, reach)
+        return replace(chart, doubt=doubt)
     shades = np.nan_to_num(scaled(view, index) * (_SHADES - 1) + 0.5, nan=_SHADES)
     image = Image.fromarray(shades.astype(np.uint8))
     palette = matplotlib.colormaps[colours](np.linspace(0, 1, _SHADES))[:, :3]
@@ -75,7 +95,14 @@ def plane_card(
     limits = numbers(np.linspace(*view.limits(index), 3)) if view.known[index] else []
     if len("".join(limits)) > _CHARACTERS_UNDER_A_BAR:
         del limits[1]
-    return MapCard(shortened(title), note, _picture(view, image), colours, limits)
+    return MapCard(shortened(title), note, _picture(view.scale, image), colours, limits, doubt)
+
+
+def flag_card(step: StoredStep) -> FlagCard | None:
+    """None if no pixel is flagged."""
+    flags, scale = flag_map(step), MapScale.of(step.arrays["flags"].field)
+    picture = _picture(scale, Image.fromarray(_as_bytes(flags.colours)))
+    return FlagCard("Flags", picture, flags.keys) if flags.keys else None
 
 
 def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
@@ -83,17 +110,17 @@ def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
     for colour, index in enumerate(indices):
         colours[..., colour] = scaled(view, index)
     colours[np.isnan(colours[..., : len(indices)]).all(axis=-1)] = to_rgb(style.MISSING)
-    return _picture(view, Image.fromarray(_as_bytes(np.nan_to_num(colours))))
+    return _picture(view.scale, Image.fromarray(_as_bytes(np.nan_to_num(colours))))
 
 
 def _as_bytes(colours: np.ndarray) -> np.ndarray:
     return np.rint(colours * 255).astype(np.uint8)
 
 
-def _picture(view: Overview, image: Image.Image) -> Picture:
+def _picture(scale: MapScale, image: Image.Image) -> Picture:
     buffer = io.BytesIO()
     image.save(buffer, "png")
-    url, scale = style.data_url(buffer.getvalue(), "image/png"), view.scale
+    url = style.data_url(buffer.getvalue(), "image/png")
     side = math.isqrt(image.width * image.height)
     return Picture(url, scale.aspect, side, (100 * scale.bar, scale.label))
 
@@ -106,17 +133,24 @@ def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.add.reduceat(counts[:last], starts), np.append(edges[starts], edges[last])
 
 
-def histogram_card(title: str, counts: np.ndarray, edges: np.ndarray) -> ChartCard:
+def histogram_card(title: str, counts: np.ndarray, edges: np.ndarray, doubt: str) -> ChartCard:
     counts, edges = occupied(counts, edges)
     note = f"{number(counts.sum())} values"
     outline = np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1)
-    return _chart(title, note, *outline, f"Value, in bins of {number(edges[1] - edges[0])}", True)
+    label = f"Value, in bins of {number(edges[1] - edges[0])}"
+    return replace(_chart(title, note, *outline, label, True), doubt=doubt)
 
 
 def _chart(
-    title: str, note: str, x: np.ndarray, y: np.ndarray, label: str, filled: bool
+    title: str,
+    note: str,
+    x: np.ndarray,
+    y: np.ndarray,
+    label: str,
+    filled: bool,
+    reach: float | None = None,
 ) -> ChartCard:
-    """A line, or if `filled` counts on a logarithmic scale."""
+    """A line, or if `filled` counts on a logarithmic scale. The y axis spans at least ±`reach`."""
     known = np.isfinite(y) & np.isfinite(x)
     if filled:
         decades = max(math.ceil(math.log10(max(y.max(), 1))), 1)
@@ -124,7 +158,7 @@ def _chart(
         marks = range(decades, -1, -math.ceil(decades / 4))
         y_ticks = [((n + 0.5) / (decades + 0.5) * 100, power_of_ten(10.0**n)) for n in marks]
     else:
-        heights, y_ticks = _axis(y, known, margin=0.05)
+        heights, y_ticks = _axis(y, known, margin=0.05, reach=reach)
     across, x_ticks = _axis(x, known, margin=0)
     pens = np.where(np.append(False, known[:-1]), "L", "M")
     # A line of no length is drawn as a dot, which shows a value between two gaps.
@@ -135,11 +169,15 @@ def _chart(
     return ChartCard(shortened(title), note, path, filled, x_ticks, y_ticks, label)
 
 
-def _axis(values: np.ndarray, known: np.ndarray, margin: float) -> tuple[np.ndarray, list[Tick]]:
+def _axis(
+    values: np.ndarray, known: np.ndarray, margin: float, reach: float | None = None
+) -> tuple[np.ndarray, list[Tick]]:
     """The values in per cent of an axis that spans them, and its round numbers."""
     if not known.any():
         return values, []
     low, high = float(values[known].min()), float(values[known].max())
+    if reach:
+        low, high = min(low, -reach), max(high, reach)
     spare = margin * (high - low) if high - low > 1e-9 * abs(high) else abs(high) / 2 or 1
     low, high = low - spare, high + spare
     ticks = np.asarray(MaxNLocator(4, steps=[1, 2, 5]).tick_values(low, high))

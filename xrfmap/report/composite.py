@@ -42,9 +42,10 @@ def most_telling(view: Overview) -> list[int]:
     """Up to three planes that show much structure, each of them another.
 
     The covariance between neighbouring pixels leaves out noise. Each choice is the plane with
-    the most of it that the earlier choices do not explain.
+    the most of it that the earlier choices do not explain. Components that are not detected
+    or doubtful are never chosen.
     """
-    known = [index for index in range(len(view.names)) if view.known[index] > 0]
+    known = [i for i, name in enumerate(view.names) if view.known[i] and not view.array.doubt(name)]
     elements = [i for i in known if not view.names[i].startswith(("elastic", "compton"))]
     candidates = (elements if len(elements) >= 3 else known)[:_MOST_CANDIDATES]
     if len(candidates) <= 3:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from xrfmap.report import findings
 from xrfmap.report.stored import StoredResult, StoredStep
 from xrfmap.report.wording import printable, shortened
 
@@ -14,7 +15,7 @@ def as_text(store: Path) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"<xrfmap.Result {store}>"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines + [f"  Warning: {printable(w)}" for w in result.record["warnings"]])
+    return "\n".join(lines + [printable(f"  {title}: {text}") for title, text in _notes(result)])
 
 
 def as_html(store: Path) -> str:
@@ -22,7 +23,7 @@ def as_html(store: Path) -> str:
 
     result = StoredResult.open(store)
     rows = [_row(step) for step in result.steps.values()]
-    return render("contents.html", path=str(store), rows=rows, warnings=result.record["warnings"])
+    return render("contents.html", path=str(store), rows=rows, notes=_notes(result))
 
 
 def _row(step: StoredStep) -> tuple[str, ...]:
@@ -32,4 +33,15 @@ def _row(step: StoredStep) -> tuple[str, ...]:
     holds = [", ".join(listed + ["…"] * (len(names) > len(listed)))] if names else []
     if beside := list(step.arrays)[1:]:
         holds.append(f"with {', '.join(beside)}")
-    return step.name, step.op, f"({shape})", field.dtype.name, "; ".join(holds)
+    holds += [f"{word}: {named}" for word, named in findings.doubts(step.data.verdicts).items()]
+    return step.name, step.op, f"({shape})", field.dtype.name, printable("; ".join(holds))
+
+
+def _notes(result: StoredResult) -> list[tuple[str, str]]:
+    """What each fit corrected and left out, and then the warnings."""
+    fits, notes = [step for step in result.steps.values() if step.op == "fit"], []
+    for fit in fits:
+        lines = findings.corrections(fit.attrs) | {"Not fitted": findings.unfitted(fit.attrs)}
+        where = f" ({fit.name})" if fits[1:] else ""
+        notes += [(title + where, line) for title, line in lines.items() if line]
+    return notes + [("Warning", warning) for warning in result.record["warnings"]]

@@ -9,6 +9,7 @@ import numpy as np
 from xrfmap.fields import CUBE, IMAGE, Coordinate
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.io.map_scale import MOST_ELONGATION, MapScale
+from xrfmap.io.verdicts import NOT_DETECTED, noise_limit
 from xrfmap.report.stored import StoredArray, StoredStep
 
 # A map with more values than this is read from its pyramid.
@@ -24,6 +25,8 @@ _FARTHEST = 1e300
 @dataclass(frozen=True, eq=False)
 class Overview:
     """The planes of a map, averaged down. A cube gives one plane, its sum over channels.
+
+    Flags give a plane for each, which is 1 where it is set.
 
     Attributes
     ----------
@@ -64,6 +67,11 @@ class Overview:
     def scale(self) -> MapScale:
         return MapScale.of(self.array.field)
 
+    def is_noise(self, index: int) -> bool:
+        """Whether a plane is the map of a component that was not detected."""
+        verdict = self.array.verdicts.get(self.names[index])
+        return self.is_data and verdict is not None and verdict.word == NOT_DETECTED
+
     def profile_axis(self) -> tuple[np.ndarray, str]:
         """Where the values of a line scan lie, and the label of that axis."""
         field = self.array.field
@@ -81,6 +89,8 @@ class Overview:
         values = self.planes[index][np.isfinite(self.planes[index])].clip(-_FARTHEST, _FARTHEST)
         if not values.size:
             return 0.0, 1.0
+        if self.is_noise(index):
+            return 0.0, noise_limit(values)
         low, high = np.percentile(values, PERCENTILES).tolist()
         # The noise of a signed fit would only lighten the background. A real deficit stays.
         if 0 < -low < 2 * high and self.array.units.startswith("counts"):
@@ -105,7 +115,8 @@ def overview(step: StoredStep, name: str, pixels: int) -> Overview:
     field = levels[level].field
     factors = _factors(field.map_shape, pixels)
     is_cube = field.dims == CUBE
-    depth = 1 if is_cube else field.depth
+    masks = np.array(list(full.flags.values()), int)
+    depth = 1 if is_cube else len(masks) or field.depth
     shape = (depth, *map(ceil_div, field.map_shape, factors))
     total, count = np.zeros(shape), np.zeros(shape, np.int64)
     low, high, spectrum = np.full(depth, np.inf), np.full(depth, -np.inf), np.zeros(field.depth)
@@ -115,6 +126,8 @@ def overview(step: StoredStep, name: str, pixels: int) -> Overview:
                 chosen, sums = slice(1), values.sum(axis=0, dtype=np.float64, keepdims=True)
                 spectrum += values.sum(axis=(1, 2), dtype=np.float64, where=np.isfinite(sums))
                 values = sums
+            elif len(masks):
+                chosen, values = slice(None), (values & masks[:, None, None] > 0).view(np.uint8)
             known = np.isfinite(values)
             floats = values if known.all() else np.where(known, values, np.nan)
             low[chosen] = np.fmin(low[chosen], np.fmin.reduce(floats, axis=(1, 2)))

@@ -46,7 +46,9 @@ def _page(result: StoredResult, leading: StoredStep | None, rgb: Sequence[str] |
     sections: list[Section] = []
     composite = None
     for step in steps:
-        views = {array.name: overview(step, array.name, pixels) for array in step.maps}
+        views = {
+            array.name: overview(step, array.name, pixels) for array in step.maps if not array.flags
+        }
         sections.append(section(step, views))
         if step is leading:
             composite = _composite(views["data"], rgb)
@@ -74,7 +76,10 @@ def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | No
         "step": view.array.step,
         "units": view.array.units if view.array.units != "1" else "",
         "picture": cards.composite_picture(view, indices),
-        "keys": [(shortened(view.names[index]), numbers(view.limits(index))) for index in indices],
+        "keys": [
+            (shortened(view.names[i]), view.array.doubt(view.names[i]), numbers(view.limits(i)))
+            for i in indices
+        ],
     }
 
 

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from xrfmap.report import spectrum, style
-from xrfmap.report.cards import ChartCard, MapCard, histogram_card, plane_card
+from xrfmap.report import findings, spectrum, style
+from xrfmap.report.cards import Card, flag_card, histogram_card, plane_card
 from xrfmap.report.overview import Overview
 from xrfmap.report.stored import StoredArray, StoredStep
 from xrfmap.report.wording import counted, number, shortened
 
 MOST_CARDS = 400
 _TABLE_ROWS = 20
-_UNEXPLAINED_BY_A_GOOD_FIT = 0.05
 # A chart is drawn at several sizes, and the browser takes the one that keeps its text legible.
 _FIT_SIZES = ((1100, 470), (640, 430), (340, 400))
 _SPECTRUM_SIZES = ((520, 330), (340, 250))
@@ -38,29 +37,38 @@ class Table:
 
 @dataclass
 class Section:
-    """`chart` holds (width, height, picture), widest first. `quality` holds a fit's misfit."""
+    """`chart` holds (width, height, picture), widest first.
+
+    The fields from `quality` on are a fit's: its misfit and flags, how well it agrees, the
+    components in doubt, its corrections and the peaks that it leaves out.
+    """
 
     name: str
     about: str
     notes: list[str] = field(default_factory=list)
-    cards: list[MapCard | ChartCard] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)
     statistics: Table | None = None
     chart: list[tuple[int, int, str]] = field(default_factory=list)
     table: Table | None = None
     facts: dict[str, str] = field(default_factory=dict)
-    quality: list[MapCard | ChartCard] = field(default_factory=list)
+    quality: list[Card] = field(default_factory=list)
     verdict: tuple[str, str] | None = None
+    doubts: dict[str, str] = field(default_factory=dict)
+    corrections: dict[str, str] = field(default_factory=dict)
+    unfitted: Table | None = None
 
 
 def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
-    """`views` holds an overview of each of the step's maps."""
+    """`views` holds an overview of each of the step's maps but its flags."""
     made = Section(step.name, _about(step), facts=_facts(step))
     if "data" in views:
         _add_maps(made, views)
     elif "edges" in step.arrays:
         counts, edges = (np.atleast_2d(step.arrays[name].read()) for name in ("data", "edges"))
         lines = zip(step.data.components or [""], counts, edges, strict=True)
-        made.cards = [histogram_card(*line) for line in list(lines)[:MOST_CARDS]]
+        made.cards = [
+            histogram_card(*line, step.data.doubt(line[0])) for line in list(lines)[:MOST_CARDS]
+        ]
     elif step.data.field.dims == ("channel",):
         label = str(step.settings.get("stat", "value")).capitalize()
         made.chart = _spectrum_chart(step.data, step.data.read(), f"{label} over pixels")
@@ -72,22 +80,30 @@ def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
     if len(made.cards) == MOST_CARDS < len(step.data.components):
         made.notes.append(f"The first {MOST_CARDS} of {len(step.data.components):,} are shown.")
     if "agrees" in step.attrs:
-        curves = spectrum.stored_fit(step)
-        made.chart = _chart(lambda figure: spectrum.draw_fit(figure, curves), _FIT_SIZES)
-        made.verdict = _verdict(step.attrs, bool(curves.measured.any()))
+        _add_fit(made, step)
     return made
 
 
-def _verdict(attrs: dict[str, Any], has_counts: bool) -> tuple[str, str]:
-    """How good a fit is: a word for the style sheet, and a sentence."""
-    if not has_counts:
-        return "bad", "There are no counts in the fit range."
-    if not attrs["agrees"]:
-        return "bad", "The model does not match the sum spectrum."
-    if attrs["unexplained"] > _UNEXPLAINED_BY_A_GOOD_FIT:
-        left = f"{attrs['unexplained']:.0%} of the counts in peaks are unexplained"
-        return "fair", f"The model matches the sum spectrum only roughly: {left}."
-    return "good", "The model matches the sum spectrum."
+def _add_fit(made: Section, step: StoredStep) -> None:
+    curves = spectrum.stored_fit(step)
+    made.chart = _chart(lambda figure: spectrum.draw_fit(figure, curves), _FIT_SIZES)
+    made.verdict = findings.agreement(step.attrs, bool(curves.measured.any()))
+    made.doubts = findings.doubts(step.data.verdicts)
+    made.corrections = findings.corrections(step.attrs)
+    if "exposure" in step.attrs:
+        made.corrections = {"Exposure": "not corrected"} | made.corrections
+    if "flags" in step.arrays and (card := flag_card(step)):
+        made.quality.append(card)
+    if peaks := step.attrs.get("unfitted_peaks"):
+        rows = [
+            [
+                ", ".join(p["candidates"]) or "no known line",
+                f"{p['energy']:.2f}",
+                number(p["counts"]),
+            ]
+            for p in peaks
+        ]
+        made.unfitted = Table(["Likely", "Energy (keV)", "Counts"], rows)
 
 
 def _about(step: StoredStep) -> str:
@@ -146,6 +162,10 @@ def _map_notes(view: Overview, sigma: Overview | None) -> Iterator[str]:
     yield f"{size}, in {units}." if units not in ("", "1") else f"{size}."
     if sigma:
         yield "σ is the mean uncertainty of one pixel."
+    if sigma and sigma.array.field.attrs.get("correlated"):
+        yield "Neighbours share their errors, so σ does not fall as 1 / √n over n pixels."
+    if any(map(view.is_noise, range(len(view.names)))):
+        yield "A component that is not detected is drawn on the scale of its noise."
     if view.binned != (1, 1):
         yield f"Shown as means of {min(view.binned[0], ny)} × {min(view.binned[1], nx)} pixels."
     if view.coarse > 1:
@@ -165,10 +185,16 @@ def _per_plane(view: Overview, columns: dict[str, np.ndarray], sigma: Overview |
     texts = {title: [number(value, 4) for value in values] for title, values in columns.items()}
     if (view.known < 1).any():
         texts["Missing"] = [f"{number(100 * (1 - share))} %" for share in view.known]
+    texts |= _verdict_column(view.array)
     return Table(
         ["", *texts],
         [list(row) for row in zip(map(shortened, view.names), *texts.values(), strict=True)],
     )
+
+
+def _verdict_column(array: StoredArray) -> dict[str, list[str]]:
+    texts = [shortened(str(array.verdicts.get(name, ""))) for name in array.components]
+    return {"Verdict": texts} if array.verdicts else {}
 
 
 def _title(array: StoredArray, step: StoredStep | None = None) -> str:
@@ -182,7 +208,7 @@ def _table(arrays: list[StoredArray], notes: list[str]) -> Table:
     """A row for each component, or for the first few ranks of each."""
     data = arrays[0]
     names, sizes = list(map(shortened, data.components)), data.field.sizes
-    labels = {"Component": names} if names else {}
+    labels = {"Component": names} | _verdict_column(data) if names else {}
     shown: Any = ...
     if ranks := sizes.get("rank"):
         kept = min(max(_TABLE_ROWS // len(names or [""]), 1), ranks)

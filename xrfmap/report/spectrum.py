@@ -1,6 +1,6 @@
 """Drawing a spectrum, and a fit with its lines and residual."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from xrfmap.io.verdicts import NOT_DETECTED
 from xrfmap.report import style
 from xrfmap.report.wording import line_label, number, power_of_ten, shortened
 
@@ -31,7 +32,11 @@ _MOST_DECADES = 7
 
 @dataclass(frozen=True, eq=False)
 class Curves:
-    """A fit of one spectrum. `lines` are (label, position on `x`, component), main lines first."""
+    """A fit of one spectrum. `lines` are (label, position on `x`, component), main lines first.
+
+    The labels of the components in `undetected` are faint. `unfitted` holds the label and position
+    of each peak that the fit leaves out, the largest first.
+    """
 
     x: np.ndarray
     measured: np.ndarray
@@ -39,6 +44,8 @@ class Curves:
     background: np.ndarray
     lines: Sequence[tuple[str, float, str]] = ()
     label: str = "Energy (keV)"
+    undetected: Collection[str] = ()
+    unfitted: Sequence[tuple[str, float]] = ()
 
 
 def spectrum_axis(array: "StoredArray") -> tuple[np.ndarray, str]:
@@ -55,7 +62,12 @@ def stored_fit(step: "StoredStep") -> Curves:
     x, label = spectrum_axis(arrays[0])
     lines = [(line["label"], line["energy"], line["component"]) for line in step.attrs["lines"]]
     measured, fitted, background = (array.read() for array in arrays)
-    return Curves(x, measured, fitted, background, lines, label)
+    undetected = [n for n, verdict in step.data.verdicts.items() if verdict.word == NOT_DETECTED]
+    unfitted = [
+        ("".join(peak["candidates"][:1]).replace("_", " ") + "?", peak["energy"])
+        for peak in step.attrs.get("unfitted_peaks", ())
+    ]
+    return Curves(x, measured, fitted, background, lines, label, undetected, unfitted)
 
 
 def draw_spectrum(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, unit: str) -> None:
@@ -79,15 +91,29 @@ def draw_fit(figure: Figure, curves: Curves) -> tuple[Axes, Axes]:
     if curves.background.any():
         top.plot(x, curves.background, color=style.BLUE, linewidth=0.9, linestyle=(0, (4, 2)))
         names.append("Background")
+    places = [place for _, place in curves.unfitted]
+    marked: dict[str, Any] = {
+        "color": style.RED,
+        "marker": "o",
+        "mfc": "none",
+        "ls": "",
+        "zorder": 3,
+    }
+    if places:
+        top.plot(places, np.interp(places, x, measured), **marked)
+        names.append("Not fitted")
     top.set_ylabel("Counts")
     _scale(top, measured, logarithmic=True, headroom=0.1)
-    figure.legend(top.lines, names, loc="outside lower center", ncols=3, columnspacing=1.2)
+    columns = 2 if len(names) > 3 and width < _NARROW_PIXELS else 4
+    figure.legend(top.lines, names, loc="outside lower center", ncols=columns, columnspacing=1.2)
     _label_lines(top, curves, width - _MARGIN_PIXELS)
 
     residual = (measured - fitted) / np.sqrt(np.maximum(fitted, 1))
     reach = 1.1 * max(np.abs(residual[np.isfinite(residual)]).max(initial=0), 3)
     bottom.axhline(0, color=style.MUTED, linewidth=0.6)
     bottom.plot(x, residual, color=style.INK, linewidth=0.6)
+    if places:
+        bottom.plot(places, np.interp(places, x, residual), clip_on=False, **marked)
     bottom.set(xlabel=curves.label, ylabel="Residual (σ)", ylim=(-reach, reach))
     bottom.margins(x=0)
     bottom.yaxis.set_major_locator(MaxNLocator(4, symmetric=True, steps=[1, 2, 5]))
@@ -117,16 +143,16 @@ def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
     """Labels stand in a row above the axes, pushed apart, each with a leader to its peak."""
     first, last = curves.x[0], curves.x[-1]
     gap = (last - first) * _LABEL_PIXELS / pixels
-    lines: list[tuple[float, str]] = []
+    lines: list[tuple[float, str, str]] = []
     for line in _by_importance(curves)[:_MOST_LINES_TRIED] if gap > 0 else ():
-        trial = np.sort([place for place, _ in (*lines, line)])
+        trial = np.sort([place for place, *_ in (*lines, line)])
         if np.abs(_pushed_apart(trial, gap, first, last) - trial).max() <= _FARTHEST_PUSH * gap:
             lines.append(line)
         if len(lines) + 1 > pixels / _LABEL_PIXELS:
             break
     if not lines:
         return
-    places, labels = zip(*sorted(lines), strict=True)
+    places, labels, colours = zip(*sorted(lines), strict=True)
     spread = _pushed_apart(np.array(places), gap, first, last)
     peaks = np.interp(places, curves.x, np.maximum(curves.measured, curves.fitted))
     ends = axes.yaxis.get_transform().transform(np.array(axes.get_ylim()))
@@ -146,10 +172,10 @@ def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
         "rotation_mode": "anchor",
         "ha": "left",
         "va": "center",
+        "fontsize": 8.5,
     }
-    for label, moved in zip(labels, spread, strict=True):
-        text = shortened(line_label(label), 14)
-        axes.text(moved, _LABELS_AT + 0.01, text, transform=frame, fontsize=8.5, **upright)
+    for label, colour, moved in zip(labels, colours, spread, strict=True):
+        axes.text(moved, _LABELS_AT + 0.01, label, color=colour, transform=frame, **upright)
 
 
 def _pushed_apart(places: np.ndarray, gap: float, first: float, last: float) -> np.ndarray:
@@ -161,14 +187,21 @@ def _pushed_apart(places: np.ndarray, gap: float, first: float, last: float) -> 
     return np.clip(packed, first + gap / 2, last - gap / 2 - taken[-1]) + taken
 
 
-def _by_importance(curves: Curves) -> list[tuple[float, str]]:
-    """Each component's main line, tallest first, and then the other lines that show."""
+def _by_importance(curves: Curves) -> list[tuple[float, str, str]]:
+    """The position, text and colour of each label, those first that should have room.
+
+    Unfitted peaks lead. Then come each component's main line, tallest first, the other lines that
+    show, and the main lines of what was not detected.
+    """
     ranked, seen = [], set()
     for label, place, component in curves.lines:
         if curves.x[0] <= place <= curves.x[-1]:
             background = np.interp(place, curves.x, curves.background)
             peak = np.interp(place, curves.x, curves.fitted) - background
-            if component not in seen or peak > _VISIBLE_PEAK * background:
-                ranked.append((component in seen, -peak, label, place))
+            text, absent = shortened(line_label(label), 14), component in curves.undetected
+            if component not in seen or (peak > _VISIBLE_PEAK * background and not absent):
+                look = (f"({text})", style.FAINT) if absent else (text, style.INK)
+                ranked.append((absent, component in seen, -peak, (place, *look)))
             seen.add(component)
-    return [(place, label) for *_, label, place in sorted(ranked)]
+    unfitted = [(place, shortened(label, 14), style.RED) for label, place in curves.unfitted]
+    return unfitted + [label for *_, label in sorted(ranked)]

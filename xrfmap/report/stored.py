@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from xrfmap.errors import InputError, RunError, unknown
 from xrfmap.fields import CUBE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.io.store import read_record
+from xrfmap.io.verdicts import DETECTED, Verdict, read_verdicts
 
 PIECE_BYTES = 32_000_000
 
@@ -24,12 +25,14 @@ class StoredArray:
     """One array of a step. A map is read as planes: its components, its channels or itself.
 
     The field's coordinates are in the order of its dimensions, `channel` before `energy`.
+    `verdicts` are those of the fit that its components come from.
     """
 
     step: str
     name: str
     field: Field
     array: zarr.Array
+    verdicts: Mapping[str, Verdict]
 
     @property
     def units(self) -> str:
@@ -39,6 +42,26 @@ class StoredArray:
     def components(self) -> list[str]:
         coord = self.field.coords.get("component")
         return [] if coord is None else [str(name) for name in coord.values]
+
+    @property
+    def flags(self) -> dict[str, int]:
+        """The mask of each meaning, if the values are bits with the CF conventions' attributes."""
+        attrs = self.field.attrs
+        meanings = attrs.get("flag_meanings", "").split()
+        return dict(zip(meanings, attrs.get("flag_masks", ()), strict=False))
+
+    def doubt(self, component: str) -> str:
+        """The verdict on a component in words; empty if it is detected or has no verdict."""
+        verdict = self.verdicts.get(component)
+        return str(verdict) if verdict and verdict.word != DETECTED else ""
+
+    def caveats(self, component: str) -> dict[str, Any]:
+        """What a program that gets one plane should know of it."""
+        attrs = self.field.attrs
+        known = {k: attrs[k] for k in ("flag_masks", "flag_meanings", "correlated") if k in attrs}
+        if verdict := self.verdicts.get(component):
+            known |= {"verdict": verdict.word, "look_alikes": list(verdict.look_alikes)}
+        return {key: value for key, value in known.items() if value}
 
     def read(self, index: Any = ...) -> np.ndarray:
         try:
@@ -88,7 +111,8 @@ class StoredStep:
 
     @property
     def maps(self) -> list[StoredArray]:
-        return [array for array in self.arrays.values() if array.field.is_map]
+        """Without a cube's `count_unit`, which only serves to weigh its spectra."""
+        return [a for a in self.arrays.values() if a.field.is_map and a.name != "count_unit"]
 
     @property
     def summaries(self) -> list[list[StoredArray]]:
@@ -111,7 +135,8 @@ class StoredResult:
         record = read_record(path)
         root = zarr.open_group(LocalStore(path, read_only=True), mode="r")
         listed = record["workflow"]["steps"]
-        return cls(path, record, {name: _step(name, listed[name], root[name]) for name in listed})
+        steps = {n: _step(n, listed[n], root[n], read_verdicts(path, n)) for n in listed}
+        return cls(path, record, steps)
 
     @property
     def sources(self) -> dict[Path, dict[str, Any]]:
@@ -131,15 +156,20 @@ class StoredResult:
         return [self.steps[name] for name in names]
 
 
-def _step(name: str, settings: dict[str, Any], group: Any) -> StoredStep:
+def _step(
+    name: str, settings: dict[str, Any], group: Any, verdicts: Mapping[str, Verdict]
+) -> StoredStep:
     levels: list[StoredArray] = []
     with contextlib.suppress(KeyError):
         while True:
-            levels.append(_arrays(name, group[str(len(levels) + 1)])["data"])
-    return StoredStep(name, settings, dict(group.attrs), _arrays(name, group), tuple(levels))
+            levels.append(_arrays(name, group[str(len(levels) + 1)], verdicts)["data"])
+    arrays = _arrays(name, group, verdicts)
+    return StoredStep(name, settings, dict(group.attrs), arrays, tuple(levels))
 
 
-def _arrays(step: str, group: zarr.Group) -> dict[str, StoredArray]:
+def _arrays(
+    step: str, group: zarr.Group, verdicts: Mapping[str, Verdict]
+) -> dict[str, StoredArray]:
     members: dict[str, Any] = dict(group.arrays())
     dims = {name: tuple(array.metadata.dimension_names or ()) for name, array in members.items()}
     listed = {n for array in members.values() for n in array.attrs.get("coordinates", "").split()}
@@ -152,10 +182,14 @@ def _arrays(step: str, group: zarr.Group) -> dict[str, StoredArray]:
     }
     arrays = {}
     # `data` comes first, and then the arrays that are most like it.
-    order = sorted(members, key=lambda n: (n != "data", -len(dims[n]), n != "sum_spectrum", n))
+    order = sorted(
+        members, key=lambda n: (n != "data", -len(dims[n]), n != "sum_spectrum", n == "flags", n)
+    )
     for name in (name for name in order if name not in coords):
         array = members[name]
         own = {key: c for dim in dims[name] for key, c in coords.items() if c.dim == dim}
         field = Field(dims[name], array.shape, array.dtype, own, attrs=dict(array.attrs))
-        arrays[name] = StoredArray(step, name, field, array)
+        components = own["component"].values.tolist() if "component" in own else []
+        judged = {c: verdicts[c] for c in components if c in verdicts}
+        arrays[name] = StoredArray(step, name, field, array, judged)
     return arrays

@@ -11,9 +11,21 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-INK, MUTED, RULE = "#1c2430", "#5b6675", "#dde2e8"
-BLUE, ORANGE = "#1f62b3", "#e8460f"
+INK, MUTED, FAINT, RULE = "#1c2430", "#5b6675", "#8791a0", "#dde2e8"
+BLUE, ORANGE, RED = "#1f62b3", "#e8460f", "#b3123f"
 MISSING = "#b9c0c9"
+# Okabe and Ito's colours, which the colour-blind can tell apart: one for each bit of a byte.
+FLAG_COLOURS = (
+    "#000000",
+    "#e69f00",
+    "#0072b2",
+    "#cc79a7",
+    "#009e73",
+    "#d55e00",
+    "#56b4e9",
+    "#f0e442",
+)
+UNFLAGGED = "#eef1f4"
 MAP_COLOURS, QUALITY_COLOURS = "inferno", "viridis"
 # As in CSS, so that a point of a figure is a point of the page.
 PIXELS_AN_INCH = 96

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,12 @@ def lengths(*metres: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: Sequence[str], most: int = 100) -> str:
+    """Such as `a, b and c`, or `a, b and 5 more`."""
+    *first, last = [*words[:most], f"{len(words) - most:,} more"] if words[most + 1 :] else words
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import csv
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 from xrfmap.errors import XrfmapWarning
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Grid, Window
+from xrfmap.io.verdicts import Verdict
 from xrfmap.report import stored
 from xrfmap.report.destination import new_files
 from xrfmap.report.exports.names import cell_text, distinct, file_name, plane_names
@@ -93,13 +94,32 @@ class _Table:
         return [column.reshape(-1, 1) for column in columns]
 
 
+@dataclass(frozen=True)
+class _Verdicts:
+    """A fit's verdicts, with a row for each component."""
+
+    name: str
+    verdicts: Mapping[str, Verdict]
+
+    def header(self) -> list[str]:
+        return ["component", "verdict", "look_alikes"]
+
+    def batches(self) -> Iterator[list[np.ndarray]]:
+        rows = [(name, v.word, " ".join(v.look_alikes)) for name, v in self.verdicts.items()]
+        yield [np.array([list(map(cell_text, row)) for row in rows], dtype=object)]
+
+
 def export(
     result: StoredResult, steps: list[StoredStep], target: Path, overwrite: bool
 ) -> list[Path]:
-    tables = [table for step in steps for table in _tables(step)]
+    values = [table for step in steps for table in _tables(step)]
+    fits = [step for step in steps if "verdicts" in step.attrs]
+    verdicts = [_Verdicts(f"{fit.name}_verdicts", fit.data.verdicts) for fit in fits]
+    tables: list[_Table | _Verdicts] = [*values, *verdicts]
     left_out: list[str] = []
     if target.suffix.lower() == ".csv" and not target.is_dir():
-        table, left_out = _joined(tables)
+        table, left_out = _joined(values)
+        left_out += [one.name for one in verdicts]
         tables, paths = [table], [target]
     else:
         stems = distinct((file_name(table.name) for table in tables), any_case=True)
@@ -140,7 +160,7 @@ def _same_pixels(one: Field, other: Field) -> bool:
     return one.is_map and one.map_shape == other.map_shape and positions(one) == positions(other)
 
 
-def _write(table: _Table, file: Path) -> None:
+def _write(table: _Table | _Verdicts, file: Path) -> None:
     with file.open("w", encoding="utf-8", newline="") as opened:
         writer = csv.writer(opened)
         writer.writerow(table.header())

@@ -35,7 +35,7 @@ def export(
             group["title"] = title
             field = arrays[0].field
             if field.dims == CUBE:
-                _write_cube(group, arrays[0])
+                _write_cube(group, arrays)
             elif field.is_map:
                 _write_planes(group, arrays)
             else:
@@ -49,7 +49,8 @@ def _plots(step: StoredStep) -> list[list[StoredArray]]:
     if "edges" in step.arrays:
         return [[step.data, step.arrays["edges"]]]
     errors = [a for a in step.maps if a.name == "sigma" and a.field.dims == step.data.field.dims]
-    maps = [[a, *errors] if a is step.data else [a] for a in step.maps if a not in errors]
+    beside = errors + [a for a in step.arrays.values() if a.name == "count_unit"]
+    maps = [[a, *beside] if a is step.data else [a] for a in step.maps if a not in beside]
     return maps + step.summaries
 
 
@@ -106,24 +107,31 @@ def _write_planes(group: h5py.Group, arrays: list[StoredArray]) -> None:
     safe = [nexus_name(label) for label in labels]
     safe = [f"{name}_" if name.endswith("_errors") else name for name in safe]
     names = distinct([*_RESERVED, *safe])[len(_RESERVED) :]
-    _set_signals(group, names)
+    # Viewers open on the first signal.
+    doubted = {name for name, label in zip(names, labels, strict=True) if signal.doubt(label)}
+    _set_signals(group, sorted(names, key=doubted.__contains__))
     _set_axes(group, signal.field, IMAGE)
     for array, suffix in zip(arrays, ("", "_errors"), strict=False):
         datasets = [_dataset(group, name + suffix, array, array.field.map_shape) for name in names]
         for dataset, label in zip(datasets, labels, strict=True):
             dataset.attrs.update(long_name=printable(label + suffix), interpretation="image")
+            for key, value in array.caveats(label).items():
+                dataset.attrs[key] = _texts(value) if key == "look_alikes" else value
         for chosen, window, planes in array.pieces():
             for dataset, plane in zip(datasets[chosen], planes, strict=True):
                 dataset[window.slices] = plane
 
 
-def _write_cube(group: h5py.Group, array: StoredArray) -> None:
-    dataset = _dataset(group, "data", array, array.field.shape)
-    dataset.attrs["interpretation"] = "spectrum"
-    _set_signals(group, ["data"])
-    _set_axes(group, array.field, CUBE)
-    for _, window, planes in array.pieces():
-        dataset[window.slices] = np.moveaxis(planes, 0, -1)
+def _write_cube(group: h5py.Group, arrays: list[StoredArray]) -> None:
+    """The spectra, and beside them the value of one count in each."""
+    for array in arrays:
+        dataset = _dataset(group, array.name, array, array.field.shape)
+        for _, window, planes in array.pieces():
+            is_cube = array.field.dims == CUBE
+            dataset[window.slices] = np.moveaxis(planes, 0, -1) if is_cube else planes[0]
+    group[arrays[0].name].attrs["interpretation"] = "spectrum"
+    _set_signals(group, [arrays[0].name])
+    _set_axes(group, arrays[0].field, CUBE)
 
 
 def _write_summaries(group: h5py.Group, arrays: list[StoredArray]) -> None:

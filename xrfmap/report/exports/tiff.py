@@ -93,7 +93,9 @@ def _lay_out(file: Path, array: StoredArray, component: str) -> int:
         bigtiff=math.prod(shape) * _FLOAT.itemsize > LARGEST_CLASSIC_BYTES,
         photometric="minisblack",
         rowsperstrip=max(_STRIP_BYTES // (shape[-1] * _FLOAT.itemsize), 1),
-        description=json.dumps({key: text for key, text in about.items() if text}),
+        description=json.dumps(
+            {key: text for key, text in about.items() if text} | array.caveats(component)
+        ),
         metadata=None,
         software=f"xrfmap {__version__}",
         returnoffset=True,

@@ -59,6 +59,9 @@ function rowOf(job) {
   }
   const row = rows.get(job.id);
   row.dataset.state = job.state;
+  // A fit that does not agree with its spectrum leaves a warning, and must not look all right.
+  const warned = job.state === "done" && job.warnings.length > 0;
+  row.classList.toggle("warned", warned);
   row.classList.toggle("selected", job.id === shown.job);
   find("progress", row).value = job.progress;
   const texts = {
@@ -66,7 +69,7 @@ function rowOf(job) {
     subtitle: [job.id, job.user, job.steps.join(", ")].filter(Boolean).join(" · "),
     reason: job.error ?? "",
     state: job.state,
-    note: job.note ?? "",
+    note: warned ? counted(job.warnings.length, "warning") : (job.note ?? ""),
     percent: `${Math.floor(job.progress * 100)}%`,
     rate: job.pixels_per_second ? `${compact.format(job.pixels_per_second)} px/s` : "",
     duration: timeOf(job),
@@ -144,7 +147,7 @@ async function showPreview(job) {
   picture.style.width = `min(100%, ${PREVIEW_HEIGHT * preview.aspect}px)`;
   find(".scale").style.width = `${100 * preview.bar}%`;
   setText(find(".scale span"), preview.label);
-  setText(find(".component"), preview.component ?? "");
+  setText(find(".component"), [preview.component, preview.verdict].filter(Boolean).join(", "));
   const [low, high] = preview.range.map((value) => `${Number(value.toPrecision(3))}`);
   setText(find(".low"), low);
   setText(find(".high"), high);

@@ -17,6 +17,7 @@ from zarr.storage import LocalStore
 from xrfmap.fields import IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import ceil_div
 from xrfmap.io.map_scale import MapScale
+from xrfmap.io.verdicts import DETECTED, NOT_DETECTED, Verdict, noise_limit, read_verdicts
 from xrfmap.service.records import Record
 
 _LONGEST_SIDE = 512
@@ -39,7 +40,9 @@ def preview(record: Record, step: str | None) -> dict[str, Any]:
                 break
             group = f"{step}/{level}"
         laid_out = (store / group / "data" / "zarr.json").stat().st_mtime_ns
-        drawn = _canvas(store, group, laid_out).drawn()
+        verdicts = read_verdicts(store, step) if record.state == "done" else {}
+        doubts = tuple(item for item in verdicts.items() if item[1].word != DETECTED)
+        drawn = _canvas(store, group, laid_out, doubts).drawn()
     except (OSError, ValueError, RuntimeError):  # the store is being replaced, or is damaged
         drawn = {"image": None}
     return {"steps": steps, "step": step, **drawn}
@@ -54,15 +57,17 @@ def _is_map(array: Path) -> bool:
 
 
 @functools.lru_cache(maxsize=8)
-def _canvas(store: Path, group: str, laid_out: int) -> "_Canvas":
-    return _Canvas(store, group)
+def _canvas(
+    store: Path, group: str, laid_out: int, doubts: tuple[tuple[str, Verdict], ...]
+) -> "_Canvas":
+    return _Canvas(store, group, dict(doubts))
 
 
 class _Canvas:
-    """Reads each chunk once, however often it is asked."""
+    """Reads each chunk once, however often it is asked. `doubts` holds the adverse verdicts."""
 
-    def __init__(self, store: Path, group: str) -> None:
-        self._folder = store / group / "data"
+    def __init__(self, store: Path, group: str, doubts: dict[str, Verdict]) -> None:
+        self._folder, self._doubts = store / group / "data", doubts
         self._group = zarr.open_group(
             LocalStore(store, read_only=True), path=group, mode="r", use_consolidated=False
         )
@@ -105,11 +110,15 @@ class _Canvas:
             self._values[*shown] = self._array[*self._plane, *stored]
 
     def _choose_component(self, stack: np.ndarray) -> None:
-        """The strongest in the first chunk that has values."""
+        """The strongest detected element in the first chunk that has values."""
         if np.isfinite(stack).any():
             names = [str(name) for name in np.asarray(self._group["component"])]
             totals = [np.nansum(plane, dtype=np.float64) for plane in stack]
-            index = max(range(len(names)), key=lambda i: (names[i] not in _SCATTER, totals[i]))
+            merits = [
+                (name not in self._doubts, name not in _SCATTER, total)
+                for name, total in zip(names, totals, strict=True)
+            ]
+            index = merits.index(max(merits))
             self._plane, self._picture["component"] = (index,), names[index]
 
     def _encoded(self) -> dict[str, Any]:
@@ -121,6 +130,10 @@ class _Canvas:
         low, high = np.percentile(finite, [0.5, 99.5])
         if low == high:
             low, high = finite.min(), finite.max()
+        if verdict := self._doubts.get(self._picture.get("component", "")):
+            self._picture["verdict"] = str(verdict)
+            if verdict.word == NOT_DETECTED:
+                low, high = 0, noise_limit(finite)
         png = io.BytesIO()
         imsave(png, self._values, vmin=low, vmax=high, cmap="viridis", format="png")
         image = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
