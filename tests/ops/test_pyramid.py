@@ -50,9 +50,9 @@ def test_levels_of_an_integer_image_equal_the_whole_array_means(run, dtype):
         image = level["data"].values
 
 
-def test_every_level_of_a_sparse_map_keeps_its_mean(run_cpu):
+def test_every_level_of_a_sparse_map_keeps_its_mean(run):
     image = np.random.default_rng(0).poisson(0.2, (400, 4104)).astype(np.uint16)
-    result = run_cpu(image, {"map": ops.Median(1)})
+    result = run(image, {"map": ops.Median(1)})
     assert_array_equal(result["map"].values, image, strict=True)
     means = [float(level["data"].mean()) for level in levels(result)]
     assert means == pytest.approx([image.mean()] * 3, abs=0.008)

@@ -120,6 +120,14 @@ def test_every_map_of_a_component_in_doubt_has_its_verdict(page):
     assert "Doubtful: As_K (may be Pb_L)." in page.texts
 
 
+def test_a_table_has_the_verdicts_and_shared_errors_are_noted(page):
+    means = page.texts[page.texts.index("Component") :]
+    assert means[means.index("Ti_K") + 1] == "not detected"
+    for about, shared in (("fit", False), ("smooth of elements", True)):
+        heading = max(i for i, text in enumerate(page.texts) if text == about)
+        assert ("Neighbours share their errors" in page.texts[heading + 1]) == shared
+
+
 def test_the_composite_has_only_what_is_detected(page):
     caption = next(i for i, text in enumerate(page.texts) if text.startswith("RGB composite"))
     assert set(page.texts[caption - 9 : caption : 3]) == {"Ca_K", "Fe_K", "Ni_K"}

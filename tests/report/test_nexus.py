@@ -46,6 +46,7 @@ def test_every_step_is_valid_nxdata_with_its_values(everything, file):
         assert_array_equal(found[name].signal[()], everything[name])
     assert_array_equal(found["elements_chi2"].signal, everything["elements/chi2"])
     assert_array_equal(file["entry/hottest/y_index"], everything["hottest/y_index"])
+    assert_array_equal(found["means"].errors, everything["means/sigma"])
     edges = everything["histogram/edges"].values
     assert_allclose(found["histogram"].axes[0], (edges[1:] + edges[:-1]) / 2)
 
@@ -69,5 +70,9 @@ def test_any_name_gives_a_dataset_of_its_own(awkward, tmp_path):
         names = [plot.signal_name, *plot.auxiliary_signals_names]
         assert names == [name.replace("\n", " ") for name in AWKWARD_NAMES]
         assert_array_equal([plot.signal, *plot.auxiliary_signals], awkward["my windows"])
-        assert not any(name.endswith("_errors") for name in plot.group)
+        signals = [plot.group.attrs["signal"], *plot.group.attrs["auxiliary_signals"]]
+        assert not any(name.endswith("_errors") for name in signals)
+        assert_array_equal(
+            [plot.group[f"{n}_errors"] for n in signals], awkward["my windows/sigma"]
+        )
         assert all(name.isidentifier() for name in plot.group)

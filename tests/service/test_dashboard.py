@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 import shutil
 import urllib.error
 
@@ -51,7 +52,7 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
             assert word in tab.text(row)
         assert "px" in tab.text(".scale")
         assert tab.evaluate("preview.clientWidth > 30 && preview.clientHeight > 30")
-        assert tab.text(".legend").split()[::3] == ["read", "upload", "compute", "write"]
+        assert re.findall("[a-z]{4,}", tab.text(".legend")) == ["read", "upload", "compute", "write"]
         gate.touch()
         until(lambda: "done" in tab.text(row) and rows_drawn(picture()) == ROWS)
 

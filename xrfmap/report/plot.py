@@ -149,7 +149,9 @@ def _summary(step: StoredStep, array: StoredArray, indices: list[int]) -> Figure
         figure, (axes,) = _panels(array, [step.name], 1.3)
         doubts = [array.doubt(names[index]) for index in indices]
         colours = [style.MISSING if doubt else style.BLUE for doubt in doubts]
-        axes.bar(range(len(indices)), values[indices], color=colours)
+        sigma = step.arrays.get("sigma") if array is step.data else None
+        errors = sigma.read()[indices] if sigma else None
+        axes.bar(range(len(indices)), values[indices], yerr=errors, color=colours)
         labels = [
             shortened(names[index], 20) + (f" ({doubt.partition(':')[0]})" if doubt else "")
             for index, doubt in zip(indices, doubts, strict=True)

@@ -19,7 +19,14 @@ _TABLE_ROWS = 20
 _FIT_SIZES = ((1100, 470), (640, 430), (340, 400))
 _SPECTRUM_SIZES = ((520, 330), (340, 250))
 _QUALITY_TITLES = {"chi2": "Reduced χ²", "r_factor": "R factor", "background": "Background counts"}
-_PLACE_TITLES = {"y_index": "Row", "x_index": "Column", "y_position": "y", "x_position": "x"}
+_TITLES = {
+    "sigma": "σ",
+    "y_index": "Row",
+    "x_index": "Column",
+    "y_position": "y",
+    "x_position": "x",
+}
+_NO_FACTS = ("units", "coordinates", "correlated")
 _FIT_FACTS = {
     "method": "Method",
     "pixels": "Pixels fitted",
@@ -128,7 +135,7 @@ def _facts(step: StoredStep) -> dict[str, str]:
     return {
         key.replace("_", " ").capitalize(): shown(value)
         for key, value in (attrs | dict(step.data.field.attrs)).items()
-        if isinstance(value, str | int | float) and value and key not in ("units", "coordinates")
+        if isinstance(value, str | int | float) and value and key not in _NO_FACTS
     }
 
 
@@ -200,7 +207,7 @@ def _verdict_column(array: StoredArray) -> dict[str, list[str]]:
 def _title(array: StoredArray, step: StoredStep | None = None) -> str:
     if array.name == "data":
         return str(step.settings.get("stat", "value") if step else "value").capitalize()
-    title = _PLACE_TITLES.get(array.name, array.name.removesuffix("_index").capitalize())
+    title = _TITLES.get(array.name, array.name.removesuffix("_index").capitalize())
     return f"{title} ({array.units})" if array.units else title
 
 

@@ -118,9 +118,9 @@ def export(
     tables: list[_Table | _Verdicts] = [*values, *verdicts]
     left_out: list[str] = []
     if target.suffix.lower() == ".csv" and not target.is_dir():
-        table, left_out = _joined(values)
+        joined, left_out = _joined(values)
         left_out += [one.name for one in verdicts]
-        tables, paths = [table], [target]
+        tables, paths = [joined], [target]
     else:
         stems = distinct((file_name(table.name) for table in tables), any_case=True)
         paths = [target / f"{stem}.csv" for stem in stems]

@@ -138,6 +138,8 @@ def _write_summaries(group: h5py.Group, arrays: list[StoredArray]) -> None:
     field = arrays[0].field
     for array in arrays:
         _dataset(group, array.name, array, array.field.shape)[...] = array.read()
+    if "sigma" in group:
+        group["data_errors"] = group["sigma"]
     # Curves are drawn together; places and edges only stand beside the values.
     _set_signals(group, [a.name for a in (arrays[:1] if arrays[0].name == "data" else arrays)])
     _set_axes(group, field, field.dims)

@@ -31,19 +31,20 @@ def export(
     if not mapped:
         listed = ", ".join(step.name for step in steps)
         raise InputError(f"TIFF holds only maps, and there are none in {listed}; use csv or nexus")
-    paths = []
+    arrays, paths = [array for step in mapped for array in step.maps], []
     folders = distinct((file_name(step.name) for step in mapped), any_case=True)
     for step, folder in zip(mapped, folders, strict=True):
         names = [n for a in step.maps for n in plane_names(a.components, a.name, step.name)]
         stems = distinct(map(file_name, names), any_case=True)
         paths += [target / folder / f"{stem}.tif" for stem in stems]
-    if len(paths) == 1 and target.suffix.lower() in (".tif", ".tiff") and not target.is_dir():
-        paths = [target]
+    is_one_image = len(mapped) == 1 and len(arrays[0].components) < 2
+    if is_one_image and target.suffix.lower() in (".tif", ".tiff") and not target.is_dir():
+        arrays, paths = arrays[:1], [target]
     for existing in filter(Path.exists, paths):
         target_path(existing, result.sources)
     with new_files(paths, overwrite) as temporaries:
         files = iter(temporaries)
-        for array in (array for step in mapped for array in step.maps):
+        for array in arrays:
             _write(array, [next(files) for _ in array.components or [""]])
     return paths
 
