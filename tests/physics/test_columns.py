@@ -145,6 +145,22 @@ def test_lines_that_cannot_show_are_left_out_and_named():
     assert found.warnings[1].endswith("Al_K (1.49 keV)")
 
 
+@pytest.mark.parametrize(("name", "z", "shell"), [("Fe_K", 26, "K"), ("Pt_L", 78, "L3")])
+def test_a_group_is_fitted_all_through_its_edge(name, z, shell):
+    edge = xraylib.EdgeEnergy(z, getattr(xraylib, f"{shell}_SHELL"))
+    above = column(f"{name}, Ca", incident_energy=edge + 0.05)
+    for step in (-0.1, -0.02, -1e-4, 0, 1e-6, 1e-4, 1e-3, 0.01):
+        found = design(model(f"{name}, Ca", incident_energy=edge + step), 2048)
+        assert (found.names[0], found.warnings) == (name, ())
+        np.testing.assert_allclose(found.matrix[:, 0], above, atol=1e-6)
+        assert list(found.sensitivity) == [name] * (step > 0) + ["Ca_K"]
+
+
+def test_a_group_is_left_out_further_below_its_edge_and_by_pyxrf():
+    assert design(model("Fe, Ca", incident_energy=7.0), 2048).names[0] == "Ca_K"
+    assert design(model("Fe, Ca", incident_energy=7.1), 2048, pyxrf=True).names[0] == "Ca_K"
+
+
 def test_arsenic_and_lead_differ_only_by_their_second_lines():
     assert design(model("As, Pb"), 2048).warnings == ()
     assert (

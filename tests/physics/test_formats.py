@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+import xraylib
 
 from xrfmap.errors import InputError
 from xrfmap.physics.columns import design
+from xrfmap.physics.formats.maps import standard_contents
 from xrfmap.physics.model import Model
-from xrfmap.physics.reading import load_model
+from xrfmap.physics.reading import load_model, model_keys, readings
 
 PYXRF = json.dumps(
     {
@@ -152,7 +154,7 @@ def test_pymca(load):
 def test_maps(load):
     model, (warning,) = load(MAPS)
     assert "KB_F_TAIL_OFFSET; BRANCHING_RATIO_ADJUSTMENT_K" in warning
-    assert (model.resolution.noise, model.resolution.fano) == pytest.approx((0.097, 0.296))
+    assert (model.resolution.noise, model.resolution.fano) == pytest.approx((0.097, 0.358))
     assert model.changed(resolution={}) == Model(
         calibration={"offset": -0.004, "gain": 0.0095},
         incident_energy=13,
@@ -161,6 +163,109 @@ def test_maps(load):
         pileup="Si_K+K_K, Si_K+Si_K+Si_K, Au_L+K_K",
         absorbers=[{"material": "Be", "thickness": "25 um"}],
     )
+
+
+def column(model, name):
+    """Its keV and values, over the fit range."""
+    found = design(model, 4096)
+    energy = found.calibration.energy(np.arange(*found.channels))
+    return energy, found.matrix[:, found.names.index(name)]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "angle"),
+    [
+        ("1, Fe2O3, 5.2, 0.01, 80.0, 70.0, 0, 90.0", 150),
+        ("1, Fe2O3, 5.2, 0.01, 45.0, 45.0, 1, 135.0", 135),
+        ("0, MULTILAYER, 0.0, 0.0, 20.0, 40.0", 60),
+        ("0, MULTILAYER, 0.0, 0.0, 90.0, -30.0, 0, 90.0", 60),
+    ],
+)
+def test_pymca_scatters_by_the_angles_of_its_matrix(load, matrix, angle):
+    text = PYMCA.replace("1, Fe2O3, 5.2, 0.01, 60.0, 30.0, 0, 90.0", matrix)
+    centres = {name: kev for _, kev, name in design(load(text)[0], 2048).lines}
+    assert centres["compton"] == pytest.approx(xraylib.ComptonEnergy(16, np.radians(angle)))
+
+
+def test_a_right_angle_leaves_no_trace_in_the_recorded_model(load):
+    assert "compton" not in model_keys(load(PYMCA)[0])
+
+
+def test_pymca_means_what_it_computes(load):
+    def changed(old, new):
+        return load(PYMCA.replace(old, new))[0]
+
+    assert changed("Fe2O3, 5.2, 0.01", "Fe2O3, 5.2, 0.0").matrix.thickness is None
+    assert changed("Ge1, 5.32, 0.5", "Ge1, 2.66, 1.0").sensor.thickness == 0.5
+    scattering = changed(
+        "1.0, 1.0, 0.0\nenergyflag = 1, 0", "1, 0\nenergyscatter = 1, 1\nenergyflag = 1, 1"
+    )
+    assert (scattering.incident_energy, scattering.scatter) == (16, (16, 20))
+
+
+def test_maps_widths_can_be_read_in_two_ways_and_other_files_in_one(tmp_path):
+    for kind, text in TEXTS.items():
+        (tmp_path / kind).write_text(text.replace("Si, K, Au_L", "Zn_Ka1"))
+        assert readings(tmp_path / kind)[0] == load_model(tmp_path / kind)[0]
+    assert [len(readings(tmp_path / kind)) for kind in ("pyxrf", "pymca")] == [1, 1]
+    for model, epsilon in zip(readings(tmp_path / "maps"), (3.58, 2.96), strict=True):
+        energy, zinc = column(model, "Zn_Ka1")
+        centre = zinc @ energy
+        expected = (0.097 / 2.3548) ** 2 + centre * epsilon * 0.000385
+        assert zinc @ (energy - centre) ** 2 == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_bare_symbol_means_k_lines_in_maps(load):
+    text = MAPS.replace("Si, K, Au_L", "Ba, Ba_L, COMPTON_AMPLITUDE").replace("Si_K,", "Ba_Ba,")
+    model, _ = load(text)
+    assert (model.lines, model.pileup[0]) == (("Ba_K", "Ba_L"), "Ba_K+Ba_K")
+    assert standard_contents("ELEMENTS_IN_STANDARD: La, Pb_L\nWEIGHT: 1, 2") == {
+        "La_K": 1,
+        "Pb_L": 2,
+    }
+
+
+@pytest.mark.parametrize("symbol", ["K", "Fe", "Zn"])
+def test_the_step_of_maps_follows_the_sensors_attenuation(load, symbol):
+    text = MAPS.replace("Si, K, Au_L", f"{symbol}_Ka1") + "STEP_OFFSET: 2e-4\nSTEP_LINEAR: 1e-5\n"
+    model, (warning,) = load(text)
+    assert "STEP" not in warning
+    energy, values = column(model, f"{symbol}_Ka1")
+    z = xraylib.SymbolToAtomicNumber(symbol)
+    line = xraylib.LineEnergy(z, xraylib.KL3_LINE)
+    # As in XRF-Maps: from silicon's f2, for a gram of the emitting element.
+    wavelength = 12.398e-8 / line
+    attenuation = 2 * 2.818e-13 * wavelength * abs(xraylib.Fii(14, line))
+    attenuation *= 6.022e23 / xraylib.AtomicWeight(z)
+    level = values[np.searchsorted(energy, 1.5)]
+    gaussian = (values - level * (energy < line)).sum()
+    expected = attenuation * (2e-4 + 1e-5 * line) * 0.0095 / line
+    assert level / gaussian == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "named"),
+    [
+        ("maps", "MIN_E", "CUSTOM_ELEMENT_REGION: bragg 5.6 0.1\nMIN_E", "CUSTOM_ELEMENT_REGION"),
+        ("maps", "MIN_E", "WIDTH_MULTIPLIER: Si, 1.5\nMIN_E", "WIDTH_MULTIPLIER"),
+        ("maps", "MIN_E", "A_NEW_KEY: Si, 1.5\nMIN_E", "A_NEW_KEY"),
+        ("maps", "MIN_E", "FIT_SNIP_WIDTH: 1\nMIN_E", "FIT_SNIP_WIDTH"),
+        ("maps", "MIN_E", "F_TAIL_LINEAR: 0.001\nMIN_E", "F_TAIL_LINEAR"),
+        ("pymca", "xmin", "fitweight = 0\nxmin", "fitweight"),
+        ("pymca", "xmin", "linearfitflag = 0\nxmin", "linearfitflag"),
+        ("pymca", "detele", "nthreshold = 1\ndetele", "nthreshold"),
+        ("pymca", "60.0, 30.0", "60.0, -30.0", "seen from behind"),
+        ("pyxrf", '"value": 0.0101,', '"value": 0.0101, "bound_type": "hi",', "of e_linear"),
+    ],
+)
+def test_a_setting_that_changes_their_fit_but_not_ours_is_named(load, kind, old, new, named):
+    assert named not in "".join(load(TEXTS[kind])[1])
+    assert named in load(TEXTS[kind].replace(old, new))[1][0]
+
+
+def test_settings_that_change_no_fit_are_not_named(load):
+    idle = "VERSION: 5.0\nUS_IC: 26idc:3820:scaler1\nUS_AMP_SENS_NUM: 5\nGAMMA_LINEAR: 0.0\n"
+    assert load(MAPS + idle)[1] == load(MAPS)[1]
 
 
 @pytest.mark.parametrize("kind", TEXTS)
@@ -214,5 +319,6 @@ def test_faults_are_named(load, kind, good, bad, message):
 def test_files_as_their_programs_saved_them(real_data, name, groups, channels):
     model, warnings = load_model(real_data / name)
     found = design(model, 4096)
-    assert len(warnings) == (not name.endswith(".json"))
+    # The offset in root.json lies outside its bounds.
+    assert len(warnings) == (not name.endswith(".json") or name == "pyxrf/root.json")
     assert (len(found.sensitivity), found.channels, found.warnings) == (groups, channels, ())

@@ -8,7 +8,7 @@ from scipy.special import ndtr
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
 from xrfmap.physics import atoms, shapes
-from xrfmap.physics.emission import Emission, emissions
+from xrfmap.physics.emission import Emission, emissions, just_below_edge
 from xrfmap.physics.excitation import Beam, beam_of
 from xrfmap.physics.groups import parts
 from xrfmap.physics.model import DetectorModel, Model
@@ -38,6 +38,7 @@ class Design:
     sensitivity
         For each element's column, its counts in the range per g/cm² of the element, up to a
         factor that all share. Empty if the beam's energy is not known, or the matrix is thick.
+        A group whose edge lies above the beam has no entry.
     """
 
     names: tuple[str, ...]
@@ -100,7 +101,8 @@ def design(
     if empty := [name for name, total in zip(names, totals, strict=True) if not total > 0]:
         raise InputError(f"{', '.join(empty)} would lie outside the channels {lo} to {hi}")
     in_range = dict(zip(names, (np.gradient(axis) @ matrix).tolist(), strict=True))
-    elements = [name for name in model.lines if name in in_range and len(parts(name)) == 1]
+    single = [name for name in model.lines if name in in_range and len(parts(name)) == 1]
+    elements = [name for name in single if not just_below_edge(parts(name)[0], beam)]
     thick = model.matrix is not None and model.matrix.thickness is None
     matrix = matrix / totals
     return Design(

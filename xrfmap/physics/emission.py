@@ -12,8 +12,12 @@ from xrfmap.physics.groups import SIEGBAHN, Group, parts
 from xrfmap.physics.model import Model
 
 _SIEGBAHN_OF = {iupac: name for name, iupac in SIEGBAHN.items()}
+_PER_PEAK = ("energies", "weights", "shifts", "widenings", "steps", "labels")
 _NEGLIGIBLE = 1e-5  # of a column's counts
 _ABOVE_THE_EDGE = 1.5
+# A XANES scan starts below the edge, and its pre-edge peaks emit the element's lines already.
+_PRE_EDGE_KEV = 0.1
+_JUST_ABOVE_KEV = 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class Emission:
         detector to see all directions.
     shifts, widenings
         keV added to each peak's centre and to its standard deviation.
+    steps
+        A factor on each peak's step.
     labels
         For plots; empty for a peak that has no name.
     compton
@@ -38,6 +44,7 @@ class Emission:
     weights: np.ndarray
     shifts: np.ndarray
     widenings: np.ndarray
+    steps: np.ndarray
     labels: np.ndarray
     compton: bool = False
 
@@ -46,12 +53,10 @@ class Emission:
         """Peaks without adjustments, of which the strongest is labelled with `name`."""
         none = np.zeros(len(energies))
         labels = np.where(weights == weights.max(initial=0), name, "")
-        return cls(name, energies, weights, none, none, labels)
+        return cls(name, energies, weights, none, none, none + 1, labels)
 
     def where(self, keep: np.ndarray) -> "Emission":
-        arrays = (self.energies, self.weights, self.shifts, self.widenings, self.labels)
-        energies, weights, shifts, widenings, labels = (values[keep] for values in arrays)
-        return Emission(self.name, energies, weights, shifts, widenings, labels, self.compton)
+        return replace(self, **{key: getattr(self, key)[keep] for key in _PER_PEAK})
 
     def pruned(self, share: float = _NEGLIGIBLE) -> "Emission":
         return self.where(self.weights > share * self.weights.sum())
@@ -66,11 +71,8 @@ class Emission:
 
 def merged(name: str, emissions: Sequence[Emission]) -> Emission:
     """One column with the peaks of several, which are all Compton peaks or none."""
-    arrays = zip(
-        *((e.energies, e.weights, e.shifts, e.widenings, e.labels) for e in emissions), strict=True
-    )
-    energies, weights, shifts, widenings, labels = map(np.concatenate, arrays)
-    return Emission(name, energies, weights, shifts, widenings, labels, emissions[0].compton)
+    arrays = {key: np.concatenate([getattr(e, key) for e in emissions]) for key in _PER_PEAK}
+    return Emission(name, compton=emissions[0].compton, **arrays)
 
 
 def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
@@ -93,10 +95,26 @@ def besides_elements(model: Model, beam: Beam | None, pyxrf: bool = False) -> li
 
 def of_entry(name: str, model: Model, beam: Beam | None, pyxrf: bool = False) -> Emission:
     """The peaks of one entry of `lines`."""
-    groups = [_fluorescence(group, model, beam, pyxrf) for group in parts(name)]
+    groups = []
+    for group in parts(name):
+        exciting = beam
+        if name in model.groups and not pyxrf and just_below_edge(group, beam):
+            exciting = _single(atoms.lowest_edge(group) + _JUST_ABOVE_KEV)
+        groups.append(_fluorescence(group, model, exciting, pyxrf))
     if len(groups) > 1:
         return replace(functools.reduce(functools.partial(_piled, name), groups), name=name)
     return _with_escape(groups[0], model, pyxrf)
+
+
+def just_below_edge(group: Group, beam: Beam | None) -> bool:
+    """Whether a monochromatic beam falls short of exciting a group by 0.1 keV at most."""
+    if beam is None or len(beam.energies) > 1:
+        return False
+    return 0 <= round(atoms.lowest_edge(group) - beam.highest, 6) <= _PRE_EDGE_KEV
+
+
+def _single(energy: float) -> Beam:
+    return Beam(np.array([energy]), np.ones(1), {})
 
 
 def _seen(model: Model, energies: np.ndarray) -> np.ndarray:
@@ -111,7 +129,7 @@ def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) ->
         return Emission.plain(str(group), np.zeros(0), np.zeros(0))
     if beam is None:
         deepest = max(atoms.edge(group.z, line.shell) for line in lines)
-        beam = Beam(np.array([_ABOVE_THE_EDGE * deepest]), np.ones(1), {})
+        beam = _single(_ABOVE_THE_EDGE * deepest)
     energies = np.array([line.energy for line in lines])
     by_shell = {
         shell: atoms.cross_sections(group.z, shell, beam.energies) * beam.photons
@@ -122,14 +140,16 @@ def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) ->
     names = [_SIEGBAHN_OF.get(line.name) for line in lines]
     weights = made.sum(axis=1) * _seen(model, energies)
     shifts, widenings = np.zeros((2, len(lines)))
+    steps = np.ones(len(lines))
     for index, line in enumerate(lines if model.adjust else []):
         for part in (line.family, names[index]):
             if change := model.adjust.get(f"{group.symbol}_{part}"):
                 weights[index] *= change.ratio
                 shifts[index] += change.shift
                 widenings[index] += change.widen
+                steps[index] *= change.step
     labels = np.array([f"{group.symbol} {name}" if name else "" for name in names])
-    emission = Emission(str(group), energies, weights, shifts, widenings, labels)
+    emission = Emission(str(group), energies, weights, shifts, widenings, steps, labels)
     return emission.where(weights > 0) if pyxrf else emission.pruned()
 
 

@@ -124,9 +124,10 @@ class Tube(_Keys):
 
 
 class Adjustment(_Keys):
-    """A factor on some lines' intensity, and keV added to their centre and standard deviation."""
+    """Factors on some lines' intensity and step; keV added to their centre and their sigma."""
 
     ratio: NonNegative = 1.0
+    step: NonNegative = 1.0
     shift: float = 0.0
     widen: float = 0.0
 

@@ -27,20 +27,29 @@ def read_text(path: Path, kind: str) -> str:
 
 def load_model(path: str | os.PathLike[str]) -> tuple[Model, tuple[str, ...]]:
     """Read a model, and the warnings that its user should see."""
-    path = Path(path)
+    models, warnings = _read(Path(path))
+    return models[0], warnings
+
+
+def readings(path: str | os.PathLike[str]) -> list[Model]:
+    """The models that a file may mean, likeliest first. Only a spectrum can tell which it is."""
+    return _read(Path(path))[0]
+
+
+def _read(path: Path) -> tuple[list[Model], tuple[str, ...]]:
     text = read_text(path, "model")
     reader = next((reader for reader in _FORMATS if reader.recognises(text)), None)
     keys = load_yaml(path, "model") if reader is None else None
     try:
         if reader is None:
-            return Model.from_mapping(keys), ()
-        keys, ignored = reader.translate(text)
-        model = Model.from_mapping(keys)
+            return [Model.from_mapping(keys)], ()
+        meanings, ignored = reader.translate(text)
+        models = [Model.from_mapping(keys) for keys in meanings]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if not ignored:
-        return model, ()
-    return model, (f"{path.name}: ignored these {reader.PROGRAM} settings: {'; '.join(ignored)}",)
+        return models, ()
+    return models, (f"{path.name}: ignored these {reader.PROGRAM} settings: {'; '.join(ignored)}",)
 
 
 def model_keys(model: Model) -> dict[str, Any]:

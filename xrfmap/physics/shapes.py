@@ -48,7 +48,7 @@ def render(
         if emission.compton:
             column[:] = emission.weights @ _compton(axis, at[:, None], width, compton)
         elif len(at):
-            _add_peaks(column, axis, at[:, None], width, emission.weights, shape)
+            _add_peaks(column, axis, at[:, None], width, emission, shape)
     return columns.T
 
 
@@ -57,17 +57,18 @@ def _add_peaks(
     axis: np.ndarray,
     at: np.ndarray,
     width: np.ndarray,
-    weights: np.ndarray,
+    emission: Emission,
     shape: PeakShape,
 ) -> None:
     """Add Hypermet peaks. Each is worked out in full only near its centre, which is far faster."""
+    weights = emission.weights
     first = np.searchsorted(axis, at - _REACH * width)
     span = int((np.searchsorted(axis, at + _REACH * width) - first).max())
     near = first + np.arange(span)
     distance = axis[np.minimum(near, len(axis) - 1)] - at
     values = _gaussian(distance, width)
     if shape.step:
-        level = shape.step * _gaussian(0.0, width)
+        level = shape.step * emission.steps[:, None] * _gaussian(0.0, width)
         values += level * erfc(distance / (_ROOT_2 * width)) / 2
         ends = np.bincount(first[:, 0], level[:, 0] * weights, len(axis) + 1)
         column += np.cumsum(ends[::-1])[::-1][1:]

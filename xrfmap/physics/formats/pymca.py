@@ -1,6 +1,7 @@
 """PyMca's fit configuration (.cfg): an INI file whose values are lists."""
 
 import configparser
+import math
 import re
 from typing import Any
 
@@ -11,12 +12,20 @@ PROGRAM = "PyMca"
 
 _SHORT_TAIL, _LONG_TAIL, _STEP = 2, 4, 8  # bits of hypermetflag
 _DEEPEST_MATERIAL = 8
+_SENSOR_DENSITY = {"Si": 2.33, "Ge": 5.32}
+# By section and key: the value with which PyMca does as we do, and what any other asks for.
 _UNUSED = {
-    "stripflag": "its stripped background",
-    "continuum": "its polynomial continuum",
-    "sumflag": "pile-up, for which `xrfmap calibrate` adds columns",
-    "fitfunction": "pseudo-Voigt peaks",
-    "strategyflag": "the matrix iteration",
+    ("fit", "stripflag"): (0, "its stripped background"),
+    ("fit", "continuum"): (0, "its polynomial continuum"),
+    ("fit", "sumflag"): (0, "pile-up, for which `xrfmap calibrate` adds columns"),
+    ("fit", "fitfunction"): (0, "pseudo-Voigt peaks"),
+    ("fit", "strategyflag"): (0, "the matrix iteration"),
+    ("fit", "fitweight"): (1, "a fit without weights"),
+    ("fit", "linearfitflag"): (1, "refining the scale and shapes, as `xrfmap calibrate` does"),
+    ("fit", "deltaonepeak"): (0.01, "merging close lines"),
+    ("detector", "ethreshold"): (0.02, "merging close escape peaks"),
+    ("detector", "ithreshold"): (1e-7, "dropping weak escape peaks"),
+    ("detector", "nthreshold"): (4, "the number of escape peaks"),
 }
 
 
@@ -71,9 +80,13 @@ def _number(word: str, key: str) -> float:
         raise InputError(f"{key}: {word!r} is not a number") from None
 
 
-def translate(text: str) -> tuple[dict[str, Any], list[str]]:
+def translate(text: str) -> tuple[list[dict[str, Any]], list[str]]:
     config = _Config(text)
-    ignored = [f"{key} ({what})" for key, what in _UNUSED.items() if config.number("fit", key, 0)]
+    ignored = [
+        f"{key} ({what})"
+        for (section, key), (ours, what) in _UNUSED.items()
+        if config.number(section, key, ours) != ours
+    ]
     keys: dict[str, Any] = {
         "calibration": {
             "offset": config.number("detector", "zero"),
@@ -84,13 +97,14 @@ def translate(text: str) -> tuple[dict[str, Any], list[str]]:
         "shape": _shape(config, ignored),
         "escape": bool(config.number("fit", "escapeflag", 0)),
         "sensor": {"material": (config.words("detector", "detele") or ["Si"])[0]},
+        "compton": {"angle": _scattering_angle(config)},
         **_beam(config),
     }
     if config.number("fit", "use_limit", 0):
         first, last = (int(config.number("fit", key)) for key in ("xmin", "xmax"))
         keys["channels"] = (max(first, 0), last + 1)
     _add_attenuators(keys, config, ignored)
-    return keys, ignored
+    return [keys], ignored
 
 
 def _lines(config: _Config, ignored: list[str]) -> list[str]:
@@ -133,14 +147,26 @@ def _beam(config: _Config) -> dict[str, Any]:
     weights, flags = beside("energyweight", everywhere), beside("energyflag", everywhere)
     scatters = beside("energyscatter", [1.0])
     used = [i for i, energy in enumerate(energies) if energy and weights[i] and flags[i]]
+    # An energy without weight excites nothing, and is how people add a scatter peak.
     scattered = [
-        energies[i] for i in used if scatters[i] and config.number("fit", "scatterflag", 0)
+        energy
+        for i, energy in enumerate(energies)
+        if energy and flags[i] and scatters[i] and config.number("fit", "scatterflag", 0)
     ]
     if len(used) > 1:
         return {"beam": [(energies[i], weights[i]) for i in used], "scatter": scattered or False}
     if used:
-        return {"incident_energy": energies[used[0]], "scatter": bool(scattered)}
+        energy = energies[used[0]]
+        return {"incident_energy": energy, "scatter": scattered == [energy] or scattered or False}
     return {"scatter": bool(config.number("fit", "scatterflag", 0))}
+
+
+def _scattering_angle(config: _Config) -> float:
+    """From `Matrix = flag, material, density, thickness, in, out, flag, angle`, even if off."""
+    angles = [_number(word, "Matrix") for word in config.words("attenuators", "matrix")[4:] if word]
+    way_in, way_out = [*angles, 45.0, 45.0][:2]
+    angle = angles[3] if len(angles) == 4 and angles[2] else way_in + way_out
+    return abs(math.remainder(angle, 360))
 
 
 def _add_attenuators(keys: dict[str, Any], config: _Config, ignored: list[str]) -> None:
@@ -150,8 +176,11 @@ def _add_attenuators(keys: dict[str, Any], config: _Config, ignored: list[str]) 
         if name == "matrix":
             keys["matrix"] = _matrix(config, layer, words, ignored)
         elif name == "detector":
-            if layer["material"] == keys["sensor"]["material"].capitalize():
-                keys["sensor"]["thickness"] = layer["thickness"]
+            crystal = keys["sensor"]["material"].capitalize()
+            if layer["material"] == crystal and crystal in _SENSOR_DENSITY:
+                # Only the product counts in PyMca, so some give g/cm² at a density of 1.
+                packing = round(layer["density"] / _SENSOR_DENSITY[crystal], 2)
+                keys["sensor"]["thickness"] = layer["thickness"] * packing
             else:
                 ignored.append(f"the efficiency of a detector of {words[1]}")
         else:
@@ -159,8 +188,8 @@ def _add_attenuators(keys: dict[str, Any], config: _Config, ignored: list[str]) 
             keys.setdefault(place, []).append(layer)
             if len(words) > 4 and _number(words[4], name) != 1:
                 ignored.append(f"the hole in {name}")
-    for section, values in config.sections.items():
-        if section.startswith("userattenuators.") and values.get("use") == ["1"]:
+    for section in config.sections:
+        if section.startswith("userattenuators.") and config.number(section, "use", 0):
             ignored.append(f"the transmission table [{section}]")
 
 
@@ -171,10 +200,12 @@ def _layer(config: _Config, name: str, words: list[str]) -> dict[str, Any] | Non
     if not _number(words[0], name) or words[1] == "-":
         return None
     density, thickness = (_number(word, name) for word in words[2:4])
-    if words[1].upper() != "MULTILAYER" and not density * thickness:
+    if name != "matrix" and not density * thickness:
         return None
     mixture = _mixture(config, words[1])
     material = next(iter(mixture)) if len(mixture) == 1 else mixture
+    if not density * thickness:  # which in PyMca is a thick sample
+        return {"material": material}
     return {"material": material, "density": density, "thickness": thickness}
 
 
@@ -189,8 +220,10 @@ def _matrix(
         if len(layers) > 1:
             ignored.append("the layers of the sample below the first")
         layer = layers[0]
-    angles = [abs(_number(word, "Matrix")) for word in words[4:6]]
-    glancing = [min(angle, 180 - angle) for angle in angles]
+    angles = [_number(word, "Matrix") for word in words[4:6]]
+    if math.prod(angles) < 0:
+        ignored.append("the sign of an angle of Matrix (a sample that is seen from behind)")
+    glancing = [min(abs(angle), 180 - abs(angle)) for angle in angles]
     return layer | dict(zip(("incidence", "takeoff"), glancing, strict=False))
 
 

@@ -31,13 +31,14 @@ def recognises(text: str) -> bool:
     return bool(re.search(r'"\s*(non_fitting_values|e_linear)\s*"\s*:', text, re.IGNORECASE))
 
 
-def translate(text: str) -> tuple[dict[str, Any], list[str]]:
+def translate(text: str) -> tuple[list[dict[str, Any]], list[str]]:
     try:
-        values = _values(json.loads(text))
+        entries = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise InputError("not a PyXRF parameter file: it is nested too deeply") from None
+    values = _values(entries)
     values |= _values(values.pop("non_fitting_values", {}))
 
     def number(key: str, default: float | None = None) -> float:
@@ -73,6 +74,11 @@ def translate(text: str) -> tuple[dict[str, Any], list[str]]:
         and not re.fullmatch(r"userpeak\d*_delta_center", key)
         and number(key) != 0
     ]
+    ignored += [
+        f"the bounds of {key} (its value lies outside them, and PyXRF takes the nearer one)"
+        for key, entry in entries.items()
+        if _out_of_bounds(entry) and not key.endswith(("_area", "_amplitude"))
+    ]
     fano = number("fwhm_fanoprime") * number("epsilon", _DEFAULT_EPSILON) / PAIR_ENERGY
     keys = {
         "calibration": {
@@ -93,7 +99,19 @@ def translate(text: str) -> tuple[dict[str, Any], list[str]]:
         "adjust": adjust,
         "background_width": number("background_width", 0.5),
     }
-    return keys, ignored
+    return [keys], ignored
+
+
+def _out_of_bounds(entry: object) -> bool:
+    match entry:
+        case {
+            "value": int(value) | float(value),
+            "min": int(low) | float(low),
+            "max": int(high) | float(high),
+            "bound_type": "lo" | "hi" | "lohi" as ends,
+        }:
+            return ("lo" in ends and value < low) or ("hi" in ends and value > high)
+    return False
 
 
 def _values(entries: object) -> dict[str, Any]:
