@@ -52,7 +52,8 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
             assert word in tab.text(row)
         assert "px" in tab.text(".scale")
         assert tab.evaluate("preview.clientWidth > 30 && preview.clientHeight > 30")
-        assert re.findall("[a-z]{4,}", tab.text(".legend")) == ["read", "upload", "compute", "write"]
+        activities = re.findall("[a-z]{4,}", tab.text(".legend"))
+        assert activities == ["read", "upload", "compute", "write"]
         gate.touch()
         until(lambda: "done" in tab.text(row) and rows_drawn(picture()) == ROWS)
 
