@@ -1,5 +1,5 @@
 # From the repository's root:
-#   docker build -f docker/Dockerfile --build-arg FLAVOR=cuda12 -t xrfmap:0.1.0-cuda12 .
+#   docker build -f docker/Dockerfile --build-arg FLAVOR=cuda12 -t xrfmap:0.2.0-cuda12 .
 # FLAVOR is cpu, cuda12 or cuda13. CUDA's libraries come as wheels, so one base serves all three.
 ARG BASE=python:3.12-slim-bookworm
 

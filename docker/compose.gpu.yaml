@@ -1,6 +1,6 @@
 # Gives the workers every GPU. Name it after compose.yaml; it needs the NVIDIA Container Toolkit.
 x-cuda: &cuda
-  image: xrfmap:0.1.0-${XRFMAP_FLAVOR:-cuda12}
+  image: xrfmap:0.2.0-${XRFMAP_FLAVOR:-cuda12}
   build:
     args:
       FLAVOR: ${XRFMAP_FLAVOR:-cuda12}

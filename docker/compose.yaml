@@ -3,7 +3,7 @@
 name: xrfmap
 
 x-container: &container
-  image: xrfmap:0.1.0-${XRFMAP_FLAVOR:-cpu}
+  image: xrfmap:0.2.0-${XRFMAP_FLAVOR:-cpu}
   build:
     context: ..
     dockerfile: docker/Dockerfile

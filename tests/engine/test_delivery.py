@@ -56,7 +56,7 @@ def test_a_late_sample_that_fails_leaves_no_store(run_cpu, tmp_path, monkeypatch
     simulate(scan := tmp_path / "scan.h5", (8, 16), 2048, 500)
     before = set(tmp_path.iterdir())
     monkeypatch.setattr(Work, "_would_idle", lambda _: True)
-    monkeypatch.setattr(Work, "samples", unreadable)
+    monkeypatch.setattr(Work, "_sampled_steps", unreadable)
     with pytest.raises(InputError, match="the sample is unreadable"):
         run_cpu(scan, {"elements": ops.Fit(model=model_path(scan))})
     assert set(tmp_path.iterdir()) == before

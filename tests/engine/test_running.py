@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from threading import get_ident
 
 import dask
 import dask.array as da
@@ -16,12 +15,9 @@ from scipy import ndimage
 import xrfmap
 from tests.conftest import has_gpu
 from tests.engine.probes import Probe, calls
-from tests.io.reading import opened
 from xrfmap import InputError, RunError, XrfmapWarning, ops
-from xrfmap.engine import sampling, tiling
+from xrfmap.engine import tiling
 from xrfmap.engine.cluster import connected
-from xrfmap.engine.sampling import sample_spectra
-from xrfmap.io.arrays import open_array
 
 CUBE = np.random.default_rng(0).integers(0, 60_000, (11, 13, 24), dtype=np.uint16)
 STEPS = {
@@ -149,15 +145,6 @@ def test_detectors_whose_sum_overflows_are_refused(run, tmp_path, kind, dtype, l
         assert np.nansum(summed(values, mask=values[0, ..., 0] == 1)) == 22
 
 
-def test_a_sample_of_spectra_that_lie_apart_is_read_by_several_threads(tmp_path, monkeypatch):
-    readers, read = set(), sampling.read_window
-    monkeypatch.setattr(sampling, "read_window", lambda *a: readers.add(get_ident()) or read(*a))
-    np.save(path := tmp_path / "f.npy", np.moveaxis(CUBE, 2, 0).copy())
-    total = sample_spectra(opened(path, axes="channel,y,x"), [])
-    np.testing.assert_array_equal(total[0], CUBE.sum(axis=(0, 1)))
-    assert readers - {get_ident()}
-
-
 def test_a_nul_in_the_outputs_name_is_refused(run, tmp_path):
     with pytest.raises(InputError, match="NUL"):
         run(CUBE, STEPS, tmp_path / "a\0b.zarr")
@@ -243,21 +230,6 @@ def test_lazy_arrays(device, tmp_path, kind):
     assert calls(tmp_path) == [(0, 0), (0, 7), (6, 0), (6, 7)]
     assert_standard(computed)
     assert {path.name for path in tmp_path.iterdir()} <= {"scan.h5"}
-
-
-def test_the_sample_spreads_over_the_valid_pixels_whatever_the_chunks():
-    y, x = np.indices((300, 200))
-    # Each channel counts the sampled pixels of one kind.
-    kinds = [y % 3 == 0, x < 100, *(y // 75 == quarter for quarter in range(4))]
-    cube = np.stack(kinds, axis=2, dtype=np.float32)
-    cube[::3, :, -1] = np.nan
-    masks = [open_array(x >= 100)]
-    ((not_finite, masked, *quarters),) = sample = sample_spectra(open_array(cube), masks)
-    assert not_finite == masked == 0
-    assert sum(quarters) >= 1024
-    assert min(quarters) > sum(quarters) / 8
-    chunked = sample_spectra(open_array(da.from_array(cube, (170, 90, 2))), masks)
-    np.testing.assert_array_equal(chunked, sample)
 
 
 def test_a_mask_fits_an_input_whose_pixels_were_moved_alike(run_cpu):

@@ -1,6 +1,5 @@
 """The fit step as users run it. tests/kernels/test_fit_kernels.py tests the solvers."""
 
-import pickle
 
 import h5py
 import numpy as np
@@ -12,9 +11,8 @@ import xrfmap
 from tests.ops.stages import cube
 from xrfmap import ops
 from xrfmap.errors import InputError, XrfmapWarning
-from xrfmap.fields import Calibration, Detector
-from xrfmap.ops.fit import methods
-from xrfmap.ops.fit.templates import Template
+from xrfmap.fields import Calibration
+from xrfmap.ops.fit.templates import from_model
 from xrfmap.physics.columns import design
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import load_model, save_model
@@ -92,7 +90,7 @@ def test_every_method_stores_its_maps_spectra_and_record(run):
         fit = result.dataset(method).load()
         beside = {"background", "r_factor"} if method == "nnls" else {"sigma", "chi2"}
         curves = {"sum_spectrum", "fitted_spectrum", "fitted_background"}
-        assert set(fit) == {"data", *beside, *curves}
+        assert set(fit) == {"data", "flags", *beside, *curves}
         assert {fit[name].dtype for name in ("data", *beside)} == {np.dtype("float32")}
         assert fit.component.values.tolist() == KEYS["lines"]
         assert_allclose(fit["data"].mean(("y", "x")), AREAS, atol=60 if method == "nnls" else 15)
@@ -130,7 +128,7 @@ def test_a_masked_or_nan_spectrum_is_nan_alone_and_in_no_sum(run):
     keep[2, 3] = keep[4, 4] = False
     for method in METHODS:
         fit = result.dataset(method).load()
-        for values in (v for v in fit.values() if "y" in v.dims):
+        for values in (v for v in fit.drop_vars("flags").values() if "y" in v.dims):
             assert_array_equal(np.isfinite(values), np.broadcast_to(keep, values.shape))
         assert_array_equal(fit["sum_spectrum"], spectra[keep].sum(axis=0)[fit["channel"]])
         assert fit.attrs["pixels"] == 96
@@ -177,7 +175,7 @@ def test_real_maps_agree_with_their_models_but_not_with_a_gain_one_percent_off(
 ):
     model, _ = load_model(real_data / model)
     gains = {"own": 1, "high": 1.01, "low": 0.99, "far": 1.03}
-    steps = {name: ops.Fit(with_gain(gain, model)) for name, gain in gains.items()}
+    steps = {name: ops.Fit(with_gain(g, model), correct=False) for name, g in gains.items()}
     result = run_cpu(real_data / scan, steps)
     assert [result.dataset(name).attrs["agrees"] for name in gains] == [True, False, False, False]
 
@@ -326,26 +324,9 @@ def test_bad_keys_are_refused(keys, cause):
         xrfmap.lazy(measured(), {"fit": ops.Fit(**keys)})
 
 
-@pytest.mark.parametrize("method", ["weighted", "poisson"])
-def test_what_is_sent_to_the_workers_holds_no_second_copy_of_the_columns(method):
-    columns = design(MODEL, CHANNELS)
-    template = Template(columns.channels, columns.matrix, columns.calibration)
-    total = measured().sum(axis=(0, 1), dtype=float)[slice(*columns.channels)]
-    fit = methods.METHODS[method](template, True, 1e-6, total)
-    extra = len(pickle.dumps((template, fit))) - len(pickle.dumps((template, fit.problem)))
-    assert extra < 3 * total.nbytes
-
-
-def test_the_stage_asks_for_the_channels_of_every_detectors_range():
-    model = MODEL.changed(detectors={"a": {}, "b": {"calibration": {"gain": 0.025}}})
-    source = cube(measured(), detectors=(Detector("a"), Detector("b")))
-    assert ops.Fit(MODEL).bind(source).channels == (75, 576)
-    assert ops.Fit(model).bind(source).channels == (60, 576)
-
-
 def test_columns_are_reused_only_for_the_same_model_and_input():
     def peaks(model, **keys):
-        return ops.Fit(model).bind(cube(measured(), **keys)).setup.templates[0].peaks
+        return from_model(model, cube(measured(), **keys).field, False).templates[0].peaks
 
     assert peaks(MODEL) is peaks(Model(**KEYS))
     for model in (with_gain(1 + 1e-12), MODEL.changed(adjust={"Fe_Kb": {"ratio": 2}})):

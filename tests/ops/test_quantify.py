@@ -51,7 +51,8 @@ def steps(standard, model=MODEL, **keys):
 
 def test_elements_in_the_standard_and_others(run, standard):
     mask = np.arange(12).reshape(3, 4) > 0
-    result = run(film(SAMPLE), steps(standard), mask=mask, block=(2, 3))
+    with pytest.warns(XrfmapWarning, match="count as equal"):
+        result = run(film(SAMPLE), steps(standard), mask=mask, block=(2, 3))
     mass, fitted = result["mass"], result["elements"][:4].values
 
     assert list(mass["component"].values) == ["Ca_K", "Fe_K", "Cu_K", "Zn_K"]
@@ -65,6 +66,7 @@ def test_elements_in_the_standard_and_others(run, standard):
     assert bases == ["standard", "interpolated", "standard", "extrapolated"]
 
 
+@pytest.mark.filterwarnings("ignore:.*count as equal")
 def test_absorption_that_the_model_lacks_is_named_and_bridged(run_cpu, standard, tmp_path):
     info = tmp_path / "maps_standardinfo.txt"
     info.write_bytes(b"\ta note\r\nELEMENTS_IN_STANDARD: ca, Cu\r\nWEIGHT:   2.0, 0.3")
@@ -94,7 +96,9 @@ def test_refusals(run_cpu, standard, keys, message):
 
 def test_both_must_be_normalised_alike(run_cpu, real_data, tmp_path):
     scan = real_data / "aps/axo_standard.h5"
-    model = {"calibration": {"gain": 0.0096}, "incident_energy": 10}
+    fe_peaks = (667.8, 667.7, 658.9, 664.2)
+    own = {str(i): {"calibration": {"gain": 6.4 / at}} for i, at in enumerate(fe_peaks)}
+    model = {"calibration": {"gain": 0.0096}, "detectors": own, "incident_energy": 10}
     fit = {
         "elements": ops.Fit(model=model | {"lines": "Si, Ar, Ca, Fe, Cu, La"}),
         "per_i0": ops.Normalize(["i0", "live_time"], input="elements"),

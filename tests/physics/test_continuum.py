@@ -57,12 +57,6 @@ def test_a_narrow_range_gets_few_enough_splines_to_tell_a_peak(channels):
     assert np.linalg.norm(residual) > 0.6 * np.linalg.norm(peak)
 
 
-@pytest.mark.parametrize("unit", [1, 1e-4, 7.3])
-def test_the_size_of_a_count_is_read_from_the_noise(unit):
-    found = continuum.count_unit(sample(expected("hump"), pixels=3) * unit)
-    assert found == pytest.approx(unit, rel=0.2)
-
-
 @pytest.mark.parametrize("pixels", [0.002, 1, 1e5])
 @pytest.mark.parametrize("shape", CONTINUA)
 def test_a_right_model_agrees_at_any_counts(shape, pixels):

@@ -8,7 +8,7 @@ from typer import Option
 
 from xrfmap.cli import options
 from xrfmap.cli.batch import say
-from xrfmap.cli.calibrate import Energy, Lines, ModelFile, Tube
+from xrfmap.cli.calibrate import Energy, Lines, ModelFile, Range, Tube
 from xrfmap.cli.run import run_jobs
 from xrfmap.errors import XrfmapError, XrfmapWarning
 
@@ -23,9 +23,17 @@ def fit(
     lines: Lines = None,
     energy: Energy = None,
     tube: Tube = None,
+    range: Range = None,
     method: Annotated[
         str, Option(metavar="weighted|poisson|nnls", help="nnls gives PyXRF's numbers.")
     ] = "weighted",
+    correct: Annotated[
+        str | None,
+        Option(
+            metavar="true|false|LIST",
+            help="Some of live_time,i0,drift,diffraction. By default all, but none with nnls.",
+        ),
+    ] = None,
     device: options.Device = "auto",
     block: options.Block = None,
     workers: options.Workers = None,
@@ -54,6 +62,7 @@ def fit(
     )
     job: dict[str, Any] = {"device": device, "block": block, "workers": workers}
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
+    settings = {"method": method, "correct": correct, "energy": energy}
     changes = (options.listed(lines), energy, tube)
 
     def steps_with(chosen: Model | Path) -> dict[str, Op]:
@@ -61,26 +70,28 @@ def fit(
         return {
             "counts": ops.Reduce(stat="sum", over="channel"),
             "spectrum": ops.Reduce(stat="sum", over="pixels", calibration=scale),
-            "elements": ops.Fit.from_mapping({"model": chosen, "method": method}),
+            "elements": ops.Fit.from_mapping({"model": chosen} | settings),
         }
 
     if model is not None:
         chosen: Model | Path = model
-        if any(change is not None for change in changes):
+        if any(change is not None for change in (lines, tube, range)):
             loaded, notes = load_model(model)
-            chosen = overridden(loaded, *changes)
+            chosen = overridden(loaded, *changes, range=range)
             for note in notes:
                 warnings.warn(note, XrfmapWarning, stacklevel=1)
         run_jobs(steps_with(chosen), inputs, output, **job, **keys)
         return
 
     # A typo in an option is refused here, once, and not for each map.
-    steps_with(overridden(Model(lines=()), *changes))
+    steps_with(overridden(Model(lines=()), *changes, range=range))
     batch = list_batch(inputs, output, shard)
     found: dict[str, CalibratedModel] = {}
 
     def calibrated_steps(source: str) -> dict[str, Op]:
-        one, notes = calibrate_from(Model(lines=()), source, *changes, keys, fit_follows=True)
+        one, notes = calibrate_from(
+            Model(lines=()), source, *changes, keys, fit_follows=True, range=range
+        )
         prefix = "" if batch.single else f"{source}: "
         say(f"{prefix}Calibrated; lines: {', '.join(one.model.lines)}")
         for note in notes:

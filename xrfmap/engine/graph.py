@@ -36,12 +36,11 @@ def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str
         )
 
     for pass_, tiling in zip(plan.passes, tile_passes(plan, capacity, block), strict=True):
-        work = gather_work(plan, pass_, tiling, capacity.device, output)
+        work = gather_work(plan, pass_, tiling, capacity.device, output).with_samples()
         needed = [s.statistic_name(name) for s in pass_.steps for name in s.stage.statistics]
-        prepared = dask.delayed(Work.prepared)(
+        prepared = dask.delayed(Work.with_statistics)(
             dask.delayed(work.without_arrays(), traverse=False),
             {name: summaries[name] for name in needed},
-            dask.delayed(work.samples(), traverse=False),
         )
         computed = (
             dask.delayed(_block, nout=2)(prepared, index, work.parts_in_memory(index))

@@ -8,7 +8,7 @@ import numpy as np
 
 from xrfmap.engine.lanes import Lane
 from xrfmap.engine.plan import Step
-from xrfmap.engine.scan import read_mask, read_scaler, read_window
+from xrfmap.engine.windows import read_mask, read_scaler, read_window
 from xrfmap.engine.work import DATA, MASK, Role, Work
 from xrfmap.fields import CUBE
 from xrfmap.grid import Window
@@ -50,7 +50,7 @@ def read_piece(work: Work, core: Window, lane: Lane, held: ExitStack) -> RawPiec
     for role, other in work.sources.items():
         if role[0] == "mask" and role != MASK:
             extras[role] = read_mask(other, window)
-        elif role[0] == "scaler":
+        elif role[0].startswith("scaler"):
             extras[role] = read_scaler(other, window)
         elif role[0] == "beside":
             extras[role] = read_window(other, window)[0][0]
@@ -122,5 +122,5 @@ class DevicePiece:
             core=self.core,
             detectors=cut(self.detectors, (slice(None), *index)) if stage.per_detector else None,
             beside={name: extra(("beside", name)) for name in stage.beside},
-            scalers={name: extra(("scaler", name)) for name in stage.scalers},
+            scalers={name: extra(step.scaler_role(name)) for name in stage.scalers},
         )

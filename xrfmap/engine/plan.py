@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.scan import Scan, open_scan, read_scaler, working_dtype
+from xrfmap.engine.carried import Carried, Lines, for_scalers
+from xrfmap.engine.sampling import CubeSampler
+from xrfmap.engine.scan import Scan, open_scan, working_dtype
+from xrfmap.engine.windows import read_scaler
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, Field
@@ -18,7 +21,8 @@ from xrfmap.grid import Shape, Window
 from xrfmap.io.source import Source
 from xrfmap.io.store import FORMAT_VERSION, open_group, read_record
 from xrfmap.io.store_writer import as_json
-from xrfmap.ops.base import Op, Resampler, Stage
+from xrfmap.ops import Apply, Bin
+from xrfmap.ops.base import LINE, Op, Resampler, Stage
 from xrfmap.ops.pyramid import HalfSize
 from xrfmap.version import __version__
 
@@ -44,6 +48,13 @@ class Step:
 
     def statistic_name(self, name: str) -> str:
         return f"{self.name}/_{name}"
+
+    def scaler_role(self, name: str) -> tuple[str, str]:
+        """The key of one of the stage's scalers in `Plan.scalers`."""
+        return (
+            f"scaler after {self.input}" if self.stage.sampled and self.input else "scaler",
+            name,
+        )
 
 
 @dataclass(frozen=True)
@@ -103,11 +114,15 @@ class Pass:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job that has passed every check that needs neither a cluster nor the output."""
+    """A job that has passed every check that needs neither a cluster nor the output.
+
+    `samplers` has, for each step whose output is a cube, that of the scan which it comes from.
+    """
 
     workflow: Workflow
     scan: Scan
-    scalers: Mapping[str, Source]
+    scalers: Mapping[tuple[str, str], Source]
+    samplers: Mapping[str | None, CubeSampler | None]
     steps: Mapping[str, Step]
     passes: tuple[Pass, ...]
 
@@ -174,7 +189,7 @@ def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Pl
             levels = binder.first_levels(steps) if _takes_even_blocks(pass_, binder.scan) else ()
             made_earlier.update(level.name for level in levels)
             passes.append(replace(pass_, first_levels=levels))
-    return Plan(workflow, binder.scan, binder.scalers, binder.steps, tuple(passes))
+    return Plan(workflow, binder.scan, binder.scalers, binder.samplers, binder.steps, tuple(passes))
 
 
 def _takes_even_blocks(pass_: Pass, scan: Scan) -> bool:
@@ -203,9 +218,14 @@ def _in_order(steps: Mapping[str, Op]) -> list[str]:
 class _Binder:
     scan: Scan
     steps: dict[str, Step] = field(default_factory=dict)
-    scalers: dict[str, Source] = field(default_factory=dict)
+    ops: dict[str, Op] = field(default_factory=dict)
+    scalers: dict[tuple[str, str], Source] = field(default_factory=dict)
+    samplers: dict[str | None, CubeSampler | None] = field(default_factory=dict)
     # How the scan's pixels were moved to make each grid. Equal moves give the same pixels.
     moves: dict[str | None, tuple] = field(default_factory=lambda: {None: ()})
+
+    def __post_init__(self) -> None:
+        self.samplers[None] = self.scan.sampler
 
     def field_of(self, name: str | None) -> Field:
         if name is None:
@@ -219,22 +239,28 @@ class _Binder:
         return self.steps[name].pixel_grid if name else None
 
     def add(self, name: str, op: Op, stored: bool = True) -> None:
+        if (earlier := self.ops.get(op.input or "")) and earlier.input is None:
+            op = op.including(earlier) or op
         data = self.field_of(op.input)
         if op.mask:
             self._check_mask(op.mask, op.input)
             data = replace(data, gaps=True)
-        outputs = self.steps[op.input].stage.outputs if op.input else {}
-        beside = {key: value for key, value in outputs.items() if key != "data"}
-        upstream = _Upstream(data, beside, self, self.grid_of(op.input))
+        upstream = _Upstream(data, self._beside(op.input), self, op.input)
         stage = op.bind(upstream)
-        for scaler in stage.scalers:
-            upstream.scaler(scaler)
-        grid = upstream.pixel_grid
+        self.ops[name], self.samplers[name] = op, upstream.scan
+        if isinstance(op, Apply) or stage.outputs["data"].dims != CUBE:
+            self.samplers[name] = None
+        elif isinstance(op, Bin) and upstream.scan:
+            self.samplers[name] = upstream.scan.binned(op.channel)
+        grid = self.grid_of(op.input)
         if isinstance(stage, Resampler) or stage.shrink != (1, 1):
             unlinked = op.model_copy(update={"input": None, "mask": None})
             move = unlinked if isinstance(stage, Resampler) else stage.shrink
             grid, self.moves[name] = name, (*self.moves[grid], move)
         step = Step(name, stage, op.input, op.mask, grid, 0, stored)
+        for scaler in stage.scalers:
+            source = self._carried(scaler, op.input) if stage.sampled else upstream.source(scaler)
+            self.scalers[step.scaler_role(scaler)] = source
         needs = [other for other in (op.input, op.mask) if other]
         for key, statistic in stage.statistics.items():
             needs.append(step.statistic_name(key))
@@ -242,6 +268,24 @@ class _Binder:
             self.add(needs[-1], same_pixels, stored=False)
         turn = max((self.steps[other].turn + 1 for other in needs), default=0)
         self.steps[name] = replace(step, turn=turn)
+
+    def _beside(self, name: str | None) -> dict[str, Field]:
+        if name is None:
+            return {key: source.field for key, source in self.scan.beside.items()}
+        return {
+            key: value for key, value in self.steps[name].stage.outputs.items() if key != "data"
+        }
+
+    def _carried(self, scaler: str, name: str | None) -> Source:
+        """A scaler of the scan after the steps up to `name`."""
+        if name is None:
+            return Lines(self.scan) if scaler == LINE else self.scan.source.scaler(scaler)
+        before = self.ops[name].input
+        source = self._carried(scaler, before)
+        if (op := for_scalers(self.ops[name])) is None:
+            return source
+        image = replace(self.field_of(before).image(np.float64), gaps=True)
+        return Carried(source, op.bind(_Upstream(image, {}, self, before)))
 
     def _check_mask(self, mask: str, masked: str | None) -> None:
         if self.field_of(mask).dims != IMAGE:
@@ -271,23 +315,31 @@ class _Upstream:
     field: Field
     beside: Mapping[str, Field]
     binder: _Binder
-    pixel_grid: str | None
+    input: str | None
 
-    def _scaler_source(self, name: str) -> Source:
-        if self.pixel_grid is not None:
+    @property
+    def scan(self) -> CubeSampler | None:
+        return self.binder.samplers[self.input]
+
+    @property
+    def is_scan(self) -> bool:
+        return self.input is None
+
+    def source(self, name: str) -> Source:
+        if (moved := self.binder.grid_of(self.input)) is not None:
             raise InputError(
-                f"{name!r} belongs to the scan's own pixels, which the step {self.pixel_grid!r} "
+                f"{name!r} belongs to the scan's own pixels, which the step {moved!r} "
                 "has moved; put this step before that one"
             )
-        if name not in self.binder.scalers:
-            self.binder.scalers[name] = self.binder.scan.source.scaler(name)
-        return self.binder.scalers[name]
+        if ("scaler", name) not in self.binder.scalers:
+            self.binder.scalers["scaler", name] = self.binder.scan.source.scaler(name)
+        return self.binder.scalers["scaler", name]
 
     def scaler(self, name: str) -> Field:
-        return self._scaler_source(name).field
+        return self.source(name).field
 
     def scaler_values(self, name: str) -> np.ndarray:
-        return read_scaler(self._scaler_source(name), Window.covering(self.field.map_shape))
+        return read_scaler(self.source(name), Window.covering(self.field.map_shape))
 
     def result(self, store: Path, step: str) -> Any:
         steps = read_record(store)["workflow"]["steps"]

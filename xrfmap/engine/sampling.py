@@ -1,81 +1,165 @@
-"""A fixed sample of a map's spectra, for steps that need to know what is typical."""
+"""Fixed samples of a cube's spectra and scalers, for steps that need to know what is typical."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.scan import read_mask, read_window
-from xrfmap.grid import Shape, Window
+from xrfmap.engine.windows import read_scaler, read_window
+from xrfmap.errors import RunError
+from xrfmap.fields import Field
+from xrfmap.grid import Grid, Shape, Window, ceil_div
 from xrfmap.io.readers.base import extent
 from xrfmap.io.source import Source
+from xrfmap.ops.base import Sample
 
 _WHOLE_MAP_PIXELS = 2048
 _WANTED_PIXELS = 1024
+_MOST_VALUES = 2**26
 _RUN_PIXELS = 32
-_MOST_RUNS_TRIED = 4096
+_RUNS_A_LINE = 2
 _MOST_RUNS_READ = 256
+_SCALER_PIXELS = 2**18
 _QUICK_BYTES, _THREADS_FOR_QUICK_RUNS = 2**21, 2
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
 _STRIDES = (0.7548776662466927, 0.5698402909980532)
 
-# Neighbouring pixels, and which of them the masks keep.
-Run = tuple[Window, np.ndarray]
+
+class CubeSampler:
+    """The `Sampler` of a source. `origin` is the corner of the job's region in it."""
+
+    def __init__(self, source: Source, origin: Shape = (0, 0), channel_bin: int = 1) -> None:
+        self._source, self.field, self.origin = source, source.field, origin
+        self._channel_bin = channel_bin
+        ny, nx = source.field.map_shape
+        self.slow_axis = "x" if ny == 1 else "y" if nx == 1 else source.slow_axis
+        self.scaler_roles = source.scaler_roles()
+        self._scalers: dict[str, Source] = {}
+        self._sample: Sample | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sample": None}
+
+    def binned(self, channels: int) -> "CubeSampler":
+        """The same, with this many channels joined."""
+        if channels == 1:
+            return self
+        return CubeSampler(self._source, self.origin, self._channel_bin * channels)
+
+    def sample(self) -> Sample:
+        if self._sample is None:
+            shape = self.field.map_shape
+            room = max(_MOST_VALUES // math.prod(self._source.buffer_shape(Window(0, 1, 0, 1))), 1)
+            is_small = math.prod(shape) <= min(_WHOLE_MAP_PIXELS, room)
+            runs = iter([Window.covering(shape)]) if is_small else _runs(shape)
+            wanted, parts = min(_WANTED_PIXELS, room), list[Sample]()
+            while sum(len(part.y) for part in parts) < wanted and (
+                windows := list(itertools.islice(runs, ceil_div(wanted, _RUN_PIXELS)))
+            ):
+                parts.append(self._read(windows))
+            self._sample = _joined(parts)
+        return self._sample
+
+    def lines(self, lines: Sequence[int]) -> Iterator[Sample]:
+        length = self.field.sizes["x" if self.slow_axis == "y" else "y"]
+        runs = ceil_div(length, _RUN_PIXELS)
+        together = _WANTED_PIXELS // _RUN_PIXELS // _RUNS_A_LINE
+        for first in range(0, len(lines), together):
+            windows = []
+            for line in lines[first : first + together]:
+                places = (line * _STRIDES[1] + np.arange(_RUNS_A_LINE) / _RUNS_A_LINE) % 1
+                for start in (np.unique((places * runs).astype(int)) * _RUN_PIXELS).tolist():
+                    spans = [(line, line + 1), (start, min(start + _RUN_PIXELS, length))]
+                    along, across = spans if self.slow_axis == "y" else spans[::-1]
+                    windows.append(Window(*along, *across))
+            yield self._read(windows)
+
+    def scaler(self, name: str) -> Field:
+        if name not in self._scalers:
+            self._scalers[name] = self._source.scaler(name)
+        return self._scalers[name].field
+
+    def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
+        values = np.empty((max(len(self.scaler(name).detectors), 1), len(sample.y)))
+        for row in np.unique(sample.y).tolist():
+            columns = sample.x[inside := sample.y == row]
+            window = Window(row, row + 1, int(columns.min()), int(columns.max()) + 1)
+            values[:, inside] = self._scaler_in(name, window)[:, 0, columns - window.x0]
+        return values
+
+    def scaler_rows(self, name: str) -> np.ndarray:
+        ny, nx = self.scaler(name).map_shape
+        if ny * nx <= _SCALER_PIXELS:
+            return self._scaler_in(name, Window.covering((ny, nx)))
+        rows = np.linspace(0, ny - 1, min(ceil_div(_SCALER_PIXELS, nx), _MOST_RUNS_READ), dtype=int)
+        return np.hstack([self._scaler_in(name, Window(y, y + 1, 0, nx)) for y in rows.tolist()])
+
+    def _scaler_in(self, name: str, window: Window) -> np.ndarray:
+        try:
+            return read_scaler(self._scalers[name], window)
+        except RunError:
+            return np.full(self._scalers[name].buffer_shape(window), np.nan)
+
+    def _read(self, windows: list[Window]) -> Sample:
+        source = self._source
+        quick = _runs_are_quick(source)
+        if quick and (together := _read_together(source, windows)) is not None:
+            sample = valid_spectra(windows, together, None)
+        else:
+            with ThreadPoolExecutor(_THREADS_FOR_QUICK_RUNS if quick else 8) as pool:
+                sample = _joined(list(pool.map(self._readable, windows)))
+        if self._channel_bin == 1:
+            return sample
+        firsts = np.arange(0, self.field.depth, self._channel_bin)
+        return replace(sample, spectra=np.add.reduceat(sample.spectra, firsts, axis=2))
+
+    def _readable(self, window: Window) -> Sample:
+        """The job itself reports what cannot be read, if that lies in its region."""
+        try:
+            return valid_spectra([window], *read_window(self._source, window))
+        except RunError:
+            ny, nx = window.shape
+            if window.pixels == 1:
+                nothing = np.empty(self._source.buffer_shape(window), self.field.dtype)
+                return valid_spectra([window], nothing, np.zeros(1, bool))
+            parts = Grid(window, (ceil_div(ny, 2), nx) if ny > 1 else (1, ceil_div(nx, 2)))
+            return _joined([self._readable(part) for part in parts])
 
 
-def sample_spectra(
-    source: Source, masks: list[Source], channels: tuple[int, int] | None = None
-) -> np.ndarray:
-    """The sum of valid spectra, chosen by the map's shape and masks alone: (detector, channel).
-
-    It is 0 outside `channels`.
-    """
-    kept = itertools.islice(_unmasked_runs(source.field.map_shape, masks), _MOST_RUNS_READ)
-    detectors, _, _, depth = source.buffer_shape(Window(0, 1, 0, 1))
-    total, pixels, used = np.zeros((detectors, depth)), 0, slice(*channels or (0, depth))
-
-    while pixels < _WANTED_PIXELS and (
-        runs := list(itertools.islice(kept, _WANTED_PIXELS // _RUN_PIXELS))
-    ):
-        for spectrum, count in _sums(source, runs, used):
-            total[:, used] += spectrum
-            pixels += count
-    return total
-
-
-def _sums(source: Source, runs: list[Run], used: slice) -> list[tuple[np.ndarray, int]]:
-    quick = _runs_are_quick(source)
-    if quick and (together := _read_together(source, [window for window, _ in runs])):
-        return [_summed(keep, used, v, None) for (_, keep), v in zip(runs, together, strict=True)]
-    with ThreadPoolExecutor(_THREADS_FOR_QUICK_RUNS if quick else 8) as pool:
-        return list(pool.map(lambda run: _summed(run[1], used, *read_window(source, run[0])), runs))
-
-
-def _summed(
-    keep: np.ndarray, used: slice, values: np.ndarray, measured: np.ndarray | None
-) -> tuple[np.ndarray, int]:
-    if measured is not None:
-        keep = keep & measured
+def valid_spectra(windows: list[Window], values: np.ndarray, measured: np.ndarray | None) -> Sample:
+    y, x = np.hstack([np.indices(w.shape).reshape(2, -1) + np.c_[[w.y0, w.x0]] for w in windows])
+    spectra = values.reshape(len(values), len(y), -1)
+    keep = np.ones(len(y), bool) if measured is None else measured.ravel()
     if values.dtype.kind == "f":
-        keep = keep & np.isfinite(values).all(axis=(0, 3))
-    valid = values.reshape(len(values), keep.size, -1) if keep.all() else values[:, keep]
-    return valid[..., used].sum(axis=1, dtype=np.float64), valid.shape[1]
+        keep = keep & np.isfinite(spectra).all(axis=(0, 2))
+    return Sample(y, x, spectra).where(keep)
 
 
-def _read_together(source: Source, windows: list[Window]) -> list[np.ndarray] | None:
+def _joined(parts: list[Sample]) -> Sample:
+    if len(parts) == 1:
+        return parts[0]
+    return Sample(*map(np.hstack, zip(*((p.y, p.x, p.spectra) for p in parts), strict=True)))
+
+
+def _read_together(source: Source, windows: list[Window]) -> np.ndarray | None:
+    """(1, pixel, channel)"""
     boxes = [box for window in windows if (box := source.stored_box(window))]
     if not (boxes and source.placement):
         return None
-    out = np.empty(
-        (len(boxes), *np.max([extent(box) for box in boxes], axis=0)), source.field.dtype
-    )
-    # Whatever is wrong, reading them one by one reports.
+    largest = np.max([extent(box) for box in boxes], axis=0)
+    out = np.empty((len(boxes), *largest), source.field.dtype)
+    # Whatever is wrong, reading them one by one finds.
     with contextlib.suppress(OSError):
         if source.placement.arrays[0].read_together(boxes, out):
-            return [out[None, at, : w.shape[0], : w.shape[1]] for at, w in enumerate(windows)]
+            parts = [part[: w.shape[0], : w.shape[1]] for part, w in zip(out, windows, strict=True)]
+            if any(part.shape != out.shape[1:] for part in parts):
+                out = np.vstack([part.reshape(-1, largest[-1]) for part in parts])
+            return out.reshape(1, -1, largest[-1])
     return None
 
 
@@ -90,25 +174,13 @@ def _runs_are_quick(source: Source) -> bool:
     return source.route == "streamed" or (source.route == "inflated" and decoded <= _QUICK_BYTES)
 
 
-def _unmasked_runs(map_shape: Shape, masks: list[Source]) -> Iterator[Run]:
-    for window in _runs(map_shape):
-        keep = np.ones(window.shape, bool)
-        for mask in masks:
-            keep &= read_mask(mask, window)
-        if keep.any():
-            yield window, keep
-
-
 def _runs(map_shape: Shape) -> Iterator[Window]:
     """Short runs of pixels, since neighbours cost little more to read than one pixel."""
     ny, nx = map_shape
-    if ny * nx <= _WHOLE_MAP_PIXELS:
-        yield Window.covering(map_shape)
-        return
     wide = min(nx, _RUN_PIXELS)
     tall = _RUN_PIXELS // wide
     seen = set()
-    for index in range(_MOST_RUNS_TRIED):
+    for index in range(_MOST_RUNS_READ):
         y0 = int((0.5 + index * _STRIDES[0]) % 1 * ny) // tall * tall
         x0 = int((0.5 + index * _STRIDES[1]) % 1 * nx) // wide * wide
         if (y0, x0) not in seen:

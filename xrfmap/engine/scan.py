@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.workflow import InputSettings, Region
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
@@ -29,6 +31,12 @@ class Scan:
     whole_mask: Source | None
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
+    sampler: CubeSampler
+
+    @cached_property
+    def beside(self) -> dict[str, Source]:
+        """If the input is a step of an earlier result, that step's other maps."""
+        return self.source.beside()
 
     @property
     def field(self) -> Field:
@@ -56,7 +64,8 @@ def open_scan(location: Any, settings: InputSettings) -> Scan:
         mask = _fitted_mask(whole_mask, source, region)
     named = [item for item in (location, settings.mask) if isinstance(item, str | os.PathLike)]
     files = tuple(split_location(item)[0] for item in named)
-    return Scan(cropped(source, region), mask, source, whole_mask, files, source.warnings)
+    sampler = CubeSampler(source, (region.y0, region.x0))
+    return Scan(cropped(source, region), mask, source, whole_mask, files, source.warnings, sampler)
 
 
 def _opened(location: Any, options: ReadOptions) -> Source:
@@ -76,21 +85,3 @@ def _fitted_mask(mask: Source, source: Source, region: Window) -> Source:
     if region.shape != source.field.map_shape:
         wanted += f" and the region {region.shape}"
     raise InputError(f"the mask has shape {mask.field.shape}, but {wanted}")
-
-
-def read_window(source: Source, window: Window) -> tuple[np.ndarray, np.ndarray | None]:
-    """Read into new memory: the values, detectors first, and which pixels were measured."""
-    values = np.empty(source.buffer_shape(window), source.field.dtype)
-    return values, source.read(window, values)
-
-
-def read_mask(mask: Source, window: Window) -> np.ndarray:
-    values, measured = read_window(mask, window)
-    keep = values[0] > 0
-    return keep if measured is None else keep & measured
-
-
-def read_scaler(scaler: Source, window: Window) -> np.ndarray:
-    values, measured = read_window(scaler, window)
-    values = values.astype(np.float64, copy=False)
-    return values if measured is None else np.where(measured, values, np.nan)

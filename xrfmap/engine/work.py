@@ -1,6 +1,5 @@
 """One pass as the workers receive it, with the sources that it reads."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,12 +9,12 @@ import numpy as np
 
 from xrfmap.engine.delivery import Delivery
 from xrfmap.engine.plan import Pass, Plan, Step
-from xrfmap.engine.sampling import sample_spectra
+from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.tiling import Tiling
 from xrfmap.io.arrays import ArraySource
 from xrfmap.io.source import Source
 from xrfmap.kernels.device import CPU, Device
-from xrfmap.ops.base import Arrays
+from xrfmap.ops.base import Arrays, Stage
 
 # Keys of `Work.sources`: what a source is for, and a name.
 Role = tuple[str, str]
@@ -26,6 +25,8 @@ MASK: Role = ("mask", "")
 # pixels of each map that set its display range under SWATCHES. No step can have these names.
 Partials = dict[str, Arrays]
 TALLY, SWATCHES = "", "/"
+# Of a pass's input, and of the scan that this comes from.
+Samplers = tuple[CubeSampler, CubeSampler | None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Work:
     tiling: Tiling
     device: Device
     sources: Mapping[Role, Source]
+    samplers: Samplers | None = None
     preparation: Delivery[dict[str, Step]] | None = None
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
@@ -63,43 +65,31 @@ class Work:
     def in_memory(self) -> dict[Role, ArraySource]:
         return {r: source for r, source in self.sources.items() if isinstance(source, ArraySource)}
 
-    def masks_of(self, step: Step) -> list[Source]:
-        roles = (MASK, ("mask", step.mask))
-        return [source for role, source in self.sources.items() if role in roles]
+    def with_statistics(self, statistics: Mapping[str, Arrays]) -> "Work":
+        """This work with the steps that take no sample told what they need to know."""
+        others = (step for step in self.pass_.steps if not step.stage.sampled)
+        return self._with_steps(_prepared(others, statistics, None))
 
-    def samples(self) -> dict[str, np.ndarray]:
-        """For each step that asks for one, a sample of its input's spectra."""
-        return {
-            step.name: sample_spectra(self.sources[DATA], self.masks_of(step), step.stage.channels)
-            for step in self.pass_.steps
-            if step.stage.sampled
-        }
-
-    def prepared(
-        self, statistics: Mapping[str, Arrays], samples: Mapping[str, np.ndarray]
-    ) -> "Work":
-        """This work with each stage told what it needs to know of the whole map."""
-        return self._with_steps(_prepared(self.pass_.steps, statistics, samples))
+    def with_samples(self) -> "Work":
+        """This work with the steps that take a sample prepared."""
+        return replace(self._with_steps(self._sampled_steps()), samplers=None)
 
     def _with_steps(self, changed: Mapping[str, Step]) -> "Work":
         steps = tuple(changed.get(step.name, step) for step in self.pass_.steps)
         return replace(self, pass_=replace(self.pass_, steps=steps))
 
     def preparing(self, statistics: Mapping[str, Arrays]) -> "Work":
-        """As `prepared`, but where a GPU would idle meanwhile, samples are taken as it starts."""
+        """Prepare all steps. Where a GPU would idle meanwhile, samples are taken as it starts."""
+        work = self.with_statistics(statistics)
         if not self._would_idle():
-            return self.prepared(statistics, self.samples())
-        early = _prepared((s for s in self.pass_.steps if not s.stage.sampled), statistics, {})
-        late = Delivery(functools.partial(self._sampled_steps, dict(statistics)))
-        return replace(self._with_steps(early), preparation=late)
+            return work.with_samples()
+        return replace(work, samplers=None, preparation=Delivery(self._sampled_steps))
 
     def _would_idle(self) -> bool:
-        sampled = any(step.stage.sampled for step in self.pass_.steps)
-        return sampled and self.tiling.route != "host" and not self.in_memory()
+        return bool(self.samplers) and self.tiling.route != "host" and not self.in_memory()
 
-    def _sampled_steps(self, statistics: Mapping[str, Arrays]) -> dict[str, Step]:
-        sampled = (step for step in self.pass_.steps if step.stage.sampled)
-        return _prepared(sampled, statistics, self.samples())
+    def _sampled_steps(self) -> dict[str, Step]:
+        return _prepared((s for s in self.pass_.steps if s.stage.sampled), {}, self.samplers)
 
     def open_ahead(self) -> None:
         """On a worker, use the time in which the first blocks are on their way to it."""
@@ -137,20 +127,20 @@ class Work:
 class _Survey:
     step: Step
     statistics: Mapping[str, Arrays]
-    samples: Mapping[str, np.ndarray]
+    sampler: Any
+    scan: CubeSampler | None
 
     def statistic(self, name: str) -> Arrays:
         return self.statistics[self.step.statistic_name(name)]
 
-    def sample(self) -> np.ndarray:
-        return self.samples[self.step.name]
-
 
 def _prepared(
-    steps: Iterable[Step], statistics: Mapping[str, Arrays], samples: Mapping[str, np.ndarray]
+    steps: Iterable[Step], statistics: Mapping[str, Arrays], samplers: Samplers | None
 ) -> dict[str, Step]:
     return {
-        step.name: replace(step, stage=step.stage.prepare(_Survey(step, statistics, samples)))
+        step.name: replace(
+            step, stage=step.stage.prepare(_Survey(step, statistics, *samplers or (None, None)))
+        )
         for step in steps
     }
 
@@ -159,17 +149,29 @@ def gather_work(
     plan: Plan, pass_: Pass, tiling: Tiling, device: Device, output: Callable[[str, str], Source]
 ) -> Work:
     """Collect a pass's sources. `output(step, array)` gives those that earlier passes made."""
-    sources = {DATA: output(pass_.input, "data") if pass_.input else plan.scan.source}
+    data = output(pass_.input, "data") if pass_.input else plan.scan.source
     # On the other routes whole spectra move faster than parts of them.
-    if pass_.channels and tiling.route == "host":
-        sources[DATA] = sources[DATA].narrowed(pass_.channels)
+    channels = pass_.channels if tiling.route == "host" else None
+    sources = {DATA: data.narrowed(channels) if channels else data}
     if pass_.input is None and plan.scan.mask is not None:
         sources[MASK] = plan.scan.mask
     for step in pass_.steps:
         if step.mask:
             sources["mask", step.mask] = output(step.mask, "data")
         for name in step.stage.scalers:
-            sources["scaler", name] = plan.scalers[name]
+            sources[step.scaler_role(name)] = plan.scalers[step.scaler_role(name)]
         for name in step.stage.beside:
-            sources["beside", name] = output(str(pass_.input), name)
-    return Work(pass_, tiling, CPU if pass_.on_host else device, sources)
+            beside = output(pass_.input, name) if pass_.input else plan.scan.beside[name]
+            sources["beside", name] = beside
+    samplers = None
+    if any(step.stage.sampled for step in pass_.steps):
+        samplers = (
+            CubeSampler(data) if pass_.input else plan.scan.sampler,
+            plan.samplers[pass_.input],
+        )
+    return Work(pass_, tiling, CPU if pass_.on_host else device, sources, samplers)
+
+
+def prepared_on_scan(plan: Plan, name: str) -> Stage:
+    """The stage of a step that reads the scan and needs no statistics, as the workers get it."""
+    return _prepared([plan.steps[name]], {}, (plan.scan.sampler, plan.scan.sampler))[name].stage

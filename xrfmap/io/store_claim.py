@@ -21,6 +21,13 @@ _WHAT_DIFFERS = {
     "workflow": "another workflow",
     "resolved": "another model, basis or function",
 }
+# By release, the ops whose results have changed since.
+_CHANGED_SINCE = {
+    "0.1.0": {
+        "fit": "`fit` now corrects for exposure, drift and diffraction, takes the scan's beam "
+        "energy, and gives verdicts (see CHANGELOG.md)"
+    }
+}
 
 
 def check_output(path: Path, record: dict[str, Any], overwrite: bool) -> bool:
@@ -54,6 +61,15 @@ def _check_free(path: Path) -> None:
 
 def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -> None:
     check_format(path, found)
+    ops = {step["op"] for step in found["workflow"]["steps"].values()}
+    if changed := [
+        why for op, why in _CHANGED_SINCE.get(found["version"], {}).items() if op in ops
+    ]:
+        raise InputError(
+            f"{path} was made by xrfmap {found['version']}, and this release would give other "
+            f"values: {'; '.join(changed)}. The store still opens; to fit again, choose another "
+            "output or replace it with --overwrite"
+        )
     for key, cause in _WHAT_DIFFERS.items():
         if found.get(key) != record[key]:
             raise InputError(

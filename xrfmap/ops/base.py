@@ -1,7 +1,7 @@
 """What a step is: an Op that the user writes, bound to its input as a Stage that workers run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -16,6 +16,8 @@ from xrfmap.kernels.device import Array, Device
 from xrfmap.settings import Settings
 
 Arrays = dict[str, np.ndarray]
+# A scaler that a `sampled` stage can ask for: the line of the whole scan that a pixel comes from.
+LINE = "/line"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,54 @@ class Summary:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Valid spectra of a cube, as (detector, pixel, channel), from the pixels at `y` and `x`."""
+
+    y: np.ndarray
+    x: np.ndarray
+    spectra: np.ndarray
+
+    def where(self, keep: np.ndarray) -> "Sample":
+        return self if keep.all() else Sample(self.y[keep], self.x[keep], self.spectra[:, keep])
+
+
+class Sampler(Protocol):
+    """Samples of a whole cube, whatever the job's region and masks. Unreadable pixels are skipped.
+
+    They depend on the map alone: not on its storage, the blocks or the device.
+
+    Attributes
+    ----------
+    origin
+        The corner of the job's region in `field`.
+    slow_axis
+        The axis along which the scan advanced slowest. A *line* is the pixels at one place on it.
+    scaler_roles
+        Which of `i0`, `live_time`, `real_time` and `dead_time_factor` the file names.
+    """
+
+    field: Field
+    origin: Shape
+    slow_axis: str
+    scaler_roles: tuple[str, ...]
+
+    def sample(self) -> Sample:
+        """About a thousand spectra from all over the map, or all of a small one."""
+
+    def lines(self, lines: Sequence[int]) -> Iterator[Sample]:
+        """Some spectra of each of these lines."""
+
+    def scaler(self, name: str) -> Field:
+        """Describe a per-pixel value, or raise InputError."""
+
+    def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
+        """(detector, pixel): that value at the sample's pixels, as `Block.scalers` holds it."""
+
+    def scaler_rows(self, name: str) -> np.ndarray:
+        """(detector, y, x): that value in all rows of the map, or in some of a large one."""
+
+
 class Upstream(Protocol):
     """A step's input as it is known before anything has run."""
 
@@ -72,6 +122,17 @@ class Upstream(Protocol):
     @property
     def beside(self) -> Mapping[str, Field]:
         """The other arrays of the step that is the input, such as `sigma`."""
+
+    @property
+    def scan(self) -> Sampler | None:
+        """The scan that the input's spectra come from; None if a function has changed them.
+
+        Its spectra have the input's channels.
+        """
+
+    @property
+    def is_scan(self) -> bool:
+        """Whether the input is the scan itself, and no step's output."""
 
     def scaler(self, name: str) -> Field:
         """Describe a per-pixel value of the scan, or raise InputError if there is none."""
@@ -89,12 +150,13 @@ class Survey(Protocol):
     def statistic(self, name: str) -> Arrays:
         """The arrays of the op that the stage listed under this name in `statistics`."""
 
-    def sample(self) -> np.ndarray:
-        """The sum of valid spectra from all over a cube, as float64 (detector, channel).
+    @property
+    def sampler(self) -> Sampler:
+        """Of the step's input, for a stage that is `sampled`."""
 
-        It depends on the map alone: not on its storage, the blocks or the device. It is 0
-        outside the stage's `channels`.
-        """
+    @property
+    def scan(self) -> Sampler | None:
+        """As `Upstream.scan`, for such a stage."""
 
 
 class Stage(ABC):
@@ -119,7 +181,8 @@ class Stage(ABC):
         Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
         Threads then share their read buffers, so its results must not be views of the block.
     sampled
-        Whether `prepare` calls `Survey.sample`.
+        Whether `prepare` takes samples. The `scalers` of such a stage have been through
+        the same steps as its spectra.
     statistics
         Ops with whole-map outputs that run on the same input, in an earlier pass.
     resolved
@@ -202,6 +265,10 @@ class Op(Settings, ABC):
             allowed = ", ".join(self.positional) or "nothing"
             raise InputError(f"{type(self).__name__} takes {allowed} by position, and only once")
         super().__init__(**given, **keys)
+
+    def including(self, earlier: "Op") -> "Op | None":
+        """An op that reads the input of `earlier` and does the work of both, if that is better."""
+        return None
 
     @abstractmethod
     def bind(self, upstream: Upstream) -> Stage:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +12,13 @@ from pydantic import field_validator
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, STACK, Field
 from xrfmap.kernels.device import Array
+from xrfmap.ops import beside, exposure
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
-from xrfmap.ops.gaps import blanked, float_dtype, per_pixel
-from xrfmap.ops.planes import like, sigma_of
+from xrfmap.ops.exposure import FACTOR, RANGES, Exposure
+from xrfmap.ops.gaps import float_dtype, per_pixel
+from xrfmap.ops.planes import like
 from xrfmap.ops.reduce import finite_extremes
 from xrfmap.settings import fold
-
-_FACTOR = "dead_time_factor"
-_RANGES = ("max", "minmax")
 
 
 class Normalize(Op):
@@ -29,7 +29,8 @@ class Normalize(Op):
     by
         `i0`, `live_time`, another scaler or a dataset's path, or a list of them, to divide each
         pixel by; `dead_time_factor` multiplies instead. Or `max` or `minmax`, which scale each
-        component to 1 at its maximum, and with `minmax` to 0 at its minimum.
+        component to 1 at its maximum, and with `minmax` to 0 at its minimum. A scaler is never
+        applied twice, whether a fit, an earlier step or the file's writer applied it first.
     """
 
     op = "normalize"
@@ -45,33 +46,31 @@ class Normalize(Op):
     @field_validator("by")
     @classmethod
     def _spelled(cls, by: tuple[str, ...]) -> tuple[str, ...]:
-        by = tuple(fold(name) if fold(name) in (_FACTOR, *_RANGES) else name for name in by)
+        by = tuple(fold(name) if fold(name) in (FACTOR, *RANGES) else name for name in by)
         if not by or len(set(by)) < len(by):
             raise InputError("name at least one value, and each only once")
-        if len(by) > 1 and set(by) & set(_RANGES):
+        if len(by) > 1 and set(by) & set(RANGES):
             raise InputError("max and minmax stand alone; give them a step of their own")
         return by
 
     def bind(self, upstream: Upstream) -> Stage:
         return (
-            _ByRange(upstream, self.by) if self.by[0] in _RANGES else _ByScalers(upstream, self.by)
+            _ByRange(upstream, self.by) if self.by[0] in RANGES else _ByScalers(upstream, self.by)
         )
 
 
-def _outputs(
-    upstream: Upstream, by: tuple[str, ...], formula: str, **notes: Any
-) -> dict[str, Field]:
+def _outputs(upstream: Upstream, by: Sequence[str], formula: str, **notes: Any) -> dict[str, Field]:
     field = upstream.field
     attrs = {**field.attrs, "formula": formula, **notes}
     attrs["normalized_by"] = [*attrs.get("normalized_by", ()), *by]
     if "units" in attrs:
-        attrs["units"] = "1" if by[0] in _RANGES else formula.replace("data", attrs["units"], 1)
+        attrs["units"] = "1" if {*by} & {*RANGES} else formula.replace("data", attrs["units"], 1)
     # Counts in a cube are far below 2**24, and a cube is large.
     dtype = np.dtype(np.float32)
     if field.dims != CUBE or field.dtype.kind == "f":
         dtype = float_dtype(field.dtype)
     data = like(field, dtype=dtype, gaps=True, attrs=attrs)
-    return {"data": data} | {name: replace(data, attrs={}) for name in sigma_of(upstream)}
+    return beside.with_flags(upstream, beside.with_errors(upstream, data))
 
 
 def _divided(values: Array, divisor: Array, dtype: np.dtype) -> Array:
@@ -81,41 +80,61 @@ def _divided(values: Array, divisor: Array, dtype: np.dtype) -> Array:
 
 
 class _ByScalers(Stage):
+    """Where a fit has corrected for the same part of the exposure, that correction is replaced.
+
+    A scaler that both use cancels, and only its typical value is left to divide by.
+    """
+
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
-        field = upstream.field
-        own = [name for name in by if len(upstream.scaler(name).detectors) > 1]
-        self.scalers = by
-        self.detectors = upstream.scaler(own[0]).detectors if own else ()
-        self.per_detector = bool(own) and len(field.detectors) > 1
-        self.beside = sigma_of(upstream)
-        formula = "data" + "".join(f" {'*' if name == _FACTOR else '/'} {name}" for name in by)
-        notes = {}
+        field, before = upstream.field, Exposure.of(upstream.field.attrs)
+        roles = exposure.new_roles(upstream, by)
+        self.warnings = exposure.not_again([name for name in by if name not in roles])
+        after, undone = before.divided(roles.values())
+        own = {name: exposure.dividing_by(name) for name in roles}
+        self.powers = exposure.product([own, exposure.inverse(undone)])
+        self.constant, self.scalers = before.usual(undone), exposure.scalers_in(self.powers)
+
+        each = [name for name in self.scalers if len(upstream.scaler(name).detectors) > 1]
+        detectors = upstream.scaler(each[0]).detectors if each else ()
+        self.alive = [i for i, one in enumerate(detectors) if one.name not in before.dead_detectors]
+        self.detectors = [detectors[index].name for index in self.alive]
+        self.per_detector = bool(each) and len(field.detectors) > 1
+        notes: dict[str, Any] = {"exposure": after.record()}
         if self.per_detector:
-            notes["detectors"] = f"each corrected by its own {', '.join(own)}, then summed"
-        elif own:
-            notes["detectors"] = f"summed, then corrected by their mean {', '.join(own)}"
-        self.outputs = _outputs(upstream, by, formula, **notes)
+            notes["detectors"] = f"each corrected by its own {', '.join(each)}, then summed"
+        elif each:
+            notes["detectors"] = f"summed, then corrected by their mean {', '.join(each)}"
+        self.outputs = _outputs(upstream, list(roles), exposure.formula("data", roles), **notes)
+        self.beside = beside.needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize + 32
 
     def compute(self, block: Block) -> dict[str, Array]:
         xp, field = block.device.xp, self.outputs["data"]
         with np.errstate(all="ignore"):
-            divisors = xp.ones((1, *block.core.shape))
-            each_usable = xp.ones((len(self.detectors) or 1, *block.core.shape), bool)
+            each_usable, scalers = xp.ones((len(self.alive) or 1, *block.core.shape), bool), {}
             for name, scaler in block.scalers.items():
+                scaler = scaler[self.alive] if len(scaler) > 1 else scaler
                 each_usable &= xp.isfinite(scaler) & (scaler != 0)
-                scaler = scaler if self.per_detector else scaler.mean(axis=0, keepdims=True)
-                divisors = divisors / scaler if name == _FACTOR else divisors * scaler
+                scalers[name] = scaler if self.per_detector else scaler.mean(axis=0, keepdims=True)
+            divisors = exposure.evaluated(self.powers, scalers) * self.constant
             usable = each_usable.all(axis=0)
             kept = usable if block.valid is None else usable & block.valid
-            divisors = per_pixel(xp.where(kept, divisors, np.nan), field)
+            divisors = xp.where(kept[None], divisors, np.nan)
             parts: Array = block.detectors if self.per_detector else [block.data]
-            results = {"data": _divided(parts[0], divisors[0], field.dtype)}
-            for part, divisor in zip(parts[1:], divisors[1:], strict=True):
+            spread = per_pixel(divisors, field)
+            results = {"data": _divided(parts[0], spread[0], field.dtype)}
+            for part, divisor in zip(parts[1:], spread[1:], strict=True):
                 results["data"] += _divided(part, divisor, field.dtype)
-            for name, sigma in block.beside.items():
-                results[name] = _divided(sigma, abs(divisors[0]), field.dtype)
+            if self.per_detector and "count_unit" in self.outputs:
+                # Each detector's counts have a value of their own, and make up a share of the sum.
+                totals = xp.stack([beside.pixel_totals(replace(block, data=p)) for p in parts])
+                totals /= abs(divisors)
+                divisors = (totals.sum(axis=0) / (totals / abs(divisors)).sum(axis=0))[None]
+            results |= _beside_divided(block, self.outputs, divisors[0])
         lost = ~kept if block.valid is None else block.valid & ~kept
+        if "flags" in block.beside:
+            # The fit has said why these have no value.
+            lost &= ~xp.isnan(block.data).reshape(-1, *block.core.shape).all(axis=0)
         return results | {"lost": lost.sum(), "faults": (~each_usable & lost).sum(axis=(1, 2))}
 
     def finish(self, merged: Arrays) -> Summary:
@@ -126,14 +145,22 @@ class _ByScalers(Stage):
         )
         # What fails in every detector alike, such as I0, is no one detector's fault.
         faults = merged["faults"]
-        if faulty := [
-            self.detectors[index].name for index in np.flatnonzero(faults > faults.min())
-        ]:
+        if faulty := [self.detectors[index] for index in np.flatnonzero(faults > faults.min())]:
             warning += (
                 f". The cause is detector {', '.join(faulty)}: to do without it, list the others "
                 "under 'detectors'"
             )
         return Summary(attrs={"pixels_without_divisor": lost}, warnings=(warning,) if lost else ())
+
+
+def _beside_divided(block: Block, outputs: Mapping[str, Field], divisor: Array) -> dict[str, Array]:
+    """What lies beside `data` once that is divided."""
+    errors = dict(block.beside)
+    flags = {"flags": errors.pop("flags")} if "flags" in errors else {}
+    if "count_unit" in outputs:
+        errors["count_unit"] = beside.count_units(block)
+    divided = {name: _divided(v, abs(divisor), outputs[name].dtype) for name, v in errors.items()}
+    return flags | divided
 
 
 class _ByRange(Stage):
@@ -144,9 +171,12 @@ class _ByRange(Stage):
         field, from_min = upstream.field, by == ("minmax",)
         stats: Any = ("min", "max") if from_min else ("max",)
         self.statistics = finite_extremes(field, *stats)
-        self.beside = sigma_of(upstream)
         formula = "(data - min) / (max - min)" if from_min else "data / max"
         self.outputs = _outputs(upstream, by, formula)
+        if from_min:
+            # With its minimum taken off, a cube no longer holds a multiple of counts.
+            self.outputs.pop("count_unit", None)
+        self.beside = beside.needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize
 
     def prepare(self, survey: Survey) -> Stage:
@@ -165,8 +195,9 @@ class _ByRange(Stage):
         low, span = (device.xp.asarray(ends[..., None, None]) for ends in (self.low, self._spans()))
         with np.errstate(all="ignore"):
             results = {"data": (block.data.astype(field.dtype, copy=False) - low) / span}
-            results |= {name: sigma / abs(span) for name, sigma in block.beside.items()}
-        return {name: blanked(device, part, block.valid, field) for name, part in results.items()}
+            results |= _beside_divided(block, self.outputs, span)
+        results.pop("flags", None)
+        return beside.finished(block, self.outputs, results)
 
     def finish(self, merged: Arrays) -> Summary:
         field, flat = self.outputs["data"], np.isnan(self._spans())

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,18 @@ from pydantic import field_validator
 from xrfmap.errors import InputError
 from xrfmap.fields import STACK
 from xrfmap.kernels.device import Array
+from xrfmap.ops import beside, exposure
 from xrfmap.ops.base import Block, Op, Stage, Upstream
-from xrfmap.ops.gaps import blanked, float_dtype
-from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, Exposure
+from xrfmap.ops.gaps import float_dtype
 from xrfmap.physics.groups import parse_group
 
 UNITS = "µg/cm²"
+# A pixel of a standard that lies this many standard deviations from the median is no part of it.
+_SPECK = 5
+# Of the size of a normal deviate.
+_NINETIETH_PERCENTILE = 1.645
+_MOST_PIXELS = 2**22
 
 
 class Quantify(Op):
@@ -27,7 +32,8 @@ class Quantify(Op):
     Parameters
     ----------
     standard
-        The result store of the standard, which was fitted and normalised like the input.
+        The result store of the standard, which was fitted like the input. The two are brought to
+        one exposure.
     contents
         The standard's µg/cm² by element, or a maps_standardinfo.txt. Other elements follow from
         these by the ratios of their cross-sections, with the model's absorption.
@@ -58,17 +64,13 @@ class Quantify(Op):
         if maps.dims != STACK:
             raise InputError(f"the step {step!r} of {self.standard} holds no element maps")
         _check_comparable(field.attrs, maps.attrs)
+        times, notes = exposure.ratio(Exposure.of(field.attrs), Exposure.of(maps.attrs))
 
-        names = [str(name) for name in maps["component"].values]
-        means = maps.astype(np.float64).mean(("y", "x")).values
-        errors = np.zeros(len(names))
-        if "sigma" in standard:
-            total = (standard["sigma"].astype(np.float64) ** 2).sum(("y", "x")).values
-            errors = np.sqrt(total) / np.maximum(maps.count(("y", "x")).values, 1)
-        measured = {
-            name: Measured(float(mean), float(error))
-            for name, mean, error in zip(names, means, errors, strict=True)
-        }
+        measured = {}
+        for index, name in enumerate(maps["component"].values.tolist()):
+            sigma = standard["sigma"][index] if "sigma" in standard else None
+            mean, error = _mean_without_specks(maps[index], sigma)
+            measured[str(name)] = Measured(times * mean, abs(times) * error)
         factors, warnings = compare(
             [str(name) for name in field.coords["component"].values],
             field.attrs.get("sensitivity", {}),
@@ -76,7 +78,9 @@ class Quantify(Op):
             maps.attrs.get("sensitivity", {}),
             self._read_contents(),
         )
-        return _Scaled(upstream, {name: vars(one) for name, one in factors.items()}, warnings)
+        return _Scaled(
+            upstream, {name: vars(one) for name, one in factors.items()}, notes + warnings
+        )
 
     def _read_contents(self) -> dict[str, float]:
         from xrfmap.physics.formats.maps import standard_contents
@@ -108,14 +112,36 @@ def _masses(contents: object) -> dict[str, float]:
     return masses
 
 
+def _mean_without_specks(image: Any, sigma: Any) -> tuple[float, float]:
+    """The mean of a standard's lazy map and its standard error, without pixels of dust or holes."""
+    ny, nx = image.shape
+    step = math.ceil(math.sqrt(ny * nx / _MOST_PIXELS))
+    values = image[::step, ::step].values.astype(np.float64)
+    errors = np.zeros(values.shape) if sigma is None else sigma[::step, ::step].values
+    values, errors = values[np.isfinite(values)], errors[np.isfinite(values)].astype(np.float64)
+    if not len(values):
+        return math.nan, math.nan
+    distances = np.abs(values - np.median(values))
+    # The median would be 0 where most pixels have no counts.
+    spread = np.percentile(distances, 90, method="lower") / _NINETIETH_PERCENTILE
+    kept = distances <= _SPECK * np.maximum(spread, errors)
+    if sigma is not None and sigma.attrs.get("correlated"):
+        return float(values[kept].mean()), float(errors[kept].mean())
+    return float(values[kept].mean()), float(np.linalg.norm(errors[kept]) / kept.sum())
+
+
 def _check_comparable(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     if UNITS in (ours.get("units"), theirs.get("units")):
         raise InputError(f"the maps are in {UNITS} already")
-    divisors = [sorted(attrs.get("normalized_by", ())) for attrs in (ours, theirs)]
-    if {"max", "minmax"} & {*divisors[0], *divisors[1]}:
+    names = [sorted(attrs.get("normalized_by", ())) for attrs in (ours, theirs)]
+    if {*RANGES} & {*names[0], *names[1]}:
         raise InputError("maps that are scaled to their own range cannot be quantified")
-    if divisors[0] != divisors[1]:
-        sample, standard = (" and ".join(names) or "nothing" for names in divisors)
+    # Spectra that their file corrects for dead time are still counts.
+    roles = [sorted({*Exposure.of(attrs).divided_by} - {FACTOR}) for attrs in (ours, theirs)]
+    if roles[0] != roles[1] or (MONITOR in roles[0] and names[0] != names[1]):
+        sample, standard = (
+            " and ".join(n or r) or "nothing" for n, r in zip(names, roles, strict=True)
+        )
         raise InputError(
             f"the input is normalised by {sample}, but the standard by {standard}; treat both "
             "alike, or choose another of the standard's steps with `step`"
@@ -131,17 +157,15 @@ class _Scaled(Stage):
         self._planes = np.array([components.index(name) for name in factors])
         data = field.stack(list(factors), float_dtype(field.dtype), units=UNITS, factors=factors)
         self._factors = np.array([one["factor"] for one in factors.values()], dtype=data.dtype)
-        self.beside = sigma_of(upstream)
-        self.outputs = {"data": data} | {
-            name: replace(data, attrs={"units": UNITS}) for name in self.beside
-        }
+        self.outputs = beside.with_flags(upstream, beside.with_errors(upstream, data))
+        self.beside = beside.needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * data.dtype.itemsize
         self.resolved, self.warnings = {"factors": factors}, tuple(warnings)
 
     def compute(self, block: Block) -> dict[str, Array]:
-        device, field = block.device, self.outputs["data"]
-        planes, factors = device.xp.asarray(self._planes), device.xp.asarray(self._factors)
-        return {
-            name: blanked(device, values[planes] * factors[:, None, None], block.valid, field)
-            for name, values in {"data": block.data, **block.beside}.items()
-        }
+        xp = block.device.xp
+        planes, factors = xp.asarray(self._planes), xp.asarray(self._factors)[:, None, None]
+        results = {"data": block.data[planes] * factors}
+        if "sigma" in block.beside:
+            results["sigma"] = block.beside["sigma"][planes] * factors
+        return beside.finished(block, self.outputs, results)

@@ -34,13 +34,12 @@ def rebinned(counts: np.ndarray, edges: np.ndarray, new_edges: np.ndarray) -> np
     return np.diff(np.interp(new_edges, edges, np.concatenate([[0], np.cumsum(counts)])))
 
 
-def judge(spectrum: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
-    """Fit `peaks` and a continuum to `spectrum`, whose index `zero` is at no energy.
+def judge(counts: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
+    """Fit `peaks` and a continuum to `counts`, whose index `zero` is at no energy.
 
     Chi-square would not do: it grows with the counts, and any real map has enough of them to
     reject its model. This asks how much of the spectrum is in the wrong place.
     """
-    counts = spectrum / continuum.count_unit(spectrum)
     width, lines = continuum.peak_width(peaks), peaks.shape[1]
     matrix = np.hstack([peaks, continuum.smooth_columns(peaks)])
     solve = non_negative_solver(matrix)

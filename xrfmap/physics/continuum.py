@@ -123,15 +123,14 @@ class Learnt:
     weights: np.ndarray
 
 
-def learn(peaks: np.ndarray, smooth: np.ndarray, total: np.ndarray) -> Learnt:
-    """Study `total`, the sum of a sample. `smooth` is from `smooth_columns`, or has no columns.
+def learn(peaks: np.ndarray, smooth: np.ndarray, counts: np.ndarray) -> Learnt:
+    """Study the sum of a sample's `counts`. `smooth` is from `smooth_columns`, or has no columns.
 
     Where the sample's continuum has humps or edges that the smooth columns cannot follow, its
     shape becomes one more column. Each pixel then pays for one parameter, not for a finer basis.
     """
-    if not total.sum() > 0:
-        return Learnt(smooth, np.ones(len(total)))
-    counts = total / count_unit(total)
+    if not counts.sum() > 0:
+        return Learnt(smooth, np.ones(len(counts)))
     continuum, matrix = smooth, np.hstack([peaks, smooth])
     x = likeliest(matrix, counts)
     if smooth.size and (shape := _rough_continuum(matrix, x, peaks.shape[1], counts)) is not None:
@@ -142,17 +141,6 @@ def learn(peaks: np.ndarray, smooth: np.ndarray, total: np.ndarray) -> Learnt:
     # A sample of few counts cannot show that a stretch of channels is empty.
     expected = expected + _LOWEST_LEVEL * expected.mean() + 0.1
     return Learnt(continuum, expected.mean() / expected)
-
-
-def count_unit(spectrum: np.ndarray) -> float:
-    """The value that one count has: 1 for whole numbers, otherwise judged from the noise."""
-    if len(spectrum) < 8 or np.array_equal(spectrum, spectrum.round()):
-        return 1.0
-    level = _smoothed(spectrum, 5)[2:-2]
-    ratios = np.diff(spectrum, 4)[level > 0] ** 2 / (70 * level[level > 0])
-    # 0.455 is the median of a squared normal deviate.
-    unit = np.median(ratios) / 0.455 if ratios.size else 1.0
-    return float(max(unit, 1e-9 * np.abs(spectrum).sum()))
 
 
 def _rough_continuum(

@@ -1,16 +1,26 @@
 """Fit every spectrum with the line groups of a model, or with reference spectra."""
 
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator, model_validator
 
-from xrfmap.errors import InputError
+from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE
 from xrfmap.ops.base import Op, Stage, Upstream
-from xrfmap.physics.model import Model
+from xrfmap.ops.exposure import RANGES
+from xrfmap.ops.normalize import Normalize
+from xrfmap.physics.model import Energy, Model
+from xrfmap.settings import fold
+
+CORRECTIONS = ("live_time", "i0", "drift", "diffraction")
+_ALL_OR_NONE = dict.fromkeys(("true", "all", "yes"), True) | dict.fromkeys(
+    ("false", "none", "no"), False
+)
 
 
 class Fit(Op):
@@ -33,6 +43,11 @@ class Fit(Op):
         Whether to fit a continuum (`weighted`, `poisson`) or subtract SNIP's background (`nnls`).
     rcond
         `weighted` drops singular values below this share of the largest.
+    correct
+        What to correct for where the scan calls for it: `true`, `false`, or some of `live_time`,
+        `i0`, `drift` and `diffraction`. By default all, but with `nnls` none.
+    energy
+        The beam's keV, or the tube's kV, in place of what the model and the scan say.
     """
 
     op = "fit"
@@ -44,6 +59,24 @@ class Fit(Op):
     method: Literal["weighted", "poisson", "nnls"] = "weighted"
     background: bool = True
     rcond: Annotated[float, Field(ge=0, lt=1)] = 1e-6
+    correct: tuple[str, ...] | None = None
+    energy: Energy | None = None
+
+    # The scalers of a `normalize` step whose work this fit does on each detector's result.
+    _divided_by: tuple[str, ...] = PrivateAttr(())
+
+    @field_validator("correct", mode="before")
+    @classmethod
+    def _corrections(cls, correct: Any) -> Any:
+        if correct is None:
+            return None
+        words = correct if isinstance(correct, list | tuple) else re.split(r"[,;]", str(correct))
+        names = [fold(word) for word in words if str(word).strip()]
+        if len(names) == 1 and names[0] in _ALL_OR_NONE:
+            return CORRECTIONS if _ALL_OR_NONE[names[0]] else ()
+        if wrong := [name for name in names if name not in CORRECTIONS]:
+            raise InputError(unknown("correction", wrong[0], (*CORRECTIONS, "true", "false")))
+        return tuple(name for name in CORRECTIONS if name in names)
 
     @field_validator("model")
     @classmethod
@@ -69,24 +102,47 @@ class Fit(Op):
             raise InputError("give either 'model' or 'basis'" + ", not both" * bool(self.model))
         if self.channels is not None and self.channels[0] >= self.channels[1]:
             raise InputError(f"channels: the range {list(self.channels)} is empty")
+        if self.energy and self.model is None:
+            raise InputError("energy: a basis has no beam; give it with a model")
         return self
+
+    def including(self, earlier: Op) -> Op | None:
+        """Spectra that were normalised are fitted as counts, and each detector's result divided."""
+        if not isinstance(earlier, Normalize) or earlier.by[0] in RANGES:
+            return None
+        if len({self.mask, earlier.mask} - {None}) > 1:
+            return None
+        both = self.model_copy(update={"input": earlier.input, "mask": self.mask or earlier.mask})
+        both._divided_by = earlier.by
+        return both
 
     def bind(self, upstream: Upstream) -> Stage:
         # These load scipy and xraylib.
+        from xrfmap.ops.fit.beam import model_for
+        from xrfmap.ops.fit.corrections import corrections_for
         from xrfmap.ops.fit.stage import FitStage
         from xrfmap.ops.fit.templates import from_basis, from_model
         from xrfmap.physics.blas import one_blas_thread
 
-        field = upstream.field
+        field, is_pyxrf = upstream.field, self.method == "nnls"
         if field.dims != CUBE:
             raise InputError(f"a fit needs spectra, but its input has the axes {list(field.dims)}")
         if self.channels is not None and self.channels[1] > field.depth:
             raise InputError(
                 f"channels: {list(self.channels)} is out of range; the spectra have {field.depth}"
             )
+        correct = {*(() if is_pyxrf else CORRECTIONS)} if self.correct is None else {*self.correct}
         with one_blas_thread():
             if self.model is not None:
-                setup = from_model(self.model, field, self.channels, pyxrf=self.method == "nnls")
+                model, notes = model_for(upstream, self.model, self.channels, self.energy, is_pyxrf)
+                setup = from_model(model, field, is_pyxrf)
+                setup = replace(setup, warnings=(*notes, *setup.warnings))
             else:
                 setup = from_basis(self.basis, field, self.channels, self.method != "poisson")
-            return FitStage(field, setup, self.method, self.background, self.rcond)
+            if not setup.may_diffract:
+                correct.discard("diffraction")
+            channels = slice(*setup.templates[0].channels)
+            corrections = corrections_for(upstream, channels, correct, self._divided_by)
+            return FitStage(
+                upstream, setup, self.method, self.background, self.rcond, correct, corrections
+            )

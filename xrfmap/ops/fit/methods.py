@@ -1,6 +1,7 @@
 """The three methods: each one's problem for the kernels, its maps, and its fit of a sum."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,27 +10,75 @@ from xrfmap.kernels import problems
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays
 from xrfmap.ops.fit.templates import Template
-from xrfmap.physics import continuum
+from xrfmap.physics import continuum, peak_shifts
 from xrfmap.physics.least_squares import non_negative
 
 
-class Method(ABC):
-    """A method set up for one detector. `sample` is the sum of a sample over the fit range."""
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """A template with the continuum and weights that a sample of the scan calls for."""
 
+    template: Template
+    continuum: np.ndarray
+    weights: np.ndarray
+    background: bool
+    rcond: float
+
+    @classmethod
+    def learnt(
+        cls, template: Template, counts: np.ndarray, background: bool, rcond: float
+    ) -> "Columns":
+        """`counts` is the sum of the sample over the fit range."""
+        peaks = template.peaks
+        smooth = continuum.smooth_columns(peaks) if background else peaks[:, :0]
+        learnt = continuum.learn(peaks, smooth, counts)
+        return cls(template, learnt.continuum, learnt.weights, background, rcond)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.hstack([self.template.peaks, self.continuum])
+
+    def moved(self, move: peak_shifts.Move, depth: int) -> "Columns":
+        """The same in the channels of a detector whose scale has drifted."""
+        (offset, gain), (lo, hi), margin = move, self.template.channels, 3
+        first, stop = (min(max(round(offset + gain * end), 0), depth) for end in (lo, hi))
+        table = np.pad(np.vstack([self.matrix.T, self.weights]), ((0, 0), (margin, margin)), "edge")
+        back = np.array([[margin - lo - offset / gain, 1 / gain]])
+        values = peak_shifts.aligned(table, back, np.arange(first, stop))
+        # Interpolation overshoots at the feet of peaks, and no count is negative.
+        values = np.maximum(values, table.min(axis=1, keepdims=True).clip(max=0)).T
+        lines = self.template.peaks.shape[1]
+        template = replace(self.template, channels=(first, stop), peaks=values[:, :lines])
+        return replace(
+            self, template=template, continuum=values[:, lines:-1], weights=values[:, -1]
+        )
+
+
+class Method(ABC):
+    """A method set up for one set of columns."""
+
+    name: ClassVar[str]
     # The maps beside `data`: those with a plane for each component, images, and the misfit.
     stacks: ClassVar[tuple[str, ...]] = ()
     images: ClassVar[tuple[str, ...]] = ()
     quality: ClassVar[str]
-    sampled: ClassVar[bool] = True
     problem: Any
 
     @abstractmethod
-    def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
+    def __init__(self, columns: Columns) -> None:
         """Build `problem`."""
 
     @abstractmethod
-    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The peaks and the background that this method finds in the sum spectrum."""
+    def solved(self, columns: Columns, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each component's counts and the background, as this method finds them in a sum."""
+
+    @staticmethod
+    @abstractmethod
+    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
+        """In place, multiply the values by `factor`, for spectra in which a count is `unit`.
+
+        `factor` is (pixel,) or (line, pixel).
+        """
 
     @staticmethod
     @abstractmethod
@@ -43,20 +92,25 @@ class Method(ABC):
 
 
 class Nnls(Method):
+    name = "nnls"
     images = ("background",)
     quality = "r_factor"
-    sampled = False
 
-    def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
-        self.peaks = template.peaks
+    def __init__(self, columns: Columns) -> None:
+        template = columns.template
         scale = template.calibration or continuum.NOMINAL_CALIBRATION
-        snip = continuum.snip_neighbours(len(self.peaks), scale, template.snip_width)
-        snip = snip if background else snip[:0]
-        self.problem = problems.NnlsProblem.of(template.channels, self.peaks, snip)
+        snip = continuum.snip_neighbours(len(template.peaks), scale, template.snip_width)
+        snip = snip if columns.background else snip[:0]
+        self.problem = problems.NnlsProblem.of(template.channels, template.peaks, snip)
 
-    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        background = continuum.snip(total, self.problem.neighbours)
-        return self.peaks @ non_negative(self.peaks, total - background), background
+    def solved(self, columns: Columns, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        background = continuum.snip(counts, self.problem.neighbours)
+        return non_negative(columns.template.peaks, counts - background), background
+
+    @staticmethod
+    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
+        rows[:lines] *= factor
+        rows[lines] *= factor if factor.ndim == 1 else factor.min(axis=0)
 
     @staticmethod
     def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
@@ -73,30 +127,19 @@ class _WithContinuum(Method):
     stacks = ("sigma",)
     quality = "chi2"
 
-    def __init__(self, template: Template, background: bool, rcond: float, sample: np.ndarray):
-        self.peaks, self.background, self.rcond = template.peaks, background, rcond
-        smooth = self._smooth()
-        learnt = continuum.learn(self.peaks, smooth, sample)
-        # This object is sent to the workers, so it keeps no columns that can be made again.
-        self.rough, self.weights = learnt.continuum[:, smooth.shape[1] :].copy(), learnt.weights
-        self.problem = self._problem(template.channels, np.hstack([self.peaks, learnt.continuum]))
-
-    def curves(self, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        matrix = np.hstack([self.peaks, self._smooth(), self.rough])
-        x = self._solved(matrix, total)
-        peaks = self.peaks @ x[: self.peaks.shape[1]]
-        return peaks, matrix @ x - peaks
-
-    def _smooth(self) -> np.ndarray:
-        return continuum.smooth_columns(self.peaks) if self.background else self.peaks[:, :0]
+    def solved(self, columns: Columns, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, rest = np.split(self._solved(columns.matrix, counts), [self.problem.lines])
+        return values, columns.continuum @ rest
 
     @abstractmethod
-    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> Any:
-        """What the kernel needs to fit the peaks and the continuum in `matrix`."""
+    def _solved(self, matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The coefficients of all columns."""
 
-    @abstractmethod
-    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
-        """The coefficients for the sum spectrum."""
+    @staticmethod
+    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
+        rows[:lines] *= factor
+        rows[lines : 2 * lines] *= factor**2 * unit
+        rows[2 * lines + 1] *= unit
 
     @staticmethod
     def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
@@ -114,22 +157,30 @@ class _WithContinuum(Method):
 
 
 class Weighted(_WithContinuum):
-    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> problems.WeightedProblem:
-        lines = self.peaks.shape[1]
-        return problems.WeightedProblem.of(channels, matrix, lines, self.weights, self.rcond)
+    name = "weighted"
 
-    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
+    def __init__(self, columns: Columns) -> None:
+        channels, lines = columns.template.channels, columns.template.peaks.shape[1]
+        self.problem = problems.WeightedProblem.of(
+            channels, columns.matrix, lines, columns.weights, columns.rcond
+        )
+
+    def _solved(self, matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
         solution = self.problem.solution
-        return (solution @ ((total * self.problem.weights) @ matrix)) @ solution
+        return (solution @ ((counts * self.problem.weights) @ matrix)) @ solution
 
 
 class Poisson(_WithContinuum):
-    def _problem(self, channels: tuple[int, int], matrix: np.ndarray) -> problems.PoissonProblem:
-        return problems.PoissonProblem.of(channels, matrix, self.peaks.shape[1])
+    name = "poisson"
 
-    def _solved(self, matrix: np.ndarray, total: np.ndarray) -> np.ndarray:
-        unit = continuum.count_unit(total)
-        return continuum.likeliest(matrix, total / unit) * unit
+    def __init__(self, columns: Columns) -> None:
+        matrix, template = columns.matrix, columns.template
+        self.problem = problems.PoissonProblem.of(
+            template.channels, matrix / matrix.sum(axis=0), template.peaks.shape[1]
+        )
+
+    def _solved(self, matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return continuum.likeliest(matrix, counts)
 
     @staticmethod
     def maps(rows: np.ndarray, lines: int) -> Arrays:
@@ -138,4 +189,4 @@ class Poisson(_WithContinuum):
         return _WithContinuum.maps(rows, lines) | tallies
 
 
-METHODS: dict[str, type[Method]] = {"nnls": Nnls, "weighted": Weighted, "poisson": Poisson}
+METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Nnls, Weighted, Poisson)}

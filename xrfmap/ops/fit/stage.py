@@ -1,168 +1,293 @@
-"""A fit bound to its input. Detectors with columns of their own are fitted apart, then added."""
+"""A fit bound to its input. Detectors that differ in any way are fitted apart, then added."""
 
 import copy
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from xrfmap.fields import Coordinate, Field
-from xrfmap.grid import Window
+from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Block, Stage, Summary, Survey
-from xrfmap.ops.fit.methods import METHODS, Method
-from xrfmap.ops.fit.templates import Setup, Template
-from xrfmap.physics import agreement, continuum
+from xrfmap.ops import exposure
+from xrfmap.ops.base import LINE, Arrays, Block, Sampler, Stage, Summary, Survey, Upstream
+from xrfmap.ops.fit import combining, drift
+from xrfmap.ops.fit.combining import Shares
+from xrfmap.ops.fit.corrections import DETECTOR_MISSING, DIFFRACTION, FLAGS, NO_BEAM, Corrections
+from xrfmap.ops.fit.detectors import DetectorFit, Study
+from xrfmap.ops.fit.drift import Drift
+from xrfmap.ops.fit.methods import METHODS, Weighted
+from xrfmap.ops.fit.summary import SPECTRA, lost_in_continuum, summary
+from xrfmap.ops.fit.templates import Setup
+from xrfmap.ops.fit.verdicts import Judge
+from xrfmap.physics import count_unit, peak_shifts
 from xrfmap.physics.blas import one_blas_thread
 
-_SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
-# A column with less than this share of its squared length outside the continuum is part of it.
-_SMOOTH = 0.01
+# Verdicts on a smoothed cube take this many of its pixels to share one error.
+_CORRELATED_PIXELS = 25
 
 
 class FitStage(Stage):
-    def __init__(
-        self, field: Field, setup: Setup, method: str, background: bool, rcond: float
-    ) -> None:
-        self.setup, self.method, self.background, self.rcond = setup, method, background, rcond
-        kind, names, first = METHODS[method], list(setup.names), setup.templates[0]
-        self.fits: tuple[Method, ...] = ()
-        self.per_detector = len(setup.templates) > 1
-        self.sampled = kind.sampled
-        starts, stops = zip(*(template.channels for template in setup.templates), strict=True)
-        self.channels = (min(starts), max(stops))
-        self.resolved = setup.resolved
-        self.warnings = setup.warnings
-        if background and kind.sampled:
-            self.warnings += _lost_in_continuum(setup.names, first.peaks)
-        # The kernel's rows, their sum over detectors, and the projections of `weighted`.
-        self.bytes_per_pixel = 4 * (8 * len(names) + 40)
+    """Whatever the method, a signed fit is made too, since the verdicts need one."""
 
+    sampled = True
+    fits: tuple[DetectorFit, ...]
+    shares: Shares | None = None
+    judge: Judge
+    origin: Shape
+    slow_axis: str
+
+    def __init__(
+        self,
+        upstream: Upstream,
+        setup: Setup,
+        method: str,
+        background: bool,
+        rcond: float,
+        correct: Collection[str],
+        corrections: Corrections,
+    ) -> None:
+        field, self.setup, self.kind = upstream.field, setup, METHODS[method]
+        self.background, self.rcond = background, rcond
+        self.correct, self.corrections = correct, corrections
+        self.is_scan = upstream.is_scan
+        self.pixels_per_error = _CORRELATED_PIXELS if field.attrs.get("correlated") else 1
+        self.per_detector = len(field.detectors) > 1
+        self.beside = tuple({"count_unit"} & upstream.beside.keys())
+        self.scalers = corrections.scalers
+        if "drift" in correct and upstream.scan and not self.is_scan:
+            self.scalers += (LINE,)
+        self.resolved, self.warnings = setup.resolved, setup.warnings
+        if background and method != "nnls":
+            self.warnings += lost_in_continuum(setup.names, setup.templates[0].peaks)
+
+        starts, stops = zip(*(template.channels for template in setup.templates), strict=True)
+        reach = peak_shifts.reach(setup.templates[0].peaks) if "drift" in correct else 0
+        self.channels = (max(min(starts) - reach, 0), min(max(stops) + reach, field.depth))
+        # Each detector's rows from two kernels, their factors, and the projections of `weighted`.
+        self.bytes_per_pixel = 4 * (10 * len(setup.names) * max(len(field.detectors), 1) + 40)
+        if self.per_detector:
+            self.bytes_per_pixel += 8 * field.depth
+        self.outputs = self._outputs(field)
+
+    def _outputs(self, field: Field) -> dict[str, Field]:
+        kind, names, first = self.kind, list(self.setup.names), self.setup.templates[0]
         channels = np.arange(*first.channels)
         coords = {"channel": Coordinate("channel", channels)}
         if first.calibration is not None:
             coords["energy"] = Coordinate("channel", first.calibration.energy(channels), "keV")
         spectrum = Field(("channel",), channels.shape, np.dtype(np.float64), coords)
-        self.outputs = {
-            "data": field.stack(names, np.float32, units="counts", **setup.attrs),
-            **{name: field.stack(names, np.float32, units="counts") for name in kind.stacks},
+        divided_by = [*field.attrs.get("normalized_by", ()), *self.corrections.divisor]
+        units = exposure.formula("counts", self.corrections.divisor)
+        attrs = {"exposure": self.corrections.exposure.record(), **self.setup.attrs}
+        attrs |= {"normalized_by": divided_by} if divided_by else {}
+        mark = {"correlated": True} if self.pixels_per_error > 1 else {}
+        masks = [1 << bit for bit in range(len(FLAGS))]
+        flags = field.image(np.uint8, flag_masks=masks, flag_meanings=" ".join(FLAGS))
+        field = replace(field, gaps=field.gaps or bool(self.corrections.scalers))
+        return {
+            "data": field.stack(names, np.float32, units=units, **attrs),
+            **{name: field.stack(names, np.float32, units=units, **mark) for name in kind.stacks},
             **{name: field.image(np.float32) for name in (*kind.images, kind.quality)},
-            **dict.fromkeys(_SPECTRA, spectrum),
+            "flags": replace(flags, gaps=False),
+            **dict.fromkeys(SPECTRA, spectrum),
         }
 
     @one_blas_thread()
-    def prepare(self, survey: Survey) -> Stage:
-        # Without a sample, every sum below is 0.
-        totals = survey.sample() if self.sampled else np.zeros((len(self.setup.templates), 0))
-        totals = totals if self.per_detector else totals.sum(axis=0, keepdims=True)
-        ready = copy.copy(self)
-        ready.fits = tuple(
-            METHODS[self.method](t, self.background, self.rcond, total[slice(*t.channels)])
-            for t, total in zip(self.setup.templates, totals, strict=True)
+    def prepare(self, survey: Survey) -> "FitStage":
+        scan, ready = survey.scan or survey.sampler, copy.copy(self)
+        study = Study(scan, self.setup.templates, self.corrections.alive)
+        ready.origin, ready.slow_axis = scan.origin, scan.slow_axis
+        factors = self._factors_of_sample(scan, study)
+        fits = study.fits(self._groups(study, factors), self.background, self.rcond)
+        if len(fits) > 1 or len(factors) > 1:
+            lines = drift.lines_of(study.sample, scan.slow_axis)
+            ready.shares = Shares.found(study, fits, factors, lines, "diffraction" in self.correct)
+        sums = [fit.summed(fit.sample) for fit in fits]
+        ready.judge = Judge(
+            self.setup.names, self.setup.model, sums, self.outputs["data"].map_shape
         )
+        if survey.scan and not self.is_scan and not self.beside:
+            # Steps have changed what a count is worth.
+            unit = count_unit.find(survey.sampler.sample().spectra[0])
+            fits = (replace(fits[0], unit=replace(unit, each=None)),)
+        for fit in fits:
+            # Made here, they are made once for all workers.
+            fit.method(Weighted)
+            fit.method(self.kind)
+        ready.fits = fits
         return ready
 
+    def _factors_of_sample(self, scan: Sampler, study: Study) -> np.ndarray:
+        if len(self.corrections.alive) == 1 or not len(study.sample.y):
+            return np.ones((1, len(study.sample.y)))
+        scalers = {name: scan.scaler_at(name, study.sample) for name in self.corrections.scalers}
+        return self.corrections.of_pixels(np, scalers, len(study.sample.y))[0]
+
+    def _groups(self, study: Study, factors: np.ndarray) -> dict[tuple[int, ...], Drift]:
+        """The detectors whose spectra are added before they are fitted, and each sum's drift."""
+        alive, are_alike = self.corrections.alive, len(self.setup.templates) == 1
+
+        def followed(group: tuple[int, ...]) -> Drift:
+            return study.drift(group) if "drift" in self.correct else Drift()
+
+        if len(alive) == 1 or not self.per_detector:
+            return {alive: followed(alive)}
+        each: dict[tuple[int, ...], Drift] = {(index,): followed((index,)) for index in alive}
+        if not (are_alike and all(one.is_steady for one in each.values())):
+            return each
+        # A sum has the counts to show a drift that no detector shows alone.
+        common = followed(alive)
+        # A non-negative fit is the more biased the fewer counts it has, but a signed one is linear.
+        is_apart = (
+            (self.kind is Weighted and (len(factors) > 1 or "diffraction" in self.correct))
+            or any(unit.stepped for unit in study.units.values())
+            or (bool(self.correct) and study.drops_out())
+        )
+        return dict.fromkeys(each, common) if is_apart else {alive: common}
+
     def compute(self, block: Block) -> dict[str, Array]:
-        device, pixels = block.device, block.core.pixels
-        kernel = device.kernels(self.method)
-        valid = None if block.valid is None else block.valid.reshape(pixels)
-        cubes: Array = block.detectors if self.per_detector else [block.data]
-        fitted = [
-            kernel.fit(fit.problem, cube.reshape(pixels, -1), valid)
-            for fit, cube in zip(self.fits, cubes, strict=True)
-        ]
-        totals = {f"total_{index}": total for index, (_, total) in enumerate(fitted)}
-        rows = sum((maps for maps, _ in fitted[1:]), fitted[0][0])
-        kind, lines = METHODS[self.method], len(self.setup.names)
-        return totals | {"rows": kind.finish_rows(rows, lines, device.xp)}
+        device, xp, pixels = block.device, block.device.xp, block.core.pixels
+        count, lines = len(self.setup.names), self._lines(block)
+        kept = valid = None if block.valid is None else block.valid.reshape(pixels)
+        factors = flags = None
+        if self.corrections.scalers:
+            factors, flags = self.corrections.of_pixels(xp, block.scalers, pixels)
+            is_missing = xp.isnan(factors)
+            flags |= (is_missing.any(axis=0) & (flags & NO_BEAM == 0)) * np.uint8(DETECTOR_MISSING)
+            valid = ~is_missing.all(axis=0) if valid is None else valid & ~is_missing.all(axis=0)
+
+        spectra = [fit.spectra(block) for fit in self.fits]
+        units = [self._unit(block, *pair) for pair in zip(self.fits, spectra, strict=True)]
+        results, signed = dict[str, Array](), []
+        for index, (fit, own, unit) in enumerate(zip(self.fits, spectra, units, strict=True)):
+            rows, totals = fit.run(device, Weighted, own, valid, lines)
+            signed.append(rows)
+            results |= {f"total/{index}/{stretch}": total for stretch, total in totals.items()}
+            if not np.isscalar(unit):
+                size = xp.abs(rows[-1]).astype(np.float64)
+                results[f"unit_{index}"] = xp.stack([xp.nansum(size * unit), xp.nansum(size)])
+
+        own_units = units
+        if self.shares and len(self.fits) > 1:
+            factors, flags = self._apart(
+                block, self.shares, spectra, signed, units, factors, flags, lines
+            )
+        elif self.shares and factors is not None:
+            common, weights, unit = self.shares.pooled(xp, factors)
+            factors = common[None]
+            if block.detectors is not None:
+                cubes = (
+                    block.detectors[index].reshape(pixels, -1) for index in self.fits[0].detectors
+                )
+                parts = zip(cubes, weights.astype(np.float32), strict=True)
+                spectra = [sum(cube.astype(np.float32) * weight[:, None] for cube, weight in parts)]
+                own_units = [units[0] * unit]
+
+        results["rows"] = self._added(xp, Weighted, signed, factors, units)
+        if self.kind is not Weighted:
+            each = zip(self.fits, spectra, strict=True)
+            fitted = [fit.run(device, self.kind, own, valid, lines)[0] for fit, own in each]
+            results["signed"] = results["rows"][: 2 * count]
+            results["rows"] = self._added(xp, self.kind, fitted, factors, own_units)
+        return (
+            results
+            if flags is None
+            else results | {"flags": flags if kept is None else flags * kept}
+        )
+
+    def _lines(self, block: Block) -> np.ndarray:
+        """The line of the scan that each pixel lies in, where that matters."""
+        if all(len(fit.drift.starts) == 1 for fit in self.fits):
+            return np.broadcast_to(0, block.core.pixels)
+        if LINE in block.scalers:
+            return np.nan_to_num(block.device.to_host(block.scalers[LINE])).round().ravel()
+        return np.mgrid[block.core.shifted(*self.origin).slices]["yx".index(self.slow_axis)].ravel()
+
+    def _unit(self, block: Block, fit: DetectorFit, spectra: Array) -> Array:
+        """The value of one count: a number, or one for each pixel."""
+        if self.beside:
+            return block.beside["count_unit"].reshape(-1)
+        if fit.unit.stepped:
+            return count_unit.of_each(block.device.xp, spectra, fit.unit.value)
+        return fit.unit.value
+
+    def _apart(
+        self,
+        block: Block,
+        shares: Shares,
+        spectra: list[Array],
+        signed: list[Array],
+        units: list[Array],
+        factors: Array | None,
+        flags: Array | None,
+        lines: np.ndarray,
+    ) -> tuple[Array, Array]:
+        """(detector, component, pixel) factors for detectors that are fitted apart, and flags."""
+        xp, count, pixels = block.device.xp, len(self.setup.names), block.core.pixels
+        factors = xp.ones((1, pixels)) if factors is None else factors
+        flags = xp.zeros(pixels, np.uint8) if flags is None else flags
+        usable = xp.broadcast_to(~xp.isnan(factors), (len(self.fits), pixels))
+        if self.correct:
+            fitted = xp.stack(
+                [rows[:count].sum(axis=0) / u for rows, u in zip(signed, units, strict=True)]
+            )
+            silent = shares.silent(xp, fitted, xp.stack([rows[-1] == 0 for rows in signed]))
+            flags |= silent.any(axis=0) * np.uint8(DETECTOR_MISSING)
+            usable = usable & ~silent
+        usable = usable[:, None]
+        if shares.diffraction:
+            counts = [
+                own
+                if np.isscalar(unit) and unit == 1
+                else own / xp.asarray(unit, np.float32)[..., None]
+                for own, unit in zip(spectra, units, strict=True)
+            ]
+            touched, found = combining.touched(
+                shares.diffraction, block.device, self.fits, counts, lines
+            )
+            flags |= (found & ~xp.isnan(signed[0][0])) * np.uint8(DIFFRACTION)
+            spared = usable & ~touched
+            usable = xp.where(spared.any(axis=0), spared, usable)
+        factors = xp.nan_to_num(factors).astype(np.float32)[:, None]
+        return shares.standing_in(xp, usable) * factors, flags
+
+    def _added(
+        self, xp: Any, kind: Any, fitted: list[Array], factors: Array | None, units: list[Array]
+    ) -> Array:
+        count = len(self.setup.names)
+        for index, (rows, unit) in enumerate(zip(fitted, units, strict=True)):
+            if factors is not None or not (np.isscalar(unit) and unit == 1):
+                kind.scale(rows, count, xp.ones(1) if factors is None else factors[index], unit)
+        return kind.finish_rows(sum(fitted[1:], fitted[0]), count, xp)
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
-        kind, rows = METHODS[self.method], results.pop("rows")
-        results |= kind.maps(rows.reshape(-1, *core.shape), len(self.setup.names))
+        kind, count = self.kind, len(self.setup.names)
+        rows = results.pop("rows").reshape(-1, *core.shape)
+        signed = results.pop("signed", rows).reshape(-1, *core.shape)
+        sigma = signed[count : 2 * count]
+        sigma = (
+            sigma if self.pixels_per_error == 1 else sigma * np.float32(self.pixels_per_error**0.5)
+        )
+        results |= kind.maps(rows, count) | self.judge.tally(signed[:count], sigma, core)
+        for key in [key for key in results if key.startswith("total/")]:
+            index, stretch = map(int, key.split("/")[1:])
+            total = self.fits[index].aligned(stretch, results.pop(key))
+            results[f"total_{index}"] = results.get(f"total_{index}", 0) + total
+        flags = results.get("flags", np.zeros(core.pixels, np.uint8)).reshape(core.shape)
+        flagged = [np.count_nonzero(flags & (1 << bit)) for bit in range(len(FLAGS))]
         quality = results[kind.quality]
         if not np.isfinite(total := quality.sum(dtype=np.float64)):
             quality = quality[np.isfinite(quality)]
             total = quality.sum(dtype=np.float64)
+        results |= {"flags": flags, "flagged": np.array(flagged)}
         return results | {"pixels": np.asarray(quality.size), "quality": total}
+
+    def merge(self, first: Arrays, second: Arrays) -> Arrays:
+        sums = {key: first[key] + second[key] for key in first if not key.startswith("verdict_")}
+        return sums | self.judge.merge(first, second)
 
     @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
-        kind, first, pixels = METHODS[self.method], self.setup.templates[0], int(merged["pixels"])
-        spectra = np.zeros((len(_SPECTRA), len(first.peaks)))
-        verdicts: list[tuple[Template, agreement.Agreement]] = []
-        for index, (template, fit) in enumerate(zip(self.setup.templates, self.fits, strict=True)):
-            total = merged[f"total_{index}"]
-            if total.any():
-                peaks, background = fit.curves(total)
-                spectra += [
-                    _moved(c, template, first) for c in (total, peaks + background, background)
-                ]
-                verdicts.append((template, _judged(total, template)))
-
-        attrs: dict[str, Any] = {
-            "method": self.method,
-            "channels": list(first.channels),
-            "lines": [
-                {"label": label, "energy": energy, "component": component}
-                for label, energy, component in self.setup.lines
-            ],
-            "pixels": pixels,
-            f"mean_{kind.quality}": float(merged["quality"]) / pixels if pixels else None,
-            "unexplained": max((verdict.unexplained for _, verdict in verdicts), default=0.0),
-            "agrees": all(verdict.agrees for _, verdict in verdicts),
-        }
-        warnings = _disagreement(verdicts) if verdicts else ["the fit range holds no counts at all"]
-        # Only now is it known which detectors are dead, and so need no calibration.
-        if lacking := [t.detector for t, _ in verdicts if t.detector in self.setup.undescribed]:
-            warnings.append(
-                f"the model has no entry for the detectors {', '.join(map(str, lacking))}, so "
-                "they were fitted with the calibration that all share"
-            )
-        if "unconverged" in merged:
-            attrs["unconverged"] = int(merged["unconverged"])
-            if attrs["unconverged"]:
-                warnings.append(f"{attrs['unconverged']:,} of {pixels:,} pixels did not converge")
-            if negative := int(merged["negative"]):
-                warnings.append(
-                    f"{negative:,} of {pixels:,} spectra hold negative values, which are no counts "
-                    "and were fitted as 0; method: weighted takes them as they are"
-                )
-        return Summary(dict(zip(_SPECTRA, spectra, strict=True)), attrs, tuple(warnings))
-
-
-def _lost_in_continuum(names: tuple[str, ...], peaks: np.ndarray) -> tuple[str, ...]:
-    smooth = continuum.smooth_columns(peaks)
-    overlaps = smooth.T @ peaks
-    shared = (overlaps * np.linalg.solve(smooth.T @ smooth, overlaps)).sum(axis=0)
-    distinct = 1 - shared / np.einsum("ij,ij->j", peaks, peaks)
-    if len(peaks) < len(names) + smooth.shape[1]:
-        distinct[:] = 0
-    if lost := [name for name, share in zip(names, distinct, strict=True) if share < _SMOOTH]:
-        return (
-            f"{', '.join(lost)} cannot be told apart from the continuum that the fit adds; if the "
-            "columns describe the background too, set background: false",
-        )
-    return ()
-
-
-def _moved(spectrum: np.ndarray, own: Template, onto: Template) -> np.ndarray:
-    """One detector's counts in the channels of another."""
-    return spectrum if own is onto else agreement.rebinned(spectrum, own.edges(), onto.edges())
-
-
-def _judged(total: np.ndarray, template: Template) -> agreement.Agreement:
-    scale = template.calibration or continuum.NOMINAL_CALIBRATION
-    return agreement.judge(total, template.peaks, -scale.offset / scale.gain - template.channels[0])
-
-
-def _disagreement(verdicts: list[tuple[Template, agreement.Agreement]]) -> list[str]:
-    faults = [
-        verdict.fault + (f" in detector {template.detector}" if template.detector else "")
-        for template, verdict in verdicts
-        if not verdict.agrees
-    ]
-    if not faults:
-        return []
-    return [
-        f"THE FIT DOES NOT MATCH THE SUM SPECTRUM: {'; '.join(faults)}. Do not trust these maps "
-        "until you have checked the calibration and the lines; `xrfmap calibrate` refines them"
-    ]
+        return summary(self, merged)

@@ -16,7 +16,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector, Field
 from xrfmap.physics import columns, continuum
 from xrfmap.physics.model import Model
-from xrfmap.physics.reading import load_model, model_keys
+from xrfmap.physics.reading import model_keys
 
 MOST_COLUMNS = 1000
 # Summing detectors whose peaks lie this many FWHM apart visibly widens them.
@@ -25,13 +25,17 @@ _SMEARING = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """`peaks` is (channel, column) over `channels`, and each column sums to 1."""
+    """`peaks` is (channel, column) over `channels`, and each column sums to 1.
+
+    The columns that are `sharp` have peaks whose energies are known, unlike scatter's.
+    """
 
     channels: tuple[int, int]
     peaks: np.ndarray
     calibration: Calibration | None
     snip_width: float = 0.5
     detector: str | None = None
+    sharp: tuple[int, ...] = ()
 
     def edges(self) -> np.ndarray:
         """The keV at which the channels of the range begin and end."""
@@ -53,26 +57,32 @@ class Setup:
     lines: tuple[tuple[str, float, str], ...] = ()
     attrs: dict[str, Any] = default(default_factory=dict)
     undescribed: tuple[str, ...] = ()
+    model: Model | None = None
+
+    @property
+    def may_diffract(self) -> bool:
+        """Whether the beam may be broad. One energy is diffracted into the elastic peak alone."""
+        return (
+            self.model is not None and not self.model.incident_energy and len(self.model.beam) != 1
+        )
 
 
-def from_model(
-    given: Path | Model, field: Field, channels: tuple[int, int] | None, pyxrf: bool
-) -> Setup:
-    model, warnings = load_model(given) if isinstance(given, Path) else (given, ())
-    if channels is not None:
-        model = model.changed(channels=channels, range=None)
+def from_model(model: Model, field: Field, pyxrf: bool) -> Setup:
     own = bool(model.detectors) or model.calibration is None
     detectors = field.detectors if own and field.detectors else (None,)
     names = [detector.name for detector in field.detectors]
-    shared = field.calibration or _any_calibration(model, field)
+    shared = field.calibration or any_calibration(model, field)
     keys = _Keyed(model.model_dump_json(), model)
     designs = _designs(keys, field.depth, shared, field.incident_energy, tuple(detectors), pyxrf)
     first, *others = designs
     alike = all(
         d.channels == first.channels and np.array_equal(d.matrix, first.matrix) for d in others
     )
+    sharp = tuple(
+        i for i, name in enumerate(first.names) if name in model.lines and "+" not in name
+    )
     templates = tuple(
-        Template(d.channels, d.matrix, d.calibration, d.background_width, name)
+        Template(d.channels, d.matrix, d.calibration, d.background_width, name, sharp)
         for d, name in zip(designs, [None] if alike else names, strict=False)
     )
     # What the model left to the input's file is part of the result's record too.
@@ -81,14 +91,16 @@ def from_model(
         filled["detectors"] = {t.detector: {"calibration": t.calibration} for t in templates}
     if not (model.incident_energy or model.tube or model.beam):
         filled["incident_energy"] = field.incident_energy
+    recorded = model.changed(**filled)
     return Setup(
         first.names,
         templates,
-        {"model": model_keys(model.changed(**filled))},
-        (*warnings, *first.warnings, *_detector_warnings(model, field, templates[0])),
+        {"model": model_keys(recorded)},
+        (*first.warnings, *_detector_warnings(model, field, templates[0])),
         first.lines,
         {"sensitivity": dict(first.sensitivity)},
         tuple(name for name in names if model.detectors and name not in model.detectors),
+        recorded,
     )
 
 
@@ -117,7 +129,7 @@ def _designs(
     return designs
 
 
-def _any_calibration(model: Model, field: Field) -> Calibration | None:
+def any_calibration(model: Model, field: Field) -> Calibration | None:
     """One scale on which to choose the columns, when only single detectors have one."""
     for detector in field.detectors:
         own = model.detectors.get(detector.name)
@@ -176,7 +188,7 @@ def from_basis(
     digest = hashlib.sha256(spectra.astype("<f8").tobytes()).hexdigest()
     return Setup(
         names,
-        (Template((lo, hi), peaks, field.calibration),),
+        (Template((lo, hi), peaks, field.calibration, sharp=tuple(range(len(names)))),),
         {"basis": {"names": list(names), "sha256": digest}},
         tuple(columns.indistinguishable(names, peaks)),
     )

@@ -1,0 +1,223 @@
+"""The exposure that a map's counts stand for.
+
+A pixel's exposure is the product of three parts: the beam's flux, the dwell, and the share of the
+dwell in which the detector was not dead. Each part is a product of powers of the scan's scalers.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from xrfmap.errors import InputError
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Upstream
+
+FLUX, DWELL, DEAD_TIME = "flux", "dwell", "dead_time"
+I0, LIVE, REAL, FACTOR = ROLES = ("i0", "live_time", "real_time", "dead_time_factor")
+# It stands in for the real time of a scan that has none.
+LONGEST_LIVE = "longest_live_time"
+# The role of any other scaler that a map is divided by.
+MONITOR = "monitor"
+# What `normalize` can divide by that is no scaler.
+RANGES = ("max", "minmax")
+
+Powers = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """What a fit found of a scan's exposure, and what has been done about it.
+
+    Attributes
+    ----------
+    typical
+        The median of each usable scaler, by role.
+    parts
+        The parts that the values are corrected for: each pixel's was divided out, and the typical
+        one put in its place.
+    divided_by
+        The roles that the values are divided by, so that they are no longer counts.
+    i0_kind
+        "counted" over the pixel or a "rate", where that is known.
+    not_used
+        The reason for each scaler that was set aside.
+    """
+
+    typical: dict[str, float] = field(default_factory=dict)
+    parts: dict[str, Powers] = field(default_factory=dict)
+    divided_by: tuple[str, ...] = ()
+    i0_kind: str | None = None
+    i0_gain: float | None = None
+    not_used: dict[str, str] = field(default_factory=dict)
+    dead_detectors: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, attrs: Mapping[str, Any]) -> "Exposure":
+        """From a map's attributes. A map that has no record has no exposure."""
+        record = attrs.get("exposure") or {}
+        named = [name for name in attrs.get("normalized_by", ()) if name not in RANGES]
+        return cls(
+            {role: record[role] for role in ROLES if record.get(role)},
+            dict(record.get("parts", {})),
+            tuple(record.get("divided_by", (name if name in ROLES else MONITOR for name in named))),
+            record.get("i0_kind"),
+            record.get("i0_gain"),
+            dict(record.get("not_used", {})),
+            tuple(record.get("dead_detectors", ())),
+        )
+
+    def record(self) -> dict[str, Any]:
+        """The attribute `exposure`."""
+        keys = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        del keys["typical"]
+        powers = product(self.parts.values())
+        return {
+            "corrected_for": [role for role in ROLES if role in scalers_in(powers)],
+            **{role: self.typical.get(role) for role in ROLES},
+            "powers": powers,
+            **keys,
+        }
+
+    def divided(self, roles: Iterable[str]) -> tuple["Exposure", Powers]:
+        """This after a division by scalers of these roles, and the correction that it replaces."""
+        roles = tuple(roles)
+        is_counted = len(self.parts[FLUX]) > 1 if FLUX in self.parts else self.i0_kind == "counted"
+        replaced = parts_in(roles, is_counted) & self.parts.keys()
+        kept = {part: powers for part, powers in self.parts.items() if part not in replaced}
+        after = replace(self, parts=kept, divided_by=self.divided_by + roles)
+        return after, product(powers for part, powers in self.parts.items() if part in replaced)
+
+    def usual(self, powers: Powers) -> float:
+        """That product of the scalers in a typical pixel."""
+        return math.prod(self.typical[_role(name)] ** power for name, power in powers.items())
+
+
+def product(factors: Iterable[Powers]) -> Powers:
+    total: Counter[str] = Counter()
+    for powers in factors:
+        total.update(powers)
+    return {name: power for name, power in total.items() if power}
+
+
+def inverse(powers: Powers) -> Powers:
+    return {name: -power for name, power in powers.items()}
+
+
+def dividing_by(role: str) -> int:
+    """The power of a scaler in the divisor of `normalize`."""
+    return -1 if role == FACTOR else 1
+
+
+def new_roles(upstream: Upstream, names: Iterable[str]) -> dict[str, str]:
+    """The role of each of these scalers that a step's input is not divided by yet."""
+    attrs, roles = upstream.field.attrs, dict[str, str]()
+    done = {*Exposure.of(attrs).divided_by, *attrs.get("normalized_by", ())} - {MONITOR}
+    for name in names:
+        role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
+        if not {name, role} & done:
+            roles[name] = role
+            done |= {role} - {MONITOR}
+    return roles
+
+
+def not_again(names: list[str]) -> tuple[str, ...]:
+    """The warning about scalers that are left out of a division."""
+    note = f"the input is corrected by {' and '.join(names)} already, so that is not done again"
+    return (note,) if names else ()
+
+
+def formula(start: str, names: Iterable[str]) -> str:
+    """How `normalize` by these scalers is written."""
+    return start + "".join(f" {'*' if name == FACTOR else '/'} {name}" for name in names)
+
+
+def _role(name: str) -> str:
+    return LIVE if name == LONGEST_LIVE else name
+
+
+def scalers_in(powers: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_role, powers)))
+
+
+def evaluated(powers: Powers, scalers: Mapping[str, Array]) -> Array:
+    """The product, from scalers that have the detectors first. It is 1 without any."""
+    return math.prod(
+        (scalers[LIVE].max(axis=0, keepdims=True) if name == LONGEST_LIVE else scalers[name])
+        ** power
+        for name, power in powers.items()
+    )
+
+
+def parts_in(roles: Iterable[str], i0_is_counted: bool) -> set[str]:
+    """The parts that dividing by scalers of these roles corrects for."""
+    beam = {FLUX, DWELL} if i0_is_counted else {FLUX}
+    held = {LIVE: {DWELL, DEAD_TIME}, REAL: {DWELL}, FACTOR: {DEAD_TIME}}
+    return set().union(*(held.get(role, beam) for role in roles))
+
+
+def ratio(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
+    """How many times more the sample's values are exposed than the standard's, and warnings."""
+    both = {"sample": sample, "standard": standard}
+    if sample.dead_detectors != standard.dead_detectors:
+        dead = [", ".join(one.dead_detectors) or "none" for one in both.values()]
+        raise InputError(
+            f"the dead detectors are {dead[0]} in the sample and {dead[1]} in the standard; fit "
+            "both with the same `detectors`"
+        )
+    if divisors := {*sample.divided_by, *standard.divided_by} - {FACTOR}:
+        if not all(divisors <= one.typical.keys() for one in both.values()):
+            # Nothing is known that the user's own normalisation has left out.
+            return 1.0, []
+    elif not (sample.typical or standard.typical):
+        return 1.0, ["neither sample nor standard has an exposure, so they count as equal"]
+
+    uses_i0 = I0 in sample.typical and I0 in standard.typical
+    kind = (
+        sample.i0_kind or standard.i0_kind or (_likelier_kind(sample, standard) if uses_i0 else "")
+    )
+    ours, theirs = (
+        _measures(one, uses_i0 and (one.i0_kind or kind) == "counted") for one in both.values()
+    )
+    for name, has, lacks in (("sample", ours, theirs), ("standard", theirs, ours)):
+        if only := " and ".join(key for key in has if key not in lacks):
+            other = standard if name == "sample" else sample
+            why = "".join(f" ({role} {reason})" for role, reason in other.not_used.items())
+            raise InputError(
+                f"only the {name} has {only}{why}, so the two cannot be brought to one exposure; "
+                "fit both with this release from files that record it, or normalize both alike"
+            )
+    times = math.prod(ours[key] / theirs[key] for key in ours) * _rest(sample) / _rest(standard)
+    if uses_i0 and sample.i0_gain and standard.i0_gain:
+        return times * standard.i0_gain / sample.i0_gain, []
+    lone_gain = uses_i0 and bool(sample.i0_gain or standard.i0_gain)
+    return times, [
+        "only one file holds the I0 amplifier's gain; both are taken to share it"
+    ] * lone_gain
+
+
+def _dwell(one: Exposure) -> float | None:
+    return one.typical.get(REAL) or one.typical.get(LIVE)
+
+
+def _rest(one: Exposure) -> float:
+    """The share of the dwell that was live, and what the values have been divided by."""
+    live = 1 / one.typical.get(FACTOR, 1.0)
+    if LIVE in one.typical and (REAL in one.typical or FACTOR not in one.typical):
+        live = one.typical[LIVE] / one.typical.get(REAL, one.typical[LIVE])
+    divisor = one.usual({role: 1 for role in one.divided_by if role != FACTOR})
+    return (1.0 if FACTOR in one.divided_by else live) / divisor
+
+
+def _measures(one: Exposure, i0_is_counted: bool) -> dict[str, float]:
+    found = {"an I0": one.typical.get(I0), "a time": None if i0_is_counted else _dwell(one)}
+    return {key: value for key, value in found.items() if value}
+
+
+def _likelier_kind(sample: Exposure, standard: Exposure) -> str:
+    """At one dwell a scan cannot tell, but two can: the beam changes less than the dwell does."""
+    times = (_dwell(sample) or 1.0) / (_dwell(standard) or 1.0)
+    i0 = [abs(one.typical[I0]) / (one.i0_gain or 1.0) for one in (sample, standard)]
+    change = math.log(i0[0] / i0[1])
+    return "counted" if abs(change - math.log(times)) < abs(change) else "rate"

@@ -1,0 +1,192 @@
+"""Which beam energy is true, and which reading of a model's file, by what the spectrum shows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration
+from xrfmap.ops.base import Upstream
+from xrfmap.ops.fit.templates import any_calibration
+from xrfmap.physics import columns, continuum, count_unit, shapes
+from xrfmap.physics.least_squares import non_negative
+from xrfmap.physics.model import Model
+from xrfmap.physics.reading import load_model, readings
+
+# In keV: two energies that are this close are one.
+_SAME = 0.005
+# As a share: a model's energy this close to the scan's refines it, and needs no warning.
+_REFINED = 0.01
+# The shapes of peaks and continuum are trusted to this share of their height.
+_SHAPE_ERROR = 0.02
+_CLEAR_CHI2 = 50.0
+
+
+def model_for(
+    upstream: Upstream,
+    given: Path | Model,
+    channels: tuple[int, int] | None,
+    energy: float | None,
+    keeps_beam: bool,
+) -> tuple[Model, tuple[str, ...]]:
+    """The model to fit a step's input with, and warnings. A sample is read only in doubt."""
+    models, notes = (
+        (readings(given), load_model(given)[1]) if isinstance(given, Path) else ([given], ())
+    )
+    if channels is not None:
+        models = [model.changed(channels=channels, range=None) for model in models]
+    field, scan = upstream.field, upstream.scan
+    stated = None if energy or keeps_beam else field.incident_energy
+    if energy:
+        models = [with_energy(model, energy) for model in models]
+    if len(models) == 1 and not is_in_doubt(models[0], stated):
+        return models[0], notes
+    scale, spectrum = field.calibration or any_calibration(models[0], field), np.zeros(field.depth)
+    if scan is not None:
+        spectra = scan.sample().spectra
+        spectrum = spectra.sum(axis=(0, 1), dtype=np.float64) / count_unit.find(spectra[0]).value
+    beams = [with_true_beam(model, stated, scale, spectrum) for model in models]
+    model = likeliest([model for model, _ in beams], scale, spectrum)
+    return model, notes + beams[0][1]
+
+
+def is_in_doubt(model: Model, scan_energy: float | None) -> bool:
+    """Whether the model and the scan name different energies for a monochromatic beam."""
+    own = _energy_of(model)
+    return bool(own and scan_energy and abs(own - scan_energy) > _SAME)
+
+
+def _energy_of(model: Model) -> float | None:
+    return model.beam[0][0] if len(model.beam) == 1 else model.incident_energy
+
+
+def with_energy(model: Model, energy: float) -> Model:
+    """The model with this keV of its beam, or kV of its tube. Its scatter peaks follow."""
+    if model.tube:
+        return model.changed(tube=dict(model.tube) | {"voltage": energy})
+    return model.changed(incident_energy=energy, beam=(), scatter=bool(model.scatter))
+
+
+def with_true_beam(
+    model: Model, scan_energy: float | None, calibration: Calibration | None, spectrum: np.ndarray
+) -> tuple[Model, tuple[str, ...]]:
+    """The model with the scan's energy, unless the scatter peak shows its own to be right.
+
+    `spectrum` is a sum of counts. `calibration` is the scan's, for a model that has none.
+    """
+    ours, theirs = _energy_of(model), scan_energy
+    if not (ours and theirs and is_in_doubt(model, theirs)):
+        return model, ()
+    moved = with_energy(model, theirs)
+    scale = model.calibration.calibration() if model.calibration else calibration
+    if scale is None or not spectrum.any():
+        return moved, ()
+    fit = _Scatter([model, moved], scale, spectrum)
+    at_ours, at_theirs = fit.evidence
+    is_near = abs(ours / theirs - 1) < _REFINED
+    if at_ours and (at_ours > 2 * at_theirs if fit.overlap else not at_theirs):
+        note = (
+            f"the input says that the beam had {theirs:g} keV, but its scatter peak lies at the "
+            f"model's {ours:g} keV, which is used"
+        )
+        return model, () if is_near else (note,)
+    if not (at_ours or at_theirs) and (elsewhere := fit.lone_peak()):
+        raise InputError(
+            f"the input says that the beam had {theirs:g} keV and the model {ours:g} keV, but the "
+            f"scatter peak lies at {elsewhere:.2f} keV; give the true `energy` (--energy)"
+        )
+    return moved, ()
+
+
+def likeliest(
+    models: Sequence[Model], calibration: Calibration | None, spectrum: np.ndarray
+) -> Model:
+    """The first, unless another fits clearly better."""
+    if len(models) == 1 or not spectrum.any():
+        return models[0]
+    misfits = []
+    for model in models:
+        design = columns.design(model, len(spectrum), calibration=calibration)
+        matrix = np.hstack([design.matrix, continuum.smooth_columns(design.matrix)])
+        misfits.append((_residuals(matrix, spectrum[slice(*design.channels)]) ** 2).sum())
+    best = int(np.argmin(misfits))
+    return models[best if misfits[0] - misfits[best] > _CLEAR_CHI2 / 2 else 0]
+
+
+def _deviations(counts: np.ndarray) -> np.ndarray:
+    level = np.convolve(np.maximum(counts, 0), np.ones(5) / 5, "same")
+    return np.sqrt(level + 1 + (_SHAPE_ERROR * level) ** 2)
+
+
+def _residuals(matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """In standard deviations."""
+    deviations = _deviations(counts)
+    weighed, counts = matrix / deviations[:, None], counts / deviations
+    return counts - weighed @ non_negative(weighed, counts)
+
+
+class _Scatter:
+    """A fit of the lines, with the scatter peaks of two models.
+
+    `evidence` is the chi-squared that each one's peaks remove, or 0 where they are not clear.
+    """
+
+    def __init__(self, models: list[Model], scale: Calibration, spectrum: np.ndarray) -> None:
+        beams = [float(_energy_of(model) or 0) for model in models]
+        last = float(scale.energy(len(spectrum)))
+        lowest = min(max(1.0, 0.4 * min(beams)), last / 2)
+        keys = {"range": (lowest, last), "channels": None, "peaks": {"probe": (lowest + last) / 2}}
+        designs = [
+            columns.design(
+                model.changed(**keys, scatter=model.scatter or True),
+                len(spectrum),
+                calibration=scale,
+            )
+            for model in models
+        ]
+        self._model, self._counts = models[0], spectrum[slice(*designs[0].channels)]
+        self._axis = scale.energy(np.arange(*designs[0].channels))
+        lines, peaks = dict[str, np.ndarray](), []
+        for design in designs:
+            named = dict(zip(design.names, design.matrix.T, strict=True))
+            peaks.append([named.pop(name) for name in ("elastic", "compton") if name in named])
+            lines |= named
+        # The probe only keeps a range without any of the model's lines from being refused.
+        probe = lines.pop("probe")[:, None]
+        smooth = continuum.splines(
+            len(probe), max(len(probe) // round(6 * continuum.peak_width(probe)), 4)
+        )
+        shared = np.column_stack([*lines.values(), smooth])
+        self._left = _residuals(np.column_stack([shared, *peaks[0], *peaks[1]]), self._counts)
+        self.evidence, spans = [], []
+        for own, other in (peaks, peaks[::-1]):
+            near = np.any([peak > 0.05 * peak.max() for peak in own] or [self._axis < 0], axis=0)
+            without = _residuals(np.column_stack([shared, *other]), self._counts)
+            gain = (without**2).sum() - (self._left**2).sum()
+            is_clear = gain > max(_CLEAR_CHI2, (self._left[near] ** 2 - 1).sum() / 2)
+            self.evidence.append(gain if is_clear else 0.0)
+            spans.append(near)
+        self.overlap = bool((spans[0] & spans[1]).any())
+
+    def lone_peak(self) -> float | None:
+        """The keV of the highest strong peak, if it is no line of an element and no sum of two."""
+        from scipy.signal import find_peaks
+
+        axis, counts = self._axis, self._counts
+        width = shapes.FWHM_PER_SIGMA * shapes.sigma(self._model.resolution, axis.mean())
+        box = np.ones(max(round(width / np.diff(axis).mean()), 1))
+        summed = np.convolve(np.maximum(counts, 0), box, "same")
+        tops, found = find_peaks(summed, prominence=0)
+        heights = found["prominences"]
+        clear = heights > np.maximum(10 * np.sqrt(summed[tops]), 0.3 * summed[tops])
+        tops, heights = tops[clear], heights[clear]
+        if not (strong := heights > 0.01 * counts.sum()).any():
+            return None
+        top = tops[strong][-1]
+        energies, energy = axis[tops], float(axis[top])
+        is_fitted = np.convolve(self._left, box, "same")[top] < 5 * np.sqrt(len(box))
+        is_sum = (np.abs(np.add.outer(energies[strong], energies[strong]) - energy) < width).any()
+        # An element's other lines lie further off than a Compton peak does.
+        apart = np.abs(np.log(energies / energy))
+        return None if is_fitted or is_sum or ((apart > 0.07) & (apart < 0.19)).any() else energy

@@ -1,0 +1,109 @@
+"""Add up the detectors' fits, each by its own exposure, with some standing in for others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xrfmap.kernels.device import CPU, Array, Device
+from xrfmap.ops.fit.detectors import SILENT, DetectorFit, Study, in_stretches
+from xrfmap.ops.fit.diffraction import Diffraction
+
+# A component's own shares count once its counts in the sample are this many standard errors.
+_TRUSTED = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """What each detector usually gives, once corrected for exposure.
+
+    Attributes
+    ----------
+    of_all, of_each
+        (detector, 1) of all counts, and (detector, component, 1) of each component's.
+    """
+
+    of_all: np.ndarray
+    of_each: np.ndarray | None = None
+    diffraction: Diffraction | None = None
+
+    @classmethod
+    def found(
+        cls,
+        study: Study,
+        fits: Sequence[DetectorFit],
+        factors: np.ndarray,
+        lines: np.ndarray,
+        diffraction: bool,
+    ) -> "Shares":
+        """From the sample, whose pixels have these exposure `factors` and lie in these `lines`."""
+        counts = study.counts()
+        factors = factors * np.array([[unit.value] for unit in study.units.values()])
+        usual = np.isfinite(factors).all(axis=0) & (
+            (counts != 0).all(axis=0) | (counts.sum(axis=0) < SILENT)
+        )
+        of_all = np.abs(np.where(usual, counts * factors, 0).sum(axis=1, keepdims=True)) + 1e-100
+        of_all /= of_all.sum()
+        if len(fits) == 1:
+            return cls(of_all)
+
+        spectra = [
+            study.sample.spectra[fit.detectors[0]] / np.float32(fit.unit.value) for fit in fits
+        ]
+        responses = [fit.responses() for fit in fits]
+        finder = None
+        if diffraction and len(lines):
+            templates = [fit.columns.template for fit in fits]
+            finder = Diffraction(templates, responses, spectra, [f.drift.at(lines) for f in fits])
+            usual &= ~touched(finder, CPU, fits, spectra, lines)[1]
+        values, variance = [], 1e-100
+        for fit, own, response, factor in zip(fits, spectra, responses, factors, strict=True):
+            weights, at = np.where(usual, factor, 0), slice(*fit.columns.template.channels)
+            total = fit.drift.weighted_sum(lines, own, weights)[at]
+            values.append(np.maximum(total @ response, 0))
+            variance += np.abs(total) @ response**2 * (weights**2).sum() / (weights.sum() + 1e-100)
+        # The weaker a component, the more its shares are those of all counts.
+        prior = _TRUSTED**2 * variance / (sum(values) + np.sqrt(variance))
+        of_each = values + prior * of_all
+        return cls(of_all, (of_each / of_each.sum(axis=0))[..., None], finder)
+
+    def pooled(self, xp: Any, factors: Array) -> tuple[Array, Array, Array]:
+        """For the sum of detectors with (detector, pixel) `factors`.
+
+        Returns the sum's factor; weights that correct the detectors against each other and keep
+        their total; and the value of one count in the sum under those weights.
+        """
+        shares = xp.where(xp.isnan(factors), 0, xp.asarray(self.of_all))
+        factors = xp.where(xp.isnan(factors), 1, factors)
+        with np.errstate(all="ignore"):
+            common = 1 / (shares / factors).sum(axis=0)
+            weights = xp.where(shares > 0, factors / (common * shares.sum(axis=0)), 0)
+            return common, weights, (shares * weights).sum(axis=0) / shares.sum(axis=0)
+
+    def silent(self, xp: Any, fitted: Array, is_empty: Array) -> Array:
+        """(detector, pixel): where one has dropped out. `fitted` is each one's counts in peaks."""
+        shares = xp.asarray(self.of_all)
+        return is_empty & (fitted.sum(axis=0) * shares > SILENT * (1 - shares))
+
+    def standing_in(self, xp: Any, usable: Array) -> Array:
+        """(detector, component, pixel) factors that make up for what is not `usable` there."""
+        shares = (usable * xp.asarray(self.of_each, np.float32)).sum(axis=0)
+        with np.errstate(all="ignore"):
+            return xp.where(usable.all(axis=0), np.float32(1), usable / shares)
+
+
+def touched(
+    finder: Diffraction,
+    device: Device,
+    fits: Sequence[DetectorFit],
+    counts: Sequence[Array],
+    lines: np.ndarray,
+) -> tuple[Array, Array]:
+    """`Diffraction.touched`, for pixels in any stretches of the detectors' drifts."""
+    xp, components = device.xp, fits[0].columns.template.peaks.shape[1]
+    found = xp.zeros((len(fits), components, len(lines)), bool), xp.zeros(len(lines), bool)
+    for stretches, at in in_stretches(device, [fit.drift for fit in fits], lines):
+        moves = [fit.drift.moves[stretch] for fit, stretch in zip(fits, stretches, strict=True)]
+        found[0][..., at], found[1][at] = finder.touched(xp, [each[at] for each in counts], moves)
+    return found

@@ -1,0 +1,188 @@
+"""The fit of one detector's spectra, or of the sum of several, and which of the two it is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xrfmap.kernels.device import Array, Device
+from xrfmap.ops.base import Block, Sample, Sampler
+from xrfmap.ops.fit import drift
+from xrfmap.ops.fit.drift import Drift
+from xrfmap.ops.fit.methods import Columns, Method, Weighted
+from xrfmap.ops.fit.templates import Template
+from xrfmap.ops.fit.verdicts import Summed
+from xrfmap.physics import count_unit, peak_shifts
+from xrfmap.physics.count_unit import CountUnit
+from xrfmap.physics.peak_shifts import STEADY, Move
+
+# A spectrum with this many times the counts of the bright ones is no spectrum of the sample.
+_ABSURD = 100
+# A detector that counts nothing where it should count this many has dropped out.
+SILENT = 25
+
+
+@dataclass(frozen=True, eq=False)
+class DetectorFit:
+    """`sample` is the sum of the scan's sample, on the model's scale and in counts."""
+
+    detectors: tuple[int, ...]
+    columns: Columns
+    drift: Drift
+    unit: CountUnit
+    sample: np.ndarray
+    _methods: dict[tuple[type[Method], Move], Method] = field(default_factory=dict)
+
+    def method(self, kind: type[Method], move: Move = STEADY, depth: int = 0) -> Method:
+        """Each stretch of a drift gets its own, on the worker that first needs it."""
+        if (found := self._methods.get((kind, move))) is None:
+            columns = self.columns if move == STEADY else self.columns.moved(move, depth)
+            found = self._methods.setdefault((kind, move), kind(columns))
+        return found
+
+    def spectra(self, block: Block) -> Array:
+        """(pixel, channel)"""
+        cube = block.data
+        if block.detectors is not None and len(self.detectors) == 1:
+            cube = block.detectors[self.detectors[0]]
+        elif block.detectors is not None and len(self.detectors) < len(block.detectors):
+            cube = block.detectors[list(self.detectors)].sum(axis=0, dtype=cube.dtype)
+        return cube.reshape(block.core.pixels, -1)
+
+    def run(
+        self, device: Device, kind: type[Method], spectra: Array, valid: Array, lines: np.ndarray
+    ) -> tuple[Array, dict[int, Array]]:
+        """The kernel's rows for pixels in these lines of the scan, and each stretch's total."""
+        kernel, rows, totals = device.kernels(kind.name), None, {}
+        for (stretch,), at in in_stretches(device, [self.drift], lines):
+            problem = self.method(kind, self.drift.moves[stretch], spectra.shape[1]).problem
+            part, totals[stretch] = kernel.fit(
+                problem, spectra[at], valid if valid is None else valid[at]
+            )
+            if part.shape[1] == len(spectra):
+                return part, totals
+            rows = device.xp.empty((len(part), len(spectra)), part.dtype) if rows is None else rows
+            rows[:, at] = part
+        return rows, totals
+
+    def responses(self) -> np.ndarray:
+        """(channel, component): the counts that the signed fit gives for one in a channel."""
+        problem, columns = self.method(Weighted).problem, self.columns
+        inverse = problem.solution.T @ problem.solution[:, : problem.lines]
+        return (columns.matrix * columns.weights[:, None]) @ inverse
+
+    def summed(self, counts: np.ndarray) -> Summed:
+        return Summed(self.columns.template, self.columns.continuum, self.columns.weights, counts)
+
+    def aligned(self, stretch: int, total: np.ndarray) -> np.ndarray:
+        """A total from `run`, in the model's channels."""
+        if (move := self.drift.moves[stretch]) == STEADY:
+            return total
+        (offset, gain), (lo, hi), margin = move, self.columns.template.channels, 3
+        first = max(round(offset + gain * lo), 0)
+        moves = np.array([[offset - first + margin, gain]])
+        return peak_shifts.aligned(np.pad(total, margin, "edge")[None], moves, np.arange(lo, hi))[0]
+
+
+def in_stretches(
+    device: Device, drifts: Sequence[Drift], lines: np.ndarray
+) -> Iterator[tuple[list[int], Array]]:
+    """The pixels that share a stretch of each drift: the stretches' numbers, and an index."""
+    starts = sorted({start for one in drifts for start in one.starts})
+    if len(starts) == 1:
+        yield [0] * len(drifts), slice(None)
+        return
+    places = np.searchsorted(starts, lines, "right") - 1
+    for place in np.unique(places).tolist():
+        at = np.flatnonzero(places == place)
+        is_run = at[-1] - at[0] + 1 == len(at)
+        index = slice(int(at[0]), int(at[-1]) + 1) if is_run else device.xp.asarray(at)
+        yield [int(one.stretch_of(starts[place])) for one in drifts], index
+
+
+class Study:
+    """What a sample of the scan says about the detectors `alive`.
+
+    `templates` has one for each of the scan's detectors, or one for all.
+    """
+
+    def __init__(
+        self, scan: Sampler, templates: Sequence[Template], alive: tuple[int, ...]
+    ) -> None:
+        self._scan, self._templates, self._alive = scan, templates, alive
+        sample = scan.sample()
+        lines, sums = drift.line_sums(sample, scan.slow_axis)
+        if len(sample.y) and (keep := _plausible(sample, templates[0], lines, sums)) is not None:
+            sample = sample.where(keep)
+            lines, sums = drift.line_sums(sample, scan.slow_axis)
+        self.sample, self._lines, self._sums = sample, lines, sums
+        self.units = {index: count_unit.find(sample.spectra[index]) for index in alive}
+
+    def template(self, detector: int) -> Template:
+        return self._templates[detector % len(self._templates)]
+
+    def counts(self) -> np.ndarray:
+        """(detector alive, pixel): the sample's counts in the fit range."""
+        ranges = [slice(*self.template(d).channels) for d in self._alive]
+        return np.array(
+            [
+                self.sample.spectra[d][:, at].sum(axis=1, dtype=np.float64) / self.units[d].value
+                for d, at in zip(self._alive, ranges, strict=True)
+            ]
+        )
+
+    def drops_out(self) -> bool:
+        """Whether a detector counts nothing in some pixels where the others count much."""
+        counts = self.counts()
+        shares = counts.sum(axis=1, keepdims=True) / max(counts.sum(), 1)
+        return bool(((counts == 0) & (shares * counts.sum(axis=0) > SILENT)).any())
+
+    def unit(self, detectors: tuple[int, ...]) -> CountUnit:
+        if len(detectors) == 1:
+            return CountUnit(self.units[detectors[0]].value, None, self.units[detectors[0]].stepped)
+        sizes = np.abs(self._sums[list(detectors)]).sum(axis=(1, 2)) + 1e-100
+        values = [self.units[index].value for index in detectors]
+        return CountUnit(
+            values[0] if len({*values}) == 1 else float(np.average(values, weights=sizes))
+        )
+
+    def drift(self, detectors: tuple[int, ...]) -> Drift:
+        template, unit = self.template(detectors[0]), self.unit(detectors).value
+        return drift.follow(self._scan, detectors, template, unit, self._lines, self._sums)
+
+    def fits(
+        self, groups: dict[tuple[int, ...], Drift], background: bool, rcond: float
+    ) -> tuple[DetectorFit, ...]:
+        """Detectors with one template learn together, so that apart they add up to their sum."""
+        sums = {
+            group: one.aligned_sum(self._lines, self._sums[list(group)].sum(axis=0))[
+                slice(*self.template(group[0]).channels)
+            ]
+            / self.unit(group).value
+            for group, one in groups.items()
+        }
+        if len(self._templates) == 1:
+            shared = Columns.learnt(
+                self._templates[0], np.sum([*sums.values()], axis=0), background, rcond
+            )
+            columns = dict.fromkeys(groups, shared)
+        else:
+            columns = {
+                group: Columns.learnt(self.template(group[0]), total, background, rcond)
+                for group, total in sums.items()
+            }
+        return tuple(DetectorFit(g, columns[g], groups[g], self.unit(g), sums[g]) for g in groups)
+
+
+def _plausible(
+    sample: Sample, template: Template, lines: np.ndarray, sums: np.ndarray
+) -> np.ndarray | None:
+    """Which pixels to keep, if some are absurd. The lines' sums tell sooner that none is."""
+    sizes = np.abs(sums[..., slice(*template.channels)]).sum(axis=(0, 2))
+    if len(lines) > 4 and sizes.max() <= 2 * np.median(sizes):
+        return None
+    totals = np.abs(sample.spectra[..., slice(*template.channels)]).sum(
+        axis=(0, 2), dtype=np.float64
+    )
+    bright = np.percentile(totals, 90)
+    return totals <= _ABSURD * bright if bright > 0 else None

@@ -1,0 +1,135 @@
+"""How a detector's energy scale moves during a scan, measured from its strong peaks.
+
+A *move* is (offset, gain): what the model puts at channel c lies at offset + gain * c.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xrfmap.ops.base import Sample, Sampler
+from xrfmap.ops.fit.templates import Template
+from xrfmap.physics import peak_shifts
+from xrfmap.physics.peak_shifts import STEADY, Move, Track
+
+_LINES_READ, _MOST_STRETCHES, _MOST_HALVINGS = 96, 128, 12
+_PLACES_TRIED = 4096
+# In peak widths: neighbouring lines share a stretch until their shifts differ by this much.
+_FINEST_STEP = 0.003
+_JUMP = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Drift:
+    """Stretches of the scan: the line at which each `starts`, and its move.
+
+    `largest` is the largest shift of a strong peak, in channels. It `overruns` if some lie further
+    off than can be followed.
+    """
+
+    starts: tuple[int, ...] = (0,)
+    moves: tuple[Move, ...] = (STEADY,)
+    largest: float = 0.0
+    overruns: bool = False
+
+    @property
+    def is_steady(self) -> bool:
+        return self.moves == (STEADY,)
+
+    def stretch_of(self, lines: ArrayLike) -> np.ndarray:
+        return np.searchsorted(self.starts, lines, "right") - 1
+
+    def at(self, lines: np.ndarray) -> np.ndarray:
+        """(line, 2): their moves."""
+        return np.array(self.moves)[self.stretch_of(lines)]
+
+    def weighted_sum(
+        self, lines: np.ndarray, spectra: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Of (pixel, channel) `spectra` from these lines, on the model's scale."""
+        stretches = self.stretch_of(lines)
+        known, firsts = np.unique(stretches, return_index=True)
+        shares = (weights * (stretches == known[:, None])).astype(spectra.dtype)
+        return self.aligned_sum(lines[firsts], (shares @ spectra).astype(np.float64))
+
+    def aligned_sum(self, lines: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """The total of (line, channel) `sums`, on the model's scale."""
+        if self.is_steady:
+            return sums.sum(axis=0)
+        return peak_shifts.aligned(sums, self.at(lines), np.arange(sums.shape[1])).sum(axis=0)
+
+
+def lines_of(sample: Sample, slow_axis: str) -> np.ndarray:
+    return sample.y if slow_axis == "y" else sample.x
+
+
+def line_sums(sample: Sample, slow_axis: str) -> tuple[np.ndarray, np.ndarray]:
+    """The lines that a sample touches, and its (detector, line, channel) sums over each."""
+    of_pixels = lines_of(sample, slow_axis)
+    lines, (detectors, _, depth) = np.unique(of_pixels), sample.spectra.shape
+    sums = np.zeros((detectors, len(lines), depth))
+    cuts = np.flatnonzero(np.diff(of_pixels, prepend=-1, append=-1)).tolist()
+    for start, stop in itertools.pairwise(cuts):
+        at = np.searchsorted(lines, of_pixels[start])
+        sums[:, at] += sample.spectra[:, start:stop].sum(axis=1, dtype=np.float64)
+    return lines, sums
+
+
+def follow(
+    sampler: Sampler,
+    detectors: Sequence[int],
+    template: Template,
+    unit: float,
+    lines: np.ndarray,
+    sums: np.ndarray,
+) -> Drift:
+    """The drift of the sum of some detectors, of which `lines` and `sums` are a first sample."""
+    count = sampler.field.sizes[sampler.slow_axis]
+    known = dict(zip(lines.tolist(), sums[list(detectors)].sum(axis=0) / unit, strict=True))
+
+    def measure(wanted: set[int]) -> Track | None:
+        for sample in sampler.lines(sorted(wanted - set(known))):
+            more, parts = line_sums(sample, sampler.slow_axis)
+            known.update(zip(more.tolist(), parts[list(detectors)].sum(axis=0) / unit, strict=True))
+        spectra = np.array([known[line] for line in sorted(known)])
+        return peak_shifts.track(
+            np.array(sorted(known)), spectra, template.channels, template.peaks, template.sharp
+        )
+
+    track = measure(set()) if known else None
+    if track and track.varies and len(known) < count:
+        track = measure(set(np.linspace(0, count - 1, _LINES_READ, dtype=int).tolist()))
+        for _ in range(_MOST_HALVINGS):
+            if not track or not (middles := _amid_jumps(track, np.array(sorted(known)))):
+                break
+            track = measure(middles)
+    return _in_stretches(track, count) if track else Drift()
+
+
+def _amid_jumps(track: Track, lines: np.ndarray) -> set[int]:
+    """Lines that would tell more closely where the scale jumps."""
+    after = np.searchsorted(lines, track.starts[1:])
+    low, high = lines[after - 1], lines[after]
+    jumps = np.abs(track.shifts(high) - track.shifts(low)).max(axis=1) > _JUMP * track.width
+    return set(((low + high) // 2)[jumps & (high - low > 1)].tolist())
+
+
+def _in_stretches(track: Track, count: int) -> Drift:
+    places = np.union1d(np.linspace(0, count - 1, _PLACES_TRIED, dtype=int), track.starts)
+    shifts = track.shifts(places)
+    excess = np.abs(shifts).max(axis=1) / (peak_shifts.REACH * track.width)
+    if excess.min() > 1:
+        return Drift(overruns=True)
+    moves = STEADY + (track.moves(places) - STEADY) / np.maximum(excess, 1)[:, None]
+    way = np.cumsum(np.abs(np.diff(shifts, axis=0, prepend=shifts[:1])).max(axis=1))
+    step = max(_FINEST_STEP * track.width, way[-1] / _MOST_STRETCHES)
+    firsts = np.flatnonzero(np.diff(way // step, prepend=-1))
+    return Drift(
+        tuple(places[firsts].tolist()),
+        tuple(tuple(part.mean(axis=0).tolist()) for part in np.split(moves, firsts[1:])),
+        min(float(excess.max()), 1) * peak_shifts.REACH * track.width,
+        bool(excess.max() > 1),
+    )
