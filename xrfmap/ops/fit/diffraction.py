@@ -23,14 +23,17 @@ _WINDOW = 0.8
 # Their counts vary by at most this share of what plain counts would.
 _VARIANCE = 0.8
 # In windows from the peak: the start of a flank, the end of its near part, and its end.
-_FLANK = (3, 6, 24)
+_FLANK = (4, 7, 24)
+# The windows between the knots of the fit's continuum.
 _KNOT_SPACING = 12
 # The standard errors by which a peak must stand out in the detector's fit, and from each flank.
 _IN_FIT, _OVER_FLANKS = 4.0, 4.5
 # What a window may be off by without any diffraction, as shares of its counts, of their slope (a
 # wrong calibration) and of their curvature (a wrong resolution).
-_LEVEL_ERROR, _SLOPE_ERROR, _CURVATURE_ERROR = 0.03, 0.12, 0.08
-_MISFIT = 2.0
+_LEVEL_ERROR, _SLOPE_ERROR, _CURVATURE_ERROR = 0.03, 0.16, 0.08
+# Detectors differ by no more than this factor at a peak's skirts. More is a crystal all over a map.
+_MOST_USUAL = 1.5
+# The least share of a peak that the model's lines must leave over.
 _UNEXPLAINED = 0.6
 _MOST_SAMPLED = 256
 # The windows that are summed in one product, and that are held at a time on a CPU and a GPU.
@@ -69,14 +72,16 @@ class Diffraction:
         # A sharper detector gets wider windows, so that a peak looks the same in all.
         self.widths = np.sqrt((1 + _WINDOW**2) * variances.max(axis=0) - variances)
 
-        step = ceil_div(len(sample[0]), _MOST_SAMPLED)
-        counts = np.zeros((len(sample), len(sample[0][::step]), len(centres)), np.float32)
+        step = len(sample[0]) // _MOST_SAMPLED + 1
+        counts = np.zeros((len(sample), len(sample[0][::step]) or 1, len(centres)), np.float32)
         for k, (spectra, drift) in enumerate(zip(sample, moves, strict=True)):
             for move in np.unique(drift[::step], axis=0):
-                alike = (drift[::step] == move).all(axis=1)
+                alike = np.flatnonzero((drift[::step] == move).all(axis=1))
                 bands = self._bands(np, k, move, spectra.shape[1])
                 counts[k, alike] = _in_windows(np, spectra[::step][alike], bands)
         self.usual = _usual_excess(counts)
+        totals = counts.sum(axis=(1, 2), dtype=np.float64) + 1
+        self.shares = totals / (totals.sum() - totals + 1)
 
         filters, effects, squares = [], [], []
         for k, (template, response) in enumerate(zip(templates, responses, strict=True)):
@@ -97,30 +102,75 @@ class Diffraction:
     def touched(
         self, xp: Any, spectra: Sequence[Array], moves: Sequence[tuple[float, float]]
     ) -> tuple[Array, Array]:
-        """Where a peak moves a component by more than its noise, and the pixels with any peak.
+        """The components that are better taken from other detectors, and the pixels with a peak.
 
-        The first is (detector, component, pixel), and always spares one detector that has counts.
+        The first is (detector, component, pixel): peaks move these by more than their error, and
+        far more than in the least disturbed detector that has counts, which is always spared.
         """
         detectors, pixels = len(spectra), len(spectra[0])
         bands = [self._bands(xp, k, moves[k], spectra[k].shape[1]) for k in range(detectors)]
-        filters, effects, squares, usual = map(
-            xp.asarray, (self.filters, self.effects, self.squares, self.usual)
-        )
+        filters, effects, squares = map(xp.asarray, (self.filters, self.effects, self.squares))
         touched = xp.zeros((detectors, effects.shape[2], pixels), bool)
         flagged = xp.zeros(pixels, bool)
-        step = ceil_div(_CPU_BATCH if xp is np else _GPU_BATCH, usual.size)
+        step = ceil_div(_CPU_BATCH if xp is np else _GPU_BATCH, self.usual.size)
         for start in range(0, pixels, step):
             parts = [s[start : start + step] for s in spectra]
             counts = xp.stack([_in_windows(xp, *pair) for pair in zip(parts, bands, strict=True)])
-            peaks = _peaks(xp, counts, filters, usual)
-            found = xp.flatnonzero(peaks.any(axis=(0, 2)))
-            counts, peaks = counts[:, found], peaks[:, found]
-            moved = xp.abs(peaks @ effects) / xp.sqrt(counts @ squares + 1)
-            least = xp.where(counts.any(axis=2, keepdims=True), moved, xp.inf).argmin(axis=0)
-            replaced = (moved > 1) & (xp.arange(detectors)[:, None, None] != least)
+            heights = counts @ filters
+            peaks = self._over_flanks(xp, counts, _are_lone(xp, heights, counts, filters))
+            found = xp.flatnonzero(_unexplained(peaks, heights).any(axis=(0, 2)))
+            if not len(found):
+                continue
+            # A crystal gives many peaks, so in its pixels less evidence will do.
+            counts, heights, peaks = counts[:, found], heights[:, found], peaks[:, found]
+            peaks = self._over_flanks(xp, counts, (peaks > 0) | _stand_out(xp, counts))
+            noise = xp.sqrt((counts + (_LEVEL_ERROR * counts) ** 2) @ squares + 1)
+            moved = xp.abs(_unexplained(peaks, heights) @ effects) / noise
+            # Even a peak that may be an element must not be copied to the other detectors.
+            doubt = xp.maximum(xp.abs(peaks @ effects) / noise, moved)
+            least = xp.where(counts.any(axis=2, keepdims=True), doubt, xp.inf).min(axis=0)
+            replaced = moved > 1 + 2 * least
             touched[:, :, start + found] = replaced.transpose(0, 2, 1)
             flagged[start + found] = True
         return touched, flagged
+
+    def _over_flanks(self, xp: Any, counts: Array, where: Array) -> Array:
+        """Of the windows `where`, each peak's top gets its counts beyond the flanks' share."""
+        peaks, top = xp.zeros_like(counts), xp.nonzero(where)
+        if not len(top[0]):
+            return peaks
+        detector, pixel, window = (index[:, None] for index in top)
+        near, middle, far = _FLANK
+        offsets, last = xp.arange(-far, far + 1), len(self.centres) - 1
+        # Beyond the ends of the range, one flank stands for the other.
+        inside = (window + offsets >= 0) & (window + offsets <= last)
+        around = (window + xp.where(inside, offsets, -offsets)).clip(0, last)
+        own = counts[detector, pixel, around].astype(np.float64)
+        error, rest = _errors(xp, own), xp.maximum(counts.sum(axis=0)[pixel, around] - own, 0)
+        least, beside = xp.maximum(own - error, 0)[:, far], rest[:, far]
+        most = (own + error) * xp.asarray(self.usual)[detector, window]
+        # Medians, since the flanks may hold the lines of a particle that only one detector sees.
+        ratio, highest = xp.sort((xp.stack([own, most]) + 1) / (rest + 1), axis=2)[..., far]
+        excess = (own - ratio[:, None] * rest)[:, far - 1 : far + 2]
+        found = (least > highest * beside) & (excess.argmax(axis=1) == 1)
+
+        share, energies = xp.asarray(self.shares)[top[0]], xp.asarray(self.centres.clip(1))[around]
+        # A window overlaps its neighbours, so that their sum holds each count twice.
+        both = xp.stack([most, rest]) / (2 * _VARIANCE)
+        for way in (-1, 1):
+            side = both[..., far::way]
+            close, distant = side[..., near:middle].sum(axis=2), side[..., middle:].sum(axis=2)
+            # The flank of a tall peak is widened until its noise no longer hides it.
+            lacking = (least + beside - close.sum(axis=0)) / (distant.sum(axis=0) + 1e-9)
+            mine, theirs = close + distant * lacking.clip(0, 1)
+            # A shadow's depth goes as energy to the power of -3, so it rises to a tooth at an edge.
+            power = (energies[:, far + way * middle] / energies[:, far]) ** 3
+            mine = mine * xp.maximum(((mine + 1) / (theirs + 1) / share) ** (power - 1), 1)
+            deviance = _deviance(xp, least / _VARIANCE, beside / _VARIANCE, mine, theirs)
+            found &= (least * theirs > beside * mine) & (deviance > _OVER_FLANKS**2)
+        # At the lowest energies shadows are too steep to go by one flank.
+        peaks[top] = excess[:, 1] * (found & (top[2] >= middle))
+        return peaks
 
     def _windows(self, xp: Any, k: int, edges: np.ndarray, which: slice) -> Array:
         """(channel, window): the weights of detector k's channels between these keV."""
@@ -195,44 +245,32 @@ def _usual_excess(counts: np.ndarray) -> np.ndarray:
     ratio = np.maximum(*((own[..., s].sum(-1) + 1) / (rest[..., s].sum(-1) + 1) for s in sides))
     excess = (counts + 1) / (ratio * others + 1)
     weights = others * counts.any(axis=2, keepdims=True) + 1e-9
-    return np.quantile(excess, 0.5, axis=1, weights=weights, method="inverted_cdf").clip(1)
+    median = np.quantile(excess, 0.5, axis=1, weights=weights, method="inverted_cdf")
+    return median.clip(1, _MOST_USUAL)
 
 
-def _peaks(xp: Any, counts: Array, filters: Array, usual: Array) -> Array:
-    """(detector, pixel, window): the counts of each diffraction peak in the window at its top."""
-    errors, heights = _errors(xp, counts), counts @ filters
-    allowed = (2 * _VARIANCE * _IN_FIT**2 * (counts + 0.5) + (_MISFIT * errors) ** 2) @ filters**2
-    others = xp.maximum(counts.sum(axis=0) - counts, 0)
-    # A misfit that all detectors share is no evidence.
-    alone = heights * others >= 2 * (heights.sum(axis=0) - heights) * counts
-    top = xp.nonzero((heights > xp.sqrt(allowed)) & alone)
+def _are_lone(xp: Any, heights: Array, counts: Array, filters: Array) -> Array:
+    """(detector, pixel, window): where one detector's fit needs one more peak, of `heights`."""
+    noise = 2 * _VARIANCE * (counts + 0.5)
+    # `_errors` are bounds, which count as two standard errors.
+    sigmas = xp.sqrt((noise + (_errors(xp, counts) / 2) ** 2) @ filters**2)
+    # A misfit is no evidence if the other detectors have half as much of it for their counts.
+    sure = heights - sigmas
+    alone = heights * (counts.sum(axis=0) - counts) > 2 * (sure.sum(axis=0) - sure) * counts
+    return (heights > _IN_FIT * sigmas) & alone
 
-    near, middle, far = _FLANK
-    around = top[2][:, None] + xp.arange(-far, far + 1)
-    inside = (around >= 0) & (around < counts.shape[2])
-    at = (top[0][:, None], top[1][:, None], around.clip(0, counts.shape[2] - 1))
-    own, error, rest = (a[at].astype(np.float64) * inside for a in (counts, errors, others))
-    least, beside = xp.maximum(own - error, 0)[:, far], rest[:, far]
-    most = (own + error) * usual[top[0], top[2], None]
-    # Both flanks may hold the lines of a particle that only another detector sees.
-    ratio = xp.median((most + 1) / (rest + 1), axis=1)
-    found = least > ratio * beside
-    # A window overlaps its neighbours, so that their sum holds each count twice.
-    both = xp.stack([most, rest]) / (2 * _VARIANCE)
-    for side in (both[..., far::-1], both[..., far:]):
-        close, distant = side[..., near:middle].sum(axis=2), side[..., middle:].sum(axis=2)
-        # The flank of a tall peak is widened until its noise no longer hides it.
-        lacking = (least + beside - close.sum(axis=0)) / (distant.sum(axis=0) + 1e-9)
-        mine, theirs = close + distant * lacking.clip(0, 1)
-        deviance = _deviance(xp, least / _VARIANCE, beside / _VARIANCE, mine, theirs)
-        found &= (least * theirs > beside * mine) & (deviance > _OVER_FLANKS**2)
-        ratio = xp.maximum(ratio, mine / (theirs + 1e-9))
 
-    excess = (own - ratio[:, None] * rest)[:, far - 1 : far + 2]
-    found &= (excess.argmax(axis=1) == 1) & (heights[top] > _UNEXPLAINED * excess[:, 1])
-    peaks = xp.zeros_like(counts)
-    peaks[top] = excess[:, 1] * found
-    return peaks
+def _unexplained(peaks: Array, heights: Array) -> Array:
+    """The peaks that the fit cannot take for a line whose group absorption has changed."""
+    return peaks * (heights > _UNEXPLAINED * peaks)
+
+
+def _stand_out(xp: Any, counts: Array) -> Array:
+    """(detector, pixel, window): where a share is clearly above that at the start of each flank."""
+    near, others = _FLANK[0], counts.sum(axis=0) - counts
+    ratios = (counts + 1) / (others + 1)
+    beside = xp.maximum(xp.roll(ratios, near, axis=2), xp.roll(ratios, -near, axis=2))
+    return counts - beside * others > _IN_FIT * xp.sqrt(counts)
 
 
 def _deviance(xp: Any, a: Array, b: Array, c: Array, d: Array) -> Array:
