@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
@@ -178,6 +179,22 @@ def test_cells_that_share_a_point_are_correlated(run, tmp_path):
     assert "correlated" not in result["same/sigma"].attrs
     assert_array_equal(result["fine/sigma"][:, ::2, ::2], result["fit/sigma"])
     assert result["fine/sigma"].attrs["correlated"] is True
+
+
+def test_a_reopened_result_carries_the_same_as_its_job(run, tmp_path):
+    counts, fit = fitted(tmp_path)
+    later = {
+        "fit": Bin(2, 3),
+        "smooth": Bin(2, 3),
+        "means": Roi(channels={"a": (30, 50)}),
+    }
+    steps = {"fit": fit, "smooth": Smooth(3, input="fit"), "means": Bin(2, 2, stat="mean")}
+    steps |= {f"{name}_next": op.model_copy(update={"input": name}) for name, op in later.items()}
+    first = run(counts, steps)
+    for name, op in later.items():
+        again = run(f"{first.path}::/{name}", {"next": op}).dataset("next")
+        assert ("sigma" in again) == (name != "smooth")
+        xarray.testing.assert_allclose(again, first.dataset(f"{name}_next"))
 
 
 def flagged():
