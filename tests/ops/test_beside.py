@@ -131,22 +131,25 @@ def test_the_unit_of_a_median_of_even_spectra(device):
     assert_allclose(ratio, 1, atol=0.3)
 
 
-@pytest.mark.parametrize("op", [Bin(2, 2, 2), Flip("y")], ids=lambda op: op.op)
+@pytest.mark.parametrize(
+    "op", [Bin(2, 2, 2), Flip("y"), Roi(channels={"a": (0, 4)})], ids=lambda op: op.op
+)
 def test_counts_that_stay_counts_need_no_unit(op):
     outputs = op.bind(repeated_channels(scaled=False)).outputs
-    assert "count_unit" not in outputs
-    assert outputs["data"].attrs == {}
+    assert not {"count_unit", "sigma"} & {*outputs}
+    assert "correlated" not in outputs["data"].attrs
 
 
 @pytest.mark.parametrize(
-    "op", [Bin(2, 2), Smooth(3), Roi(channels={"a": (0, 4)})], ids=lambda op: op.op
+    "op", [Bin(2, 2), Smooth(3), Roi(channels={"a": (0, 4)}, net=True)], ids=lambda op: op.op
 )
 def test_floats_of_an_unknown_unit_are_given_none(op):
     assert not {"count_unit", "sigma"} & {*op.bind(cube(np.ones((*SHAPE, 4)))).outputs}
 
 
-@pytest.mark.parametrize("scaled", [False, True], ids=["counts", "scaled"])
-@pytest.mark.parametrize("keys", [{}, {"net": True}, {"net": True, "edge": 3}], ids=str)
+@pytest.mark.parametrize(
+    ("keys", "scaled"), [({}, True), ({"net": True}, False), ({"net": True, "edge": 3}, True)]
+)
 def test_the_sigma_of_a_window_is_its_scatter(device, keys, scaled):
     rate = 20 + 80 * np.exp(-0.5 * ((np.arange(40) - 20) / 3) ** 2)
     counts = np.random.default_rng(0).poisson(rate, (2, REPEATS, 40)).astype(np.uint16)

@@ -82,6 +82,5 @@ def test_no_name_becomes_a_formula_whatever_the_delimiter(awkward, tmp_path):
             assert not [cell for row in rows for cell in row if re.match(r"\s*[-=+@]", cell)]
     table = columns(files[0])
     assert list(table)[2:4] == ["'" + AWKWARD_NAMES[0], AWKWARD_NAMES[1]]
-    planes = [*awkward["my windows"].values, *awkward["my windows/sigma"].values]
-    for text, values in zip(list(table.values())[2:], planes, strict=True):
+    for text, values in zip(list(table.values())[2:], awkward["my windows"].values, strict=True):
         assert_column(text, values)

@@ -70,9 +70,5 @@ def test_any_name_gives_a_dataset_of_its_own(awkward, tmp_path):
         names = [plot.signal_name, *plot.auxiliary_signals_names]
         assert names == [name.replace("\n", " ") for name in AWKWARD_NAMES]
         assert_array_equal([plot.signal, *plot.auxiliary_signals], awkward["my windows"])
-        signals = [plot.group.attrs["signal"], *plot.group.attrs["auxiliary_signals"]]
-        assert not any(name.endswith("_errors") for name in signals)
-        assert_array_equal(
-            [plot.group[f"{n}_errors"] for n in signals], awkward["my windows/sigma"]
-        )
+        assert not any(name.endswith("_errors") for name in plot.group)
         assert all(name.isidentifier() for name in plot.group)

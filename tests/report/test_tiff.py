@@ -39,7 +39,8 @@ def test_another_library_reads_the_values_and_the_pixel_size(everything, tmp_pat
 
 
 def test_one_image_is_one_file_whatever_stands_beside_it(make_result, tmp_path):
-    result = make_result(np.arange(8).reshape(2, 2, 2), {"iron": ops.Roi(channels={"Fe": (0, 1)})})
+    counts = np.arange(0, 8, 2).reshape(2, 2, 1) * np.array([0, 1, 0])
+    result = make_result(counts, {"iron": ops.Roi(channels={"Fe": (0, 3)}, net=True)})
     assert "sigma" in result.dataset("iron")
     assert result.export(tmp_path / "iron.tif") == [tmp_path / "iron.tif"]
     assert_array_equal(tifffile.imread(tmp_path / "iron.tif"), [[0, 2], [4, 6]])
@@ -73,9 +74,9 @@ def test_bigtiff_only_when_needed(everything, tmp_path, monkeypatch):
 def test_any_name_gives_a_file_of_its_own_inside_the_folder(awkward, tmp_path):
     written = awkward.export(tmp_path / "out", "tiff")
     assert {file.parent for file in written} == {tmp_path / "out/my windows"}
-    assert len({file.name.casefold() for file in written}) == 2 * len(AWKWARD_NAMES)
-    planes = [*awkward["my windows"].values, *awkward["my windows/sigma"].values]
-    for file, name, values in zip(written, 2 * AWKWARD_NAMES, planes, strict=True):
+    assert len({file.name.casefold() for file in written}) == len(AWKWARD_NAMES)
+    planes = awkward["my windows"].values
+    for file, name, values in zip(written, AWKWARD_NAMES, planes, strict=True):
         with tifffile.TiffFile(file) as opened:
             assert json.loads(opened.pages[0].description)["component"] == name
             assert opened.pages[0].resolutionunit == tifffile.RESUNIT.NONE

@@ -146,7 +146,8 @@ class _RoiStage(Stage):
         channels = {name: list(ends) for name, ends in windows.items()}
         data = field.stack(list(windows), dtype, channels=channels, **exposure_attrs(field))
         outputs = {"data": data}
-        if has_errors(upstream):
+        # The error of a plain sum of counts is its root, which is not worth storing.
+        if has_errors(upstream) and (edge or "count_unit" in upstream.beside):
             outputs["sigma"] = sigma_field(upstream, data, is_correlated(upstream))
         self.outputs = with_flags(upstream, outputs)
         self.beside = tuple(name for name in ("count_unit", "flags") if name in upstream.beside)
