@@ -1,6 +1,5 @@
 """The fit step as users run it. tests/kernels/test_fit_kernels.py tests the solvers."""
 
-
 import h5py
 import numpy as np
 import pytest

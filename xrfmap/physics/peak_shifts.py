@@ -4,7 +4,7 @@ Each peak is measured by itself. A drift moves all of them along one line, offse
 leaves their shapes as they are. A change of composition does neither, which tells the two apart.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,12 +16,14 @@ STEADY: Move = (0.0, 1.0)
 
 # In peak widths: the furthest shift that is followed, and the least that is worth it where the
 # scale varies and where it is only off.
-REACH, _LEAST_VARIATION, _LEAST_ERROR = 0.5, 0.003, 0.01
+REACH, _LEAST_VARIATION, _LEAST_ERROR = 0.5, 0.003, 0.03
 _MOST_PEAKS, _FAINTEST = 12, 0.01
 _COUNTS_A_POINT, _MOST_POINTS = 1000, 160
-_ROUNDS = 5
+_ROUNDS, _GROUPS = 5, 3
 # In chi-squared: what one more straight piece of the track must gain.
 _SIGNIFICANT = 25.0
+# One peak that moves may be two that take turns, until the counts show that it keeps its shape.
+_SIGNIFICANT_ALONE = 2000.0
 # A shift's square must be this many times that of what it leaves unexplained.
 _CLEAN = 6.0
 
@@ -95,9 +97,11 @@ def track(
     if (gauge := _Gauge.of(spectra, channels, peaks, sharp)) is None:
         return None
     found = _variation(gauge, lines, spans, spectra) if len(lines) > 1 else None
-    shifts = np.zeros((len(lines), 2)) if found is None else _along(found, lines)
-    total = gauge.aligned(spectra, shifts).sum(axis=0, keepdims=True)
-    error = _common_error(gauge, total, is_needed=found is not None)
+    if found is not None:
+        spectra = aligned(
+            spectra, STEADY + _along(found, lines) @ gauge.to_move, np.arange(spectra.shape[1])
+        )
+    error = _common_error(gauge, spectra.sum(axis=0, keepdims=True), is_needed=found is not None)
     if found is None and not error.any():
         return None
     starts, spans, terms = found or (np.zeros(1, int), np.zeros((1, 2)), np.zeros((1, 2, 2)))
@@ -197,12 +201,28 @@ class _Gauge:
             own = np.maximum(whole - (overlap @ self.inverse * overlap).sum(axis=1), 0.05 * whole)
             shift = -(pull * residual).sum(axis=1) / own
             noise = (pull**2 * variance).sum(axis=1) / whole / own + 1e-12
-            left = ((residual + (shift * own / whole)[:, None] * slope) ** 2 / variance).sum(axis=1)
+            left = (residual + (shift * own / whole)[:, None] * slope) / np.sqrt(variance)
+            if not relative:
+                # A peak that is wider than the model's still shows where it lies.
+                bend = np.gradient(slope, axis=1) / np.sqrt(variance)
+                left -= bend * ((left * bend).sum() / ((bend**2).sum() + 1e-30))
+            left = (left**2).sum(axis=1)
             excess = np.maximum(left - len(weights) - 2 * np.sqrt(2 * len(weights)), 0)
             is_seen = (curve.sum(axis=1) > 0) & (noise < (0.15 * self.width) ** 2) & (whole > 1e-20)
             shift = np.clip(shift, -self.width, self.width) * is_seen
             results.append((shift, np.where(is_seen, noise, 1e30), noise * excess * is_seen))
         return _Reading(*np.transpose(results, (1, 2, 0)))
+
+    def chi2(self, spectra: np.ndarray, relative: bool) -> float:
+        """The misfit of the strong peaks."""
+        fitted = (spectra * self.weights) @ self.matrix @ self.inverse @ self.matrix.T
+        residuals, total = spectra - fitted, 0.0
+        for at in self.windows:
+            residual, level = residuals[:, at], np.abs(fitted[:, at] + spectra[:, at]) / 2 + 0.5
+            if relative:
+                residual = residual - level / level.sum(axis=0) * residual.sum(axis=0)
+            total += (residual**2 / level).sum()
+        return total
 
     def equations(self, shift: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The normal equations of each spectrum's line."""
@@ -259,10 +279,33 @@ def _variation(
     firsts, terms, gain = _pieces(lines, *gauge.equations(reading.shift, variance), size)
     ends = np.column_stack([spans[firsts, 0], spans[np.append(firsts[1:], len(lines)) - 1, 1]])
     starts = np.append(0, (ends[1:, 0] + ends[:-1, 1] + 1) // 2)
-    shifts = _along((starts, ends, terms), lines) @ gauge.design.T
-    is_real = gain > _SIGNIFICANT and gauge.is_clean(reading, shifts)
-    is_large = np.abs(shifts).max() > _LEAST_VARIATION * gauge.width
-    return (starts, ends, terms) if is_real and is_large else None
+    along = _along((starts, ends, terms), lines)
+    is_large = np.abs(along @ gauge.design.T).max() > _LEAST_VARIATION * gauge.width
+    is_real = gain > _SIGNIFICANT and is_large and _is_borne_out(gauge, spectra, along)
+    return (starts, ends, terms) if is_real else None
+
+
+def _is_borne_out(gauge: _Gauge, spectra: np.ndarray, lines: np.ndarray) -> bool:
+    """Whether a track holds once spectra with like shifts are added up.
+
+    The noise of a single spectrum hides the change of shape that a change of composition makes.
+    """
+    shifts, before = lines @ gauge.design.T, gauge.aligned(spectra, np.zeros(1))
+    ranked = shifts[:, shifts.std(axis=0).argmax()]
+    groups = np.digitize(ranked, np.linspace(ranked.min(), ranked.max(), _GROUPS + 1)[1:-1])
+    members = (groups == np.unique(groups)[:, None]).astype(float)
+    counts = members * (np.abs(before).sum(axis=1) + 1e-30)
+    shifts = counts @ shifts / counts.sum(axis=1, keepdims=True)
+    after = members @ gauge.aligned(spectra, lines)
+    left = gauge.read(after, relative=True)
+    gain = gauge.chi2(members @ before, relative=True) - gauge.chi2(after, relative=True)
+    reading, weights = replace(left, shift=left.shift + shifts), 1 / (left.noise + left.misfit)
+    own = shifts - (weights * shifts).sum(axis=0) / weights.sum(axis=0)
+    moving = (weights * own * reading.shift).sum(axis=0) > 3 * np.sqrt(
+        (weights * own**2).sum(axis=0)
+    ) + 1e-9
+    needed = _SIGNIFICANT if np.count_nonzero(moving) > 1 else _SIGNIFICANT_ALONE
+    return gain > needed and gauge.is_clean(reading, shifts)
 
 
 def _may_vary(pull: np.ndarray, weight: np.ndarray) -> bool:
@@ -305,14 +348,16 @@ def _pieces(
     return firsts, terms, float(best[-1] + _SIGNIFICANT)
 
 
-def _common_error(gauge: _Gauge, total: np.ndarray, is_needed: bool) -> np.ndarray:
+def _common_error(gauge: _Gauge, spectrum: np.ndarray, is_needed: bool) -> np.ndarray:
     """The line by which the whole scan is off; 0 unless it `is_needed` or is beyond doubt."""
+    total = gauge.aligned(spectrum, np.zeros(1))
     first = gauge.read(total, relative=False)
     least = _LEAST_ERROR * gauge.width
     if not is_needed and not (np.abs(first.shift) > np.maximum(least, 3 * first.noise**0.5)).any():
         return np.zeros(2)
     reading = gauge.settled(total, first, relative=False)
-    variance = reading.noise + reading.misfit
+    # No tabulated energy is exact, so the strongest peak must not decide alone.
+    variance = reading.noise + reading.misfit + (_LEAST_VARIATION * gauge.width) ** 2
     normal, side = gauge.equations(reading.shift, variance)
     line = _solved(
         normal, side, 3 * np.sqrt(np.average(reading.shift**2, weights=1 / variance)) + 1e-6
@@ -325,4 +370,7 @@ def _common_error(gauge: _Gauge, total: np.ndarray, is_needed: bool) -> np.ndarr
         and np.abs(shifts).max() > least
         and gauge.is_clean(reading, shifts)
     )
-    return line[0] if is_needed or is_certain else np.zeros(2)
+    if not (is_needed or is_certain):
+        return np.zeros(2)
+    helps = gauge.chi2(gauge.aligned(spectrum, line), False) < gauge.chi2(total, False)
+    return line[0] * helps

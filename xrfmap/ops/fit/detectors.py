@@ -1,7 +1,7 @@
 """The fit of one detector's spectra, or of the sum of several, and which of the two it is."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,13 +24,17 @@ SILENT = 25
 
 @dataclass(frozen=True, eq=False)
 class DetectorFit:
-    """`sample` is the sum of the scan's sample, on the model's scale and in counts."""
+    """`sample` is the sum of the scan's sample, on the model's scale and in counts.
+
+    It has a `name` if it is one of several.
+    """
 
     detectors: tuple[int, ...]
     columns: Columns
     drift: Drift
     unit: CountUnit
     sample: np.ndarray
+    name: str | None
     _methods: dict[tuple[type[Method], Move], Method] = field(default_factory=dict)
 
     def method(self, kind: type[Method], move: Move = STEADY, depth: int = 0) -> Method:
@@ -72,7 +76,8 @@ class DetectorFit:
         return (columns.matrix * columns.weights[:, None]) @ inverse
 
     def summed(self, counts: np.ndarray) -> Summed:
-        return Summed(self.columns.template, self.columns.continuum, self.columns.weights, counts)
+        template = replace(self.columns.template, detector=self.name)
+        return Summed(template, self.columns.continuum, self.columns.weights, counts)
 
     def aligned(self, stretch: int, total: np.ndarray) -> np.ndarray:
         """A total from `run`, in the model's channels."""
@@ -171,7 +176,13 @@ class Study:
                 group: Columns.learnt(self.template(group[0]), total, background, rcond)
                 for group, total in sums.items()
             }
-        return tuple(DetectorFit(g, columns[g], groups[g], self.unit(g), sums[g]) for g in groups)
+        names = (
+            {g: self._scan.field.detectors[g[0]].name for g in groups} if len(groups) > 1 else {}
+        )
+        return tuple(
+            DetectorFit(g, columns[g], one, self.unit(g), sums[g], names.get(g))
+            for g, one in groups.items()
+        )
 
 
 def _plausible(

@@ -31,6 +31,7 @@ _MOST_MISSED = 0.1
 _HARMLESS, _WILD = 0.01, 0.2
 # The standard error below which a slope tells 0 from 1.
 _CLEAR = 0.2
+_FEWEST_PAIRS = 6
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Slope:
     def of(cls, x: np.ndarray, y: np.ndarray) -> "_Slope":
         """Through the origin. No pair counts for more than a slope of a few would."""
         known = np.isfinite(x) & np.isfinite(y) & (x != 0)
-        if np.count_nonzero(known) < 3:
+        if np.count_nonzero(known) < _FEWEST_PAIRS:
             return cls()
         x, y = x[known], y[known]
         bound = 3 * np.abs(x) + 4 * np.median(np.abs(y))
