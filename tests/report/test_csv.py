@@ -41,7 +41,7 @@ def test_a_map_has_a_row_for_each_pixel_with_exact_values(everything, tables):
 
 
 def test_every_summary_has_a_table(everything, tables):
-    assert set(tables) == {*everything, "elements_sum_spectrum"}
+    assert set(tables) == {*everything, "elements_sum_spectrum", "elements_verdicts"}
     for name in ("spectrum", "total", "means", "histogram", "histograms", "brightest", "hottest"):
         assert_column(tables[name][name], everything[name])
     assert_column(

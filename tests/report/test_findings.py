@@ -14,7 +14,6 @@ import zarr
 from matplotlib import pyplot
 from numpy.testing import assert_allclose, assert_array_equal
 
-import xrfmap
 from tests.report.test_csv import assert_column, columns
 from tests.report.test_page import Page
 from xrfmap import ops
@@ -45,25 +44,14 @@ def k_lines(symbol):
     return total
 
 
-def rewrite(store, group, arrays, **attrs):
-    opened = zarr.open_group(store, path=group, use_consolidated=False)
-    opened.attrs.update(attrs)
-    for name, (values, notes) in arrays.items():
-        opened.create_array(
-            name, data=values, dimension_names=("y", "x"), attributes=notes, overwrite=True
-        )
-    with warnings.catch_warnings(action="ignore"):
-        zarr.consolidate_metadata(store)
-
-
 @pytest.fixture(scope="module")
 def result(make_result, tmp_path_factory):
-    """Ti is absent and Cu is not listed. As is the strongest, but its Kβ lies outside the range.
+    """Ti is absent and Cu is not listed. As is weak, and its Kβ lies outside the range.
 
     The beam is lost in three pixels, and the live time is halved in every other column.
     """
     y, x = np.indices(SHAPE)
-    maps = {"Ca": 40.0 * y, "Fe": 60.0 * x, "Ni": 500.0 * (x % 8 < 4), "As": 5000.0 * (y < 9)}
+    maps = {"Ca": 40.0 * y, "Fe": 60.0 * x, "Ni": 500.0 * (x % 8 < 4), "As": 12.0 * (y < 9)}
     maps["Cu"] = np.full(SHAPE, 150.0)
     rate = 0.5 + sum(plane[..., None] * k_lines(symbol) for symbol, plane in maps.items())
     live, i0 = np.where(x % 2, 0.5, 1.0), np.full(SHAPE, 800.0)
@@ -80,24 +68,7 @@ def result(make_result, tmp_path_factory):
         "means": ops.Reduce("mean", "pixels", input="elements"),
         "spectra": ops.Normalize("live_time"),
     }
-    made = make_result(scan, steps)
-    meanings = "no_beam high_dead_time diffraction detector_missing"
-    flags = (i0 == 0).astype(np.uint8), {"flag_masks": [1, 2, 4, 8], "flag_meanings": meanings}
-    verdicts = dict.fromkeys(made["elements"].component.values.tolist(), "not detected")
-    verdicts |= dict.fromkeys(["Ca_K", "Fe_K", "Ni_K"], "detected") | {"As_K": "doubtful"}
-    rewrite(
-        made.path,
-        "elements",
-        {"flags": flags},
-        verdicts=verdicts,
-        look_alikes={"As_K": ["Pb_L"]},
-        unfitted_peaks=[{"energy": 8.04, "counts": 31000, "candidates": ["Cu_K"]}],
-        agrees=False,
-        flagged={"no_beam": 3},
-        exposure={"corrected_for": ["live_time", "i0"], "live_time": 0.75, "i0": 800.0},
-    )
-    rewrite(made.path, "spectra", {"count_unit": (1 / live, {})})
-    return xrfmap.open(made.path)
+    return make_result(scan, steps)
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +107,10 @@ def test_the_composite_has_only_what_is_detected(page):
 def test_a_composite_that_is_asked_for_has_the_verdicts(result, tmp_path):
     page = Page(result.report(tmp_path / "report.html", rgb=["Ti_K", "Fe_K"]))
     assert page.texts[page.texts.index("Ti_K") + 1] == "not detected"
-    assert np.median(page.picture("RGB")[..., 0]) < 0.1
+    noise = result["scaled"].sel(component="Ti_K").values
+    known = np.isfinite(noise)
+    brightest = noise[known].clip(0) / (5 * np.sqrt(np.mean(noise[known] ** 2)))
+    assert (page.picture("RGB")[known, 0] <= brightest + 0.003).all()
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -185,16 +159,21 @@ def test_only_a_fit_without_fault_is_green(changes, tone):
 
 def test_the_corrections_are_told(result, page):
     for text in (page.text, repr(result), result._repr_html_()):
-        assert "corrected for live time and I0, to a live time of " in text
+        assert "corrected for I0 (to 800) and live time (to 0.75)" in text
         assert "3 pixels for no beam" in text
     attrs = {
-        "exposure": {"corrected_for": [], "not_used": {"i0": "it is 0"}, "dead_detectors": ["2"]},
+        "exposure": {
+            "divided_by": ["live_time"],
+            "not_used": {"i0": "is only noise"},
+            "dead_detectors": ["2"],
+        },
         "drift": 0.0342,
         "count_unit": 0.0625,
         "flagged": {"no_beam": 0},
     }
     assert findings.corrections(attrs) == {
-        "Not used": "I0 (it is 0)",
+        "Exposure": "spectra already normalised by live time",
+        "Not used": "I0 is only noise",
         "Dead detectors": "2",
         "Drift": "followed by up to 34 eV",
         "One count": "0.0625 in the spectra",
@@ -217,7 +196,11 @@ def test_one_flagged_pixel_of_a_large_map_shows(make_result):
     made = make_result(np.zeros((600, 900), np.uint8), {"map": ops.Median(1)})
     flags = np.zeros((600, 900), np.uint8)
     flags[:300], flags[7, 11] = 1, 3
-    rewrite(made.path, "map", {"flags": (flags, {"flag_masks": [1, 2], "flag_meanings": "a b"})})
+    meanings = {"flag_masks": [1, 2], "flag_meanings": "a b"}
+    group = zarr.open_group(made.path, path="map", use_consolidated=False)
+    group.create_array("flags", data=flags, dimension_names=("y", "x"), attributes=meanings)
+    with warnings.catch_warnings(action="ignore"):
+        zarr.consolidate_metadata(made.path)
     figure = made.plot("map/flags")
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels == ["a: 270,000 pixels", "b: 1 pixel"]
@@ -226,20 +209,18 @@ def test_one_flagged_pixel_of_a_large_map_shows(make_result):
     assert (picture == matplotlib.colors.to_rgb(style.FLAG_COLOURS[1])).all(axis=-1).sum() == 1
 
 
-def test_the_preview_shows_a_detected_element_if_there_is_one(result, make_result):
-    def drawn(result):
-        keys = {"id": "a", "submitted": 0, "state": "done", "steps": list(result)}
-        return preview(Record(output=str(result.path), **keys), "smoothed")
+def test_the_preview_shows_a_detected_element_if_there_is_one(make_result):
+    def drawn(peaks):
+        counts = np.random.default_rng(0).poisson(2 + peaks, (*SHAPE, len(ENERGY)))
+        made = make_result(counts, {"elements": ops.Fit(MODEL)})
+        keys = {"id": "a", "submitted": 0, "state": "done", "steps": ["elements"]}
+        return made["elements"], preview(Record(output=str(made.path), **keys), None)
 
-    assert drawn(result)["component"] == "Fe_K"
-    noise = np.random.default_rng(0).poisson(5, (*SHAPE, len(ENERGY)))
-    steps = {"elements": ops.Fit(MODEL), "smoothed": ops.Smooth(1, input="elements")}
-    blank = make_result(noise, steps)
-    names = blank["elements"].component.values.tolist()
-    rewrite(blank.path, "elements", {}, verdicts=dict.fromkeys(names, "not detected"))
-    shown = drawn(blank)
+    _, shown = drawn(10 * k_lines("Fe") + 25 * k_lines("As"))
+    assert (shown["component"], shown.get("verdict")) == ("Fe_K", None)
+    blank, shown = drawn(0)
     assert shown["verdict"] == "not detected"
-    assert shown["range"][1] >= 5 * blank["smoothed"].sel(component=shown["component"]).std()
+    assert shown["range"][1] >= 5 * blank.sel(component=shown["component"]).std()
 
 
 def test_tiff_files_tell_their_verdict_and_their_flags(result, tmp_path):

@@ -41,7 +41,13 @@ def test_silx_opens_on_the_element_maps_with_errors_and_axes(everything, file):
 
 def test_every_step_is_valid_nxdata_with_its_values(everything, file):
     found = plots(file)
-    assert set(found) == {*everything, "cube_pixels", "elements_chi2", "elements_sum_spectrum"}
+    assert set(found) == {
+        *everything,
+        "cube_pixels",
+        "elements_chi2",
+        "elements_flags",
+        "elements_sum_spectrum",
+    }
     for name in set(everything) - {"elements"}:
         assert_array_equal(found[name].signal[()], everything[name])
     assert_array_equal(found["elements_chi2"].signal, everything["elements/chi2"])

@@ -114,7 +114,7 @@ def test_a_bad_fit_says_so_and_its_labels_stay_text(page_of):
         page = page_of(cube, {"fit": ops.Fit(model, method="nnls")})
     assert {"1 warning", "The model does not match the sum spectrum."} <= set(page.texts)
     assert "Do not trust these maps" in page.text
-    assert "$\\x{$<b>\ufffd鉄" in page.chart_texts("Sum spectrum")
+    assert "($\\x{$<b>\ufffd鉄)" in page.chart_texts("Sum spectrum")
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::xrfmap.XrfmapWarning")

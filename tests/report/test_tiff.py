@@ -21,6 +21,7 @@ def test_every_plane_is_a_float32_file_named_after_it(
     written = everything.export(tmp_path / "out", "tiff", steps=["counts", "elements", "total"])
     fit = everything.dataset("elements").load()
     expected = {"counts/counts.tif": everything["counts"], "elements/chi2.tif": fit["chi2"]}
+    expected["elements/flags.tif"] = fit["flags"]
     for name in fit.component.values:
         expected[f"elements/{name}.tif"] = fit["data"].sel(component=name)
         expected[f"elements/{name}_sigma.tif"] = fit["sigma"].sel(component=name)

@@ -8,18 +8,6 @@ from xrfmap.report.wording import counted, listed, number
 
 _UNEXPLAINED_BY_A_GOOD_FIT = 0.05
 _MOST_NAMED = 8
-_SCALERS = {
-    "live_time": "live time",
-    "real_time": "real time",
-    "dead_time_factor": "dead time",
-    "i0": "I0",
-}
-_TYPICAL = {
-    "live_time": "a live time of {}",
-    "real_time": "a real time of {}",
-    "dead_time_factor": "a dead-time factor of {}",
-    "i0": "an I0 of {}",
-}
 
 
 def agreement(attrs: Mapping[str, Any], has_counts: bool) -> tuple[str, str]:
@@ -63,7 +51,7 @@ def corrections(attrs: Mapping[str, Any]) -> dict[str, str]:
     flagged = {meaning: n for meaning, n in attrs.get("flagged", {}).items() if n}
     lines = {
         "Exposure": _exposure(exposure),
-        "Not used": "; ".join(f"{_SCALERS.get(name, name)} ({why})" for name, why in not_used),
+        "Not used": "; ".join(f"{_scaler(name)} {why}" for name, why in not_used),
         "Dead detectors": ", ".join(map(str, exposure.get("dead_detectors", ()))),
         "Drift": attrs.get("drift") and f"followed by up to {number(1000 * attrs['drift'], 2)} eV",
         "One count": unit not in (None, 1) and f"{number(unit, 4)} in the spectra",
@@ -79,8 +67,14 @@ def flag_label(meaning: str) -> str:
 
 
 def _exposure(exposure: Mapping[str, Any]) -> str:
-    if not (roles := exposure.get("corrected_for")):
-        return ""
-    line = f"corrected for {listed([_SCALERS[role] for role in roles])}"
-    typical = [_TYPICAL[role].format(number(exposure[role])) for role in roles if exposure[role]]
-    return f"{line}, to {listed(typical)}" if typical else line
+    """Such as `corrected for I0 (to 800) and live time (to 0.1)`."""
+    typical = [
+        f"{_scaler(r)} (to {number(exposure[r])})" for r in exposure.get("corrected_for", ())
+    ]
+    divisors = list(map(_scaler, exposure.get("divided_by", ())))
+    done = {"corrected for": typical, "spectra already normalised by": divisors}
+    return "; ".join(f"{how} {listed(names)}" for how, names in done.items() if names)
+
+
+def _scaler(role: str) -> str:
+    return role.replace("_", " ").replace("i0", "I0")

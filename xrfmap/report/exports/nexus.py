@@ -108,8 +108,8 @@ def _write_planes(group: h5py.Group, arrays: list[StoredArray]) -> None:
     safe = [f"{name}_" if name.endswith("_errors") else name for name in safe]
     names = distinct([*_RESERVED, *safe])[len(_RESERVED) :]
     # Viewers open on the first signal.
-    doubted = {name for name, label in zip(names, labels, strict=True) if signal.doubt(label)}
-    _set_signals(group, sorted(names, key=doubted.__contains__))
+    first = next((n for n, label in zip(names, labels, strict=True) if not signal.doubt(label)), "")
+    _set_signals(group, sorted(names, key=lambda name: name != first))
     _set_axes(group, signal.field, IMAGE)
     for array, suffix in zip(arrays, ("", "_errors"), strict=False):
         datasets = [_dataset(group, name + suffix, array, array.field.map_shape) for name in names]
