@@ -1,11 +1,12 @@
 """The line groups that a beam can excite, and those that explain a fitted peak as well."""
 
+import math
 from functools import cache
 
 import numpy as np
 import xraylib
 
-from xrfmap.physics import shapes
+from xrfmap.physics import atoms, shapes
 from xrfmap.physics.calibration.candidates import is_common, is_rare
 from xrfmap.physics.emission import of_entry
 from xrfmap.physics.excitation import beam_of
@@ -17,6 +18,7 @@ from xrfmap.physics.model import Model
 ALIKE = 0.45
 # The lightest element of each shell, and the shell's two strongest lines.
 _SHELLS = {"K": ("Na", "KL3", "KM3"), "L": ("Ni", "L3M5", "L2M4"), "M": ("Hf", "M5N7", "M4N6")}
+_DEEPER = {"L": "K", "M": "L"}
 # Absorption favours a deeper shell's lines, but a thin detector may miss all but this share.
 _LEAST_SEEN = 0.2
 # The deviations by which a component must outlast a look-alike that is no rarer, or a rank rarer.
@@ -29,7 +31,12 @@ class Groups:
     def __init__(self, model: Model, axis: np.ndarray, step: int) -> None:
         self.model, self._axis, self._step = model, axis, step
         self.beam = beam_of(model, None)
+        lit = beam_of(model.changed(scatter=model.scatter or True), None)
+        sharp = lit.sharp.values() if lit else ()
+        strong = (energies[photons > 0.03 * photons.sum()] for energies, photons in sharp)
+        self._scattered = np.concatenate([[], *strong])
         self._columns: dict[Group, np.ndarray] = {}
+        self._rivals: dict[Group, list[Group]] = {}
 
     def column(self, group: Group) -> np.ndarray:
         """In proportion to the counts for equal masses; all 0 if the beam cannot excite it."""
@@ -47,6 +54,21 @@ class Groups:
         groups, energies = _strongest_lines()
         return [groups[i] for i in np.flatnonzero(abs(energies[:, line] - energy) < ALIKE * width)]
 
+    def rivals(self, group: Group) -> list[Group]:
+        """Other elements' groups with the same main peak, the commonest first."""
+        if group not in self._rivals:
+            energy = atoms.main_energy(group)
+            width = shapes.FWHM_PER_SIGMA * float(shapes.sigma(self.model.resolution, energy))
+            near = sorted(self.near(energy, width), key=rarity)
+            self._rivals[group] = [g for g in near if g.z != group.z and self.column(g).any()]
+        return self._rivals[group]
+
+    def is_scatter(self, energy: np.ndarray, width: np.ndarray) -> np.ndarray:
+        """Whether a line of the beam may scatter to each `energy`, at whatever angle."""
+        lines = self._scattered[:, None]
+        lowest = lines / (1 + 2 * lines / shapes.ELECTRON_KEV)
+        return ((lowest - width < energy) & (energy < lines + 2 * width)).any(axis=0)
+
     def lacks_deeper_shell(self, group: Group, amount: float, fit: Fit, names: list[str]) -> bool:
         """Whether `amount` of a group's column would show in a deeper shell, and does not.
 
@@ -54,7 +76,7 @@ class Groups:
         """
         if group.shell == "K" or self.beam is None:
             return False
-        deeper = Group(group.symbol, "K" if group.shell == "L" else "L")
+        deeper = Group(group.symbol, _DEEPER[group.shell])
         if not (column := self.column(deeper)).any():
             return False
         own = [
@@ -68,53 +90,61 @@ class Groups:
         return bool(most < _LEAST_SEEN * amount)
 
 
+@cache
 def rarity(group: Group) -> int:
     """0 for an element that samples commonly hold, 2 for one that they rarely do."""
     return 2 if is_rare(group) else 0 if is_common(group) else 1
 
 
-def unlisted(fit: Fit, names: list[str], index: int, groups: Groups, in_sum: bool) -> list[str]:
-    """The groups outside the fit with which its component `index` would not be needed.
+def unlisted(
+    fit: Fit, names: list[str], groups: Groups, stands_out: np.ndarray, in_sum: np.ndarray
+) -> dict[str, list[str]]:
+    """For components that stand out, the groups outside the fit that could take their place.
 
-    Unless the component shows `in_sum`, the spectrum says nothing, and a rarer group is no rival.
+    Unless a component shows `in_sum`, the spectrum says nothing, and a rarer group is no rival.
     """
-    if names[index] not in groups.model.lines or len(parts(names[index])) > 1:
-        return []
-    (own,), (energy, width) = parts(names[index]), fit.main_peaks[:, index]
-    rivals = [
-        group
-        for group in sorted(groups.near(energy, width), key=rarity)
-        if group.symbol != own.symbol
-        and rarity(group) <= rarity(own) + in_sum
-        and not any(name.startswith(str(group)) for name in names)
-        and groups.column(group).any()
+    single = [(i, parts(n)) for i, n in enumerate(names[: len(in_sum)]) if n in groups.model.lines]
+    own = {index: group for index, (group, *more) in single if not more}
+    shown = {(group.symbol, group.shell) for index, group in own.items() if stands_out[index]}
+    taken = {*names, *(f"{group.symbol}_{group.shell}" for group in own.values())}
+    pairs = [
+        (index, rival)
+        for index, group in own.items()
+        # An element's K or L lines bear out its L or M lines.
+        if stands_out[index] and (group.symbol, _DEEPER.get(group.shell)) not in shown
+        for rival in groups.rivals(group)
+        if rarity(rival) <= rarity(group) + in_sum[index] and str(rival) not in taken
     ]
-    if not rivals:
-        return []
-    amounts, sigma, replaced = fit.added(np.array([groups.column(group) for group in rivals]))
-    replaced = replaced[:, index]
-    left = (fit.amounts[index] - amounts * replaced) / np.hypot(fit.sigma[index], sigma * replaced)
-    return [
-        str(group)
-        for group, deviations, share in zip(rivals, left, replaced, strict=True)
-        if share > 0
-        and deviations < _OUTLASTS[rarity(group) > rarity(own)]
-        and not groups.lacks_deeper_shell(group, fit.amounts[index] / share, fit, names)
-    ]
+    found: dict[str, list[str]] = {}
+    if not pairs:
+        return found
+    columns = np.array([groups.column(rival) for _, rival in pairs])
+    for (index, rival), amount, sigma, replaced in zip(pairs, *fit.added(columns), strict=True):
+        share, whole = replaced[index], fit.amounts[index]
+        needed = _OUTLASTS[rarity(rival) > rarity(own[index])]
+        if (
+            share > 0
+            and whole - amount * share < needed * math.hypot(fit.sigma[index], sigma * share)
+            and not groups.lacks_deeper_shell(rival, whole / share, fit, names)
+        ):
+            found.setdefault(names[index], []).append(str(rival))
+    return found
 
 
-def fitted(fit: Fit, index: int, unsure: np.ndarray, needed: float) -> list[int]:
-    """The `unsure` components without which component `index` has `needed` deviations."""
-    energies, widths = fit.main_peaks
-    alike = unsure & (np.abs(energies - energies[index]) < ALIKE * widths[index])
+def at_main_peak(fit: Fit, index: int) -> np.ndarray:
+    """Which other components have a strong line at the main peak of component `index`."""
+    peaks = fit.components.peaks
+    alike = peaks[peaks[:, index].argmax()] > peaks.max(axis=0) / 2
     alike[index] = False
-    if not alike.any():
-        return []
-    shared = fit.covariance[index, alike]
-    slopes = np.linalg.solve(fit.covariance[np.ix_(alike, alike)], shared)
-    alone = fit.amounts[index] - slopes @ fit.amounts[alike]
-    variance = max(fit.covariance[index, index] - slopes @ shared, 0)
-    return np.flatnonzero(alike).tolist() if alone > needed * np.sqrt(variance) else []
+    return alike
+
+
+def deviations_without(fit: Fit, index: int, others: np.ndarray) -> float:
+    """How far component `index` would stand out if the `others` were not fitted."""
+    shared = fit.covariance[index, others]
+    slopes = np.linalg.solve(fit.covariance[np.ix_(others, others)], shared)
+    variance = max(fit.covariance[index, index] - slopes @ shared, 1e-300)
+    return float((fit.amounts[index] - slopes @ fit.amounts[others]) / np.sqrt(variance))
 
 
 @cache

@@ -4,6 +4,7 @@ Each way in which they may differ is one more column, with a normal prior. The s
 those that it can, so a right model loses little precision, and a wrong one gets wider errors.
 """
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,40 +12,58 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 from scipy.ndimage import correlate1d, uniform_filter1d
+from scipy.sparse import csr_array
 
 from xrfmap.physics import continuum
 from xrfmap.physics.least_squares import non_negative
+from xrfmap.physics.shapes import FWHM_PER_SIGMA
 
 _SLOPE = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
 _CURVATURE = np.array([2, -27, 270, -490, 270, -27, 2]) / 180
-# For each kind of misfit, the deviation that all components share and that each has of its own.
-_PRIORS = np.array(
+# For each misfit, the deviation that all components share, that each has of its own, and that a
+# count rate or a drift adds in one part of the map.
+_SHARED, _OWN, _LOCAL = np.array(
     [
-        (0.05, 0.01),  # a shift, in FWHM
-        (0.05, 0.0),  # the same, growing along the range
-        (0.08, 0.015),  # a relative change of width
-        (0.05, 0.0),  # the same, growing along the range
-        (0.05, 0.01),  # a short tail, as a share of the peak
-        (0.03, 0.003),  # a long tail
-        (0.0, 0.15),  # the relative strength of the lines above the main one, such as Kb
-        (0.0, 0.3),  # and of those below it
-        (0.5, 0.05),  # escape peaks, relative to their theoretical size
+        (0.05, 0.01, 0.04),  # a shift, in FWHM
+        (0.05, 0, 0),  # the same, growing along the range
+        (0.08, 0.015, 0.02),  # a relative change of width
+        (0.05, 0, 0),  # the same, growing along the range
+        (0.015, 0, 0),  # the wings that a large change of width adds
+        (0.05, 0.01, 0),  # a short tail, as a share of the peak
+        (0.03, 0.003, 0),  # a long tail
+        (0, 1, 0),  # lines that blend with the main one, as _KINDS has it
+        (0, 1, 0),  # lines above it, such as Kb
+        (0, 2, 0),  # lines below it
+        (0.03, 0.02, 0),  # a shift of the lines above it, which satellites and chemistry cause
+        (0.5, 0.05, 0),  # escape peaks, relative to their theoretical size
     ]
-)
+).T
+# Relative deviations for each kind of component: of a bin at its main peak, of a bin elsewhere, of
+# the lines that blend with the main one, and of the other lines. The weaker L and M lines are
+# poorly tabulated, and scatter has no exact shape.
+_KINDS = {
+    "K": (0.005, 0.02, 0, 0.15),
+    "L": (0.02, 0.2, 0.2, 0.3),
+    "M": (0.05, 0.6, 0.5, 0.5),
+    "sum": (0.05, 0.2, 0.1, 0.2),
+    "elastic": (0.05, 0.2, 0.3, 0.3),
+    "compton": (0.2, 0.5, 0.5, 0.5),
+}
 _TAILS_IN_FWHM = (0.8, 3.0)
-_MOST_OWN = 48
+_MOST_OWN = 40
 _PILED_UP = 0.01
 # Knots of the continuum's fine structure, in FWHM, and its size as a share of the continuum.
 _FINE_SPACING, _MOST_FINE, _ROUGHNESS = 3.0, 60, 0.1
 # What is left of a misfit understates it: some was fitted, and neighbouring bins err together.
-_UNDERSTATED = 4.0
-_LOOSE = 5.0
+_UNDERSTATED, _MOST_ERROR = 4.0, 0.3
+# Misfit is far more often extreme than noise is, so its deviation counts this many times.
+_CAUTION = 1.3
 _RIDGE = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
-class Spectrum:
-    """A sum spectrum in bins of about a quarter of a peak's width.
+class Bins:
+    """The bins of a sum spectrum, each about a quarter of a peak's width.
 
     Attributes
     ----------
@@ -56,20 +75,36 @@ class Spectrum:
         For each line of the crystal, its keV and the share of each bin's photons that lose it.
     """
 
-    counts: np.ndarray
     energy: np.ndarray
     width: np.ndarray
     smooth: np.ndarray
     escapes: tuple[tuple[float, np.ndarray], ...]
 
-    def summits(self, curves: np.ndarray) -> np.ndarray:
-        """(2, column): the keV at which each of (bin, column) is highest, and the FWHM there."""
-        tops = curves.argmax(axis=0)
+    @cached_property
+    def typical_width(self) -> float:
+        return float(self.width[len(self.width) // 2])
+
+    @cached_property
+    def step(self) -> np.ndarray:
+        return np.gradient(self.energy)
+
+    @cached_property
+    def gaussians(self) -> csr_array:
+        """(peak, bin): a peak of unit height in each bin."""
+        count, reach = len(self.width), int(1.5 * self.width.max()) + 1
+        distance = np.arange(-reach, reach + 1)
+        at = np.arange(count)[:, None] + distance
+        values = np.exp(-0.5 * (distance * FWHM_PER_SIGMA / self.width[:, None]) ** 2)
+        rows, columns = np.nonzero((at >= 0) & (at < count))
+        return csr_array((values[rows, columns], (rows, at[rows, columns])), (count, count))
+
+    def summits(self, curves: np.ndarray, tops: np.ndarray) -> np.ndarray:
+        """(2, column): the keV of the maximum of (bin, column) at `tops`, and the FWHM there."""
         around = (tops + np.arange(-1, 2)[:, None]).clip(0, len(curves) - 1)
         before, top, after = np.take_along_axis(curves, around, axis=0)
-        beyond = (after - before) / (2 * (2 * top - before - after) + 1e-300)
-        step = np.gradient(self.energy)[tops]
-        return np.array([self.energy[tops] + beyond * step, self.width[tops] * step])
+        beyond = (after - before) / np.maximum(2 * (2 * top - before - after), 1e-30)
+        step = self.step[tops]
+        return np.array([self.energy[tops] + beyond.clip(-1, 1) * step, self.width[tops] * step])
 
     def escaped(self, peaks: np.ndarray) -> np.ndarray:
         """The escape peaks of (bin, column)."""
@@ -88,76 +123,159 @@ class Spectrum:
         return np.interp(self.energy, at, np.convolve(first, second), left=0, right=0)
 
 
-class Fit:
-    """`amounts` and their `covariance`, for the (bin, component) `peaks` of a spectrum.
+@dataclass(frozen=True, eq=False)
+class Components:
+    """The (bin, component) `peaks` of a fit, and how they may be wrong.
 
-    `loose` marks the parts of `peaks` whose shape is poorly known. Without `satellites`, escape
-    and sum peaks stay in the residual.
+    Attributes
+    ----------
+    kinds
+        K, L, M, sum, elastic or compton.
+    misfits
+        (way, bin, component): what one unit of each way to be wrong adds.
+    doubts
+        The variance that each bin of `peaks` has beyond those.
+    nearby
+        The mean of `peaks` over a FWHM.
+    energies, widths
+        Of each one's main peak, in keV.
     """
 
-    def __init__(
-        self, spectrum: Spectrum, peaks: np.ndarray, loose: np.ndarray, satellites: bool
-    ) -> None:
-        self.spectrum, self.peaks, self._loose = spectrum, peaks, loose
-        counts, count = spectrum.counts, peaks.shape[1]
+    bins: Bins
+    kinds: tuple[str, ...]
+    peaks: np.ndarray
+    misfits: np.ndarray
+    doubts: np.ndarray
+    nearby: np.ndarray
+    energies: np.ndarray
+    widths: np.ndarray
+
+    @classmethod
+    def of(cls, bins: Bins, peaks: np.ndarray, kinds: tuple[str, ...]) -> "Components":
+        width, index = bins.width[:, None], np.arange(len(peaks))[:, None]
+        along = 2 * index / len(peaks) - 1
+        shifted = correlate1d(peaks, _SLOPE, axis=0, mode="nearest") * width
+        variance = (width / FWHM_PER_SIGMA) ** 2
+        widened = correlate1d(peaks, _CURVATURE, axis=0, mode="nearest") * variance
+        wings = correlate1d(widened, _CURVATURE, axis=0, mode="nearest") * variance
+        keeps = np.exp(-1 / (bins.typical_width * np.array(_TAILS_IN_FWHM)))
+        tails = [_tailed(peaks, keep) for keep in keeps]
+        near, far, blended, apart = np.array([_KINDS[kind] for kind in kinds]).T
+        tops = peaks.argmax(axis=0)
+        above = (index - tops) / bins.width[tops]
+        higher, lower = ((side * above - 1).clip(0, 1) for side in (1, -1))
+        lines = peaks * [blended * (above.clip(0, 1) - higher), apart * higher, apart * lower]
+        shapes = [shifted, shifted * along, widened, widened * along, wings, *tails, *lines]
+        misfits = np.stack([*shapes, shifted * higher, bins.escaped(peaks)])
+        doubts = np.abs(peaks) * (near + (far - near) * np.minimum(above**2, 1))
+        span = 2 * round(bins.typical_width / 2) + 1
+        doubts, nearby = uniform_filter1d([doubts, np.abs(peaks)], span, axis=1)
+        return cls(bins, kinds, peaks, misfits, doubts**2, nearby, *bins.summits(peaks, tops))
+
+    def plus(self, column: np.ndarray, kind: str) -> "Components":
+        other = Components.of(self.bins, column[:, None], (kind,))
+        names = ("peaks", "misfits", "doubts", "nearby", "energies", "widths")
+        both = (np.concatenate([getattr(self, n), getattr(other, n)], axis=-1) for n in names)
+        return Components(self.bins, (*self.kinds, kind), *both)
+
+
+class Fit:
+    """The components' `amounts` in a spectrum of `counts`, and their `covariance`.
+
+    Attributes
+    ----------
+    sizes
+        The amounts in a plain non-negative fit.
+    error, roughness
+        The misfit that is left, as a share of the peaks and of the continuum.
+    """
+
+    def __init__(self, components: Components, counts: np.ndarray) -> None:
+        self.components, self.bins, self.counts = components, components.bins, counts
+        smooth, count = self.bins.smooth, len(components.kinds)
         local = np.maximum(uniform_filter1d(counts, 3), 0)
-        free = np.hstack([peaks, spectrum.smooth])
-        scale = 1 / np.sqrt(local + 1 + (0.03 * local) ** 2)
+        free = np.hstack([components.peaks, smooth])
+        # A doubtful line that is missing must not hold its whole component down.
+        most = local[components.peaks.argmax(axis=0)] / (components.peaks.max(axis=0) + 1e-100)
+        scale = 1 / np.sqrt(local + 1 + (0.03 * local) ** 2 + components.doubts @ most**2)
         start = non_negative(free * scale[:, None], counts * scale)
-        level, self.sizes = spectrum.smooth @ start[count:], start[:count]
-        in_peaks = peaks @ self.sizes
-        if spectrum.smooth.size:
-            level = np.maximum(level, np.percentile(local, 5))
-        noise = np.maximum(free @ start, local - 3 * np.sqrt(local / 3)).clip(0) + 0.5
+        level, self.sizes = smooth @ start[count:], start[:count]
+        if smooth.size:
+            level = np.maximum(level, np.sort(local)[len(local) // 20])
+        self._noise = np.maximum(free @ start, local - 3 * np.sqrt(local / 3)).clip(0) + 0.5
+        self._matrix = self._columns(free, level)
 
-        self._shapes = _misfits(spectrum, peaks, satellites)
-        effects = np.sqrt((1 / noise) @ self._shapes**2) * self.sizes * _PRIORS[:, 1:]
-        chosen = np.argsort(-effects, axis=None)[: min(_MOST_OWN, np.count_nonzero(effects > 0.3))]
-        self._own = kinds, owners = np.unravel_index(chosen, effects.shape)
-        widths = len(counts) / np.median(spectrum.width)
-        fine = continuum.splines(len(counts), min(round(widths / _FINE_SPACING) + 3, _MOST_FINE))
-        piled = spectrum.piled(in_peaks, in_peaks) / (np.abs(counts).sum() + 1)
-        self._matrix = np.column_stack(
-            [
-                free,
-                fine * (_ROUGHNESS * level)[:, None],
-                piled * _PILED_UP * (satellites and bool(spectrum.escapes)),
-                (self._shapes @ self.sizes).T * _PRIORS[:, 0],
-                self._shapes[kinds, :, owners].T * self.sizes[owners] * _PRIORS[kinds, 1],
-            ]
-        )
-        self._free, self._piled = free.shape[1], free.shape[1] + fine.shape[1]
-
-        span = 2 * round(0.5 * float(np.median(spectrum.width))) + 1
-        self._nearby = uniform_filter1d(np.abs(peaks) * (1 + (_LOOSE - 1) * loose), span, axis=0)
-        nearby, self.error, self.roughness = self._nearby @ self.sizes, 0.0, 0.0
+        nearby = components.nearby @ self.sizes
+        known = self._noise + components.doubts @ self.sizes**2
+        self.error = self.roughness = 0.0
         for attempt in range(3):
-            self._solve(noise + (self.error * nearby) ** 2 + (self.roughness * level) ** 2)
-            error, roughness = _left_over(self.residual, noise, nearby, level)
+            variance = self._noise + self._unsure @ self.sizes**2 + (self.roughness * level) ** 2
+            self._weights = 1 / variance
+            weighed = self._matrix * np.sqrt(self._weights)[:, None]
+            self._gram = gram = weighed.T @ weighed
+            prior = (np.arange(len(gram)) >= free.shape[1]) | (np.diag(gram) == 0)
+            gram[np.diag_indices_from(gram)] += prior + _RIDGE * np.diag(gram)
+            self._solve()
+            error, roughness = _left_over(self.residual, known, nearby, level)
             if attempt == 2 or (error <= 1.3 * self.error and roughness <= 1.3 * self.roughness):
                 break
             self.error, self.roughness = error, roughness
-        self.amounts, self.covariance = self._x[:count], self._covariance[:count, :count]
+
+    def _columns(self, free: np.ndarray, level: np.ndarray) -> np.ndarray:
+        """`free`, then in units of their priors: the fine continuum, pile-up, and the misfits."""
+        misfits, sizes, count = self.components.misfits, self.sizes, len(self.counts)
+        effects = np.sqrt((1 / self._noise) @ misfits**2) * sizes * _OWN[:, None]
+        chosen = np.argsort(-effects, axis=None)[: min(_MOST_OWN, np.count_nonzero(effects > 0.3))]
+        self._ways, self._owners = ways, owners = np.unravel_index(chosen, effects.shape)
+        knots = round(count / self.bins.typical_width / _FINE_SPACING) + 3
+        fine = continuum.splines(count, min(knots, _MOST_FINE)) * (_ROUGHNESS * level)[:, None]
+        in_peaks = self.components.peaks @ sizes
+        piled = self.bins.piled(in_peaks, in_peaks) / (np.abs(self.counts).sum() + 1)
+        self._piled = free.shape[1] + fine.shape[1]
+        shared = (misfits @ sizes).T * _SHARED
+        own = misfits[ways, :, owners].T * sizes[owners] * _OWN[ways]
+        return np.column_stack(
+            [free, fine, piled * _PILED_UP * bool(self.bins.escapes), shared, own]
+        )
+
+    @property
+    def _unsure(self) -> np.ndarray:
+        return self.components.doubts + (self.error * self.components.nearby) ** 2
+
+    def _solve(self) -> None:
+        count = len(self.sizes)
+        self._root = root = lapack.dtrtri(np.linalg.cholesky(self._gram), lower=True)[0]
+        self._x = root @ ((self.counts * self._weights) @ self._matrix) @ root
+        self.amounts, self.covariance = self._x[:count], root[:, :count].T @ root[:, :count]
         self.sigma = np.sqrt(np.diag(self.covariance))
+        self.residual = self.counts - self._matrix @ self._x
 
-    def _solve(self, variance: np.ndarray) -> None:
-        self._weights = 1 / variance
-        weighed = self._matrix * np.sqrt(self._weights)[:, None]
-        gram = weighed.T @ weighed
-        prior = (np.arange(len(gram)) >= self._free) | (np.diag(gram) == 0)
-        gram[np.diag_indices_from(gram)] += prior + _RIDGE * np.diag(gram)
-        root = lapack.dtrtri(np.linalg.cholesky(gram), lower=True)[0]
-        self._root, self._covariance = root, root.T @ root
-        self._x = root @ ((self.spectrum.counts * self._weights) @ self._matrix) @ root
-        self.residual = self.spectrum.counts - self._matrix @ self._x
+    def without_satellites(self) -> "Fit":
+        """The same fit, but with the escape and sum peaks that no component has in its residual."""
+        ways = np.concatenate([np.arange(len(_OWN)), self._ways])
+        held = self._piled + np.flatnonzero([True, *(ways == len(_OWN) - 1)])
+        other = copy.copy(self)
+        other._gram = self._gram.copy()
+        other._gram[held, held] *= 1e12
+        other._solve()
+        return other
 
-    def with_satellites(self) -> "Fit":
-        return Fit(self.spectrum, self.peaks, self._loose, satellites=True)
+    def deviations(self) -> np.ndarray:
+        """How far each amount stands out. Were it 0, its own misfit would add nothing to sigma."""
+        count, owners = len(self.amounts), self._owners
+        covariance = self._root.T @ self._root[:, :count]
+        squares = (self._matrix @ covariance * self._weights[:, None]) ** 2
+        own = (squares * self._unsure).sum(axis=0) * self.sizes**2
+        own += np.bincount(owners, covariance[np.arange(-len(owners), 0), owners] ** 2, count)
+        counting = self._noise @ squares
+        misfit = np.maximum(self.sigma**2 - own - counting, 0)
+        return self.amounts / np.sqrt(counting + _CAUTION**2 * misfit + 1e-300)
 
-    @cached_property
-    def main_peaks(self) -> np.ndarray:
-        """(2, component): the energy and the FWHM of each one's highest peak, in keV."""
-        return self.spectrum.summits(self.peaks)
+    @property
+    def distortion(self) -> float:
+        """The most that the peaks' places and widths differ from the model's, in FWHM."""
+        shift_and_width = slice(self._piled + 1, self._piled + 5)
+        return float(np.abs(self._x[shift_and_width]) @ _SHARED[:4])
 
     @property
     def continuum(self) -> np.ndarray:
@@ -169,8 +287,10 @@ class Fit:
         return self._matrix[:, self._piled] * self._x[self._piled]
 
     def added(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each of the (candidate, bin) `rows`, which may be sparse, were it fitted too: its
-        amount, that amount's deviation, and the amounts of components that a unit of it replaces.
+        """What each of the (candidate, bin) `rows`, which may be sparse, would get in the fit.
+
+        Returns its amount, that amount's deviation, and the (candidate, component) amounts that a
+        unit of it replaces.
         """
         overlaps = rows @ (self._matrix * self._weights[:, None]) @ self._root.T
         whole = (rows * rows) @ self._weights
@@ -183,40 +303,27 @@ class Fit:
 
         `responses` (component, bin) take a spectrum to the components' counts.
         """
-        kinds, count, first = len(_PRIORS), len(self.amounts), self._piled + 1
-        # (component, kind, column): how the columns with priors make up each component's misfit.
-        parts = np.zeros((count, kinds, len(self._x) - first))
-        parts[:, :, :kinds] = np.diag(_PRIORS[:, 0])
-        kind, owner = self._own
-        parts[owner, kind, kinds + np.arange(len(kind))] = _PRIORS[kind, 1]
-        unseen = np.tile(_PRIORS[:, 1] ** 2, (count, 1))
-        unseen[owner, kind] = 0
-        spread = parts @ self._covariance[first:, first:] @ parts.transpose(0, 2, 1)
-        spread += unseen[:, :, None] * np.eye(kinds)
-        effects = (responses @ self._shapes).transpose(2, 1, 0)
+        ways, count, first = len(_OWN), len(self.amounts), self._piled + 1
+        # (component, way, column): how the columns with priors make up each component's misfit.
+        parts = np.zeros((count, ways, len(self._x) - first))
+        parts[:, :, :ways] = np.diag(_SHARED)
+        parts[self._owners, self._ways, ways + np.arange(len(self._ways))] = _OWN[self._ways]
+        unseen = np.tile(_OWN**2, (count, 1))
+        unseen[self._owners, self._ways] = 0
+        roots = parts @ self._root[first:, first:].T
+        spread = roots @ roots.transpose(0, 2, 1) + (unseen + _LOCAL**2)[:, :, None] * np.eye(ways)
+        effects = (responses @ self.components.misfits).transpose(2, 1, 0)
         seen = np.einsum("jik,jk->ij", effects, parts @ self._x[first:])
         variance = np.einsum("jik,jik->ij", effects @ spread, effects).clip(0)
-        variance += self.error**2 * (responses**2 @ self._nearby**2)
+        variance += responses**2 @ self._unsure
         # A misfit is not the same all over a map.
         return seen + np.abs(seen) / 2 + 3 * np.sqrt(variance)
 
 
-def _misfits(spectrum: Spectrum, peaks: np.ndarray, satellites: bool) -> np.ndarray:
-    """(kind, bin, component), in the order of `_PRIORS`."""
-    width, bins = spectrum.width[:, None], np.arange(len(peaks))[:, None]
-    along = 2 * bins / len(peaks) - 1
-    shifted = correlate1d(peaks, _SLOPE, axis=0, mode="nearest") * width
-    widened = correlate1d(peaks, _CURVATURE, axis=0, mode="nearest") * (width / 2.355) ** 2
-    tails = []
-    for slope in np.median(width) * np.array(_TAILS_IN_FWHM):
-        tail = np.exp(-np.arange(min(round(6 * slope), len(peaks)) + 1) / slope)
-        origin = -(len(tail) // 2)
-        tails.append(correlate1d(peaks, tail / tail.sum(), axis=0, mode="constant", origin=origin))
-    tops = peaks.argmax(axis=0)
-    above = (bins - tops) / spectrum.width[tops]
-    others = [peaks * (side * above - 1).clip(0, 1) for side in (1, -1)]
-    escaped = spectrum.escaped(peaks) if satellites else 0 * peaks
-    return np.stack([shifted, shifted * along, widened, widened * along, *tails, *others, escaped])
+def _tailed(peaks: np.ndarray, keep: float) -> np.ndarray:
+    """`peaks` spread downwards, each bin with the share `keep` of the one above it."""
+    bands = np.repeat([[-keep], [1.0]], len(peaks), axis=1)
+    return (1 - keep) * lapack.dtbtrs(bands, peaks)[0]
 
 
 def _left_over(
@@ -225,8 +332,8 @@ def _left_over(
     """The misfit beyond noise, as shares of the peaks and of the continuum."""
     share = nearby / (nearby + noise)
     beyond = np.maximum(np.abs(residual) - 2.5 * np.sqrt(noise), 0) @ share
-    error = beyond / (nearby @ share + 1) if beyond > 2 * np.sqrt(noise.max()) else 0.0
+    error = max(beyond / (nearby @ share + 1) - 1e-3, 0)
     # 0.455 is the median of a squared normal deviate.
     excess = ((residual**2 / 0.455 - 1.5 * noise) / (level + 1) ** 2)[level > nearby]
     roughness = np.sqrt(max(np.median(excess), 0)) if excess.size else 0.0
-    return _UNDERSTATED * float(error), _UNDERSTATED / 2 * float(roughness)
+    return min(_UNDERSTATED * error, _MOST_ERROR), min(_UNDERSTATED / 2 * roughness, _MOST_ERROR)

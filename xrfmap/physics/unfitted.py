@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
-from scipy.sparse import csr_array
 
+from xrfmap.physics.groups import parts
 from xrfmap.physics.look_alikes import ALIKE, Groups, rarity
-from xrfmap.physics.misfit import Fit, Spectrum
+from xrfmap.physics.misfit import Fit
 from xrfmap.physics.shapes import FWHM_PER_SIGMA
 
 SIGNIFICANT = 5.0
@@ -19,6 +19,9 @@ _HUMPS, _HUMP = (1.8, 3.0), 6.0
 # However many counts a peak has, its shape is worth no more chi-squared than this.
 _BEST_EVIDENCE = 200.0
 _RUNNER_UP = 20.0
+# A peak must have this share of the fitted counts under it, and more if the fitted peaks are
+# distorted. One without a name must equal them.
+_BESIDE = 0.1
 # The largest escape peak relative to theory, and the largest share of photons that pile up.
 _MOST_ESCAPE, _MOST_PILED = 3.0, 0.2
 
@@ -27,13 +30,19 @@ _MOST_ESCAPE, _MOST_PILED = 3.0, 0.2
 class Peak:
     """`column` sums to 1 and has the other lines of the first of `candidates` too.
 
-    `share` of it is what the fit lacks: 0 for a hump of the continuum, which is no peak.
+    `share` of it is what the fit lacks: 0 for a hump of the continuum or a listed group's line.
+    `kind` is one of `Components.kinds`.
     """
 
     energy: float
     column: np.ndarray
     candidates: tuple[str, ...]
     share: float
+    kind: str
+
+    @property
+    def name(self) -> str:
+        return self.candidates[0] if self.candidates else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,59 +50,58 @@ class _Explanation:
     name: str
     column: np.ndarray
     cost: float
+    kind: str = "sum"
     share: float = 1.0
 
 
-def search(
-    spectrum: Spectrum,
-    peaks: np.ndarray,
-    loose: np.ndarray,
-    names: list[str],
-    groups: Groups | None,
-) -> tuple[list[Peak], Fit]:
-    """What `peaks` leave out, and the fit whose last components are those."""
+def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak], Fit]:
+    """What a fit of `names` leaves out, and the fit whose last components are those."""
+    bins, trials = fit.bins, fit.bins.gaussians
     found: list[Peak] = []
-    trials = _gaussians(spectrum.width)
-    while True:
-        fit = Fit(spectrum, peaks, loose, satellites=False)
-        amounts, sigma, _ = fit.added(trials)
-        if len(found) == _MOST_PEAKS or (amounts / sigma).max() < SIGNIFICANT:
-            return found, fit
-        found.append(peak := _explained(fit, amounts / sigma, names, groups))
-        names = [*names, peak.candidates[0] if peak.candidates else ""]
-        peaks = np.column_stack([peaks, peak.column])
-        loose = np.column_stack([loose, np.full(len(loose), not peak.share)])
+    is_scatter = np.zeros(len(bins.energy), bool)
+    if groups and {"elastic", "compton"} & set(fit.components.kinds):
+        is_scatter = groups.is_scatter(bins.energy, bins.width * bins.step)
+    squares = (trials * trials).sum(axis=1)
+    while len(found) < _MOST_PEAKS:
+        plain, components = fit.without_satellites(), fit.components
+        amounts, sigma, _ = plain.added(trials)
+        # A component takes whatever lies at its main peak, and its misfit what is small beside it.
+        distances = np.abs(bins.energy[:, None] - components.energies)
+        is_taken = is_scatter | (distances < ALIKE * components.widths).any(axis=1)
+        under = trials @ (fit.counts - plain.residual - plain.continuum).clip(0) / squares
+        is_taken |= amounts < (_BESIDE + fit.distortion) * under
+        clear = np.where(is_taken, 0, amounts / sigma)
+        if clear[at := clear.argmax()] < SIGNIFICANT:
+            break
+        energy, width = bins.summits((amounts / sigma)[:, None], np.array([at]))[:, 0].tolist()
+        peak = _explained(plain, energy, width, amounts[at] > under[at], names, groups)
+        found, names = [*found, peak], [*names, peak.name]
+        fit = Fit(components.plus(peak.column, peak.kind), fit.counts)
+    return found, fit
 
 
-def _gaussians(width: np.ndarray) -> csr_array:
-    """(peak, bin): a peak in each bin."""
-    bins, reach = len(width), int(1.5 * width.max()) + 1
-    distance = np.arange(-reach, reach + 1)
-    at = np.arange(bins)[:, None] + distance
-    values = np.exp(-0.5 * (distance * FWHM_PER_SIGMA / width[:, None]) ** 2)
-    values *= (at >= 0) & (at < bins)
-    starts = np.arange(bins + 1) * len(distance)
-    return csr_array((values.ravel(), at.clip(0, bins - 1).ravel(), starts), (bins, bins))
-
-
-def _explained(fit: Fit, deviations: np.ndarray, names: list[str], groups: Groups | None) -> Peak:
-    """The peak at the largest of each bin's `deviations`."""
-    axis = fit.spectrum.energy
-    energy, width = fit.spectrum.summits(deviations[:, None])[:, 0].tolist()
+def _explained(
+    fit: Fit, energy: float, width: float, is_alone: bool, names: list[str], groups: Groups | None
+) -> Peak:
+    axis = fit.bins.energy
 
     def gaussian(widths: float) -> np.ndarray:
         return np.exp(-0.5 * ((axis - energy) * FWHM_PER_SIGMA / (widths * width)) ** 2)
 
     # Of a peak that an end of the range cuts, neither the width nor the place can be told.
     is_inside = axis[0] + width / 2 < energy < axis[-1] - width / 2
-    options = [_Explanation("", gaussian(1), _NAMELESS if groups else 0.0, is_inside)]
-    options += [_Explanation("", gaussian(widths), _HUMP, 0.0) for widths in _HUMPS]
-    if groups and is_inside:
+    counted = is_inside and is_alone
+    cost, kind = _NAMELESS if groups else 0.0, "sum" if counted else "compton"
+    options = [_Explanation("", gaussian(1), cost, kind, counted)]
+    options += [_Explanation("", gaussian(widths), _HUMP, "compton", 0.0) for widths in _HUMPS]
+    if groups and groups.is_scatter(np.array(energy), np.array(width)):
+        options[0] = _Explanation("scatter", gaussian(1), 0.0, "compton", counted)
+    elif groups and is_inside:
         counts = fit.added(options[0].column[None])[0][0] * options[0].column.sum()
+        if counts < 2 * _omitted(fit, names, groups)[np.abs(axis - energy) < width].sum():
+            return Peak(energy, options[0].column / options[0].column.sum(), (), 0.0, "M")
         options += _elements(fit, names, groups, energy, width, counts)
         options += _satellites(fit, names, groups, energy, width, counts)
-        if groups.beam and abs(groups.beam.highest - energy) < width and not groups.model.tube:
-            options.append(_Explanation("elastic", gaussian(1), 0.0))
     amounts, sigma, _ = fit.added(np.array([option.column for option in options]))
     gains = (amounts / sigma).clip(0) ** 2
     gains *= min(_BEST_EVIDENCE / gains.max(), 1)
@@ -104,14 +112,25 @@ def _explained(fit: Fit, deviations: np.ndarray, names: list[str], groups: Group
     best = ranked[0]
     named = [option.name for option in ranked if option.name and best.share]
     column = best.column / best.column.sum()
-    return Peak(energy, column, tuple(named[:_MOST_CANDIDATES]), float(best.share))
+    return Peak(energy, column, tuple(named[:_MOST_CANDIDATES]), float(best.share), best.kind)
+
+
+def _omitted(fit: Fit, names: list[str], groups: Groups) -> np.ndarray:
+    """The counts of the listed groups' weak lines that their columns lack, as PyXRF's do."""
+    omitted = np.zeros(len(fit.counts))
+    for name, fitted, size in zip(names, fit.components.peaks.T, fit.sizes, strict=True):
+        if name in groups.model.lines and name.endswith(("_L", "_M")) and len(parts(name)) == 1:
+            full = groups.column(parts(name)[0])
+            lacking = (full * fitted.max() / (full.max() + 1e-300)) * size
+            omitted += lacking * (fitted * size < lacking / 4)
+    return omitted
 
 
 def _elements(
     fit: Fit, names: list[str], groups: Groups, energy: float, width: float, counts: float
 ) -> list[_Explanation]:
     options = {}
-    here = np.abs(fit.spectrum.energy - energy) < width
+    here = np.abs(fit.bins.energy - energy) < width
     for line in (1, 0):
         for group in groups.near(energy, width, line):
             column = groups.column(group)
@@ -123,7 +142,7 @@ def _elements(
             cost = _BY_RARITY[0 if known else rarity(group)] + line * _SECOND_LINE
             # A second line is left over only where a fitted component has taken the first.
             share = column[here].sum() / column.sum() if line else 1.0
-            options[group] = _Explanation(str(group), column, cost, share)
+            options[group] = _Explanation(str(group), column, cost, group.shell, share)
     return list(options.values())
 
 
@@ -131,18 +150,18 @@ def _satellites(
     fit: Fit, names: list[str], groups: Groups, energy: float, width: float, counts: float
 ) -> list[_Explanation]:
     """The escape and sum peaks of strong components that could be `counts` at `energy`."""
-    spectrum, sizes, at = fit.spectrum, fit.sizes, fit.main_peaks[0]
+    bins, sizes, peaks, at = fit.bins, fit.sizes, fit.components.peaks, fit.components.energies
     single = [i for i, name in enumerate(names) if name and not {"+", " "} & set(name)]
     strong = sorted(single, key=lambda i: -sizes[i])[:8]
     options = []
     for i in strong:
-        if any(abs(at[i] - loss - energy) < ALIKE * width for loss, _ in spectrum.escapes):
-            column = spectrum.escaped(fit.peaks[:, [i]])[:, 0]
+        if any(abs(at[i] - loss - energy) < ALIKE * width for loss, _ in bins.escapes):
+            column = bins.escaped(peaks[:, [i]])[:, 0]
             if counts < _MOST_ESCAPE * sizes[i] * column.sum():
                 options.append(_Explanation(f"{names[i]} escape", column, 0.0))
     for i, j in combinations_with_replacement(strong, 2):
         pairs = sizes[i] * sizes[j] * (1 if i == j else 2) / (sizes.sum() + 1)
         if abs(at[i] + at[j] - energy) < ALIKE * width and counts < _MOST_PILED * pairs:
-            column = spectrum.piled(fit.peaks[:, i], fit.peaks[:, j])
+            column = bins.piled(peaks[:, i], peaks[:, j])
             options.append(_Explanation(f"{names[i]}+{names[j]}", column, 1.0))
     return [option for option in options if option.name not in names]

@@ -2,9 +2,9 @@
 
 The patches of level n have sides of 2**n pixels and lie on the whole map's grid, so the result is
 the same however the map is cut. `best` is (level, component, 3): the excess in standard
-deviations, the excess, and its variance. The excess is a patch's sum less the `leaks` (component,
-neighbour) of its neighbours' sums. A row of `unfinished` is a patch of which some pixels are still
-to come: its level, row and column, its pixels so far, its sums, and their variances.
+deviations, the excess, and its variance. The excess is a patch's sum less the float32 `leaks`
+(component, neighbour) of its neighbours' sums. A row of `unfinished` is a patch of which some
+pixels are still to come: its level, row and column, its pixels so far, its sums and variances.
 """
 
 from typing import Any
@@ -45,60 +45,75 @@ def joined(
     return _joined(unfinished[order], leaks, *map_shape, last, best)
 
 
-@cached_with([])
+@cached_with([], inline="always")
 def _area(level: int, row: int, column: int, y0: int, y1: int, x0: int, x1: int) -> int:
     """How many of a patch's pixels lie in a window."""
     tall = min((row + 1) << level, y1) - max(row << level, y0)
     return tall * (min((column + 1) << level, x1) - max(column << level, x0))
 
 
-@cached_with([])
-def _consider(sums: Any, variance: float, own: int, leaks: Any, best: Any) -> None:
-    deviation = np.sqrt(variance)
-    excess, needed = np.float64(sums[own]), max(best[own, 0], LEAST) * deviation
-    for other in range(len(sums)):
-        if excess <= needed:
-            return
-        if np.isfinite(sums[other]):
-            excess -= leaks[own, other] * abs(sums[other])
-    if needed < excess < np.inf and deviation > 0:
-        best[own, 0], best[own, 1], best[own, 2] = excess / deviation, excess, variance
-
-
-@cached_with([])
+@cached_with([], fastmath={"contract"})
 def _search(sums: Any, spread: Any, squared: bool, whole: Any, leaks: Any, best: Any) -> None:
     """Consider the `whole` patches of a level. `spread` is their variance if it is `squared`."""
-    for own in range(len(sums)):
-        for y in range(sums.shape[1]):
-            row, errors, needed = sums[own, y], spread[own, y], max(best[own, 0], LEAST) ** 2
-            # This loop runs in vectors, and spares most rows the next.
-            hopeful = 0
+    count, ny, nx = sums.shape
+    excess, sizes = np.empty(nx, np.float32), np.zeros((count + 3, nx), np.float32)
+    factors = np.zeros(count + 3, np.float32)
+    for y in range(ny):
+        for own in range(count):
+            row, size = sums[own, y], sizes[own]
+            for x in range(nx):
+                size[x] = abs(_finite(row[x]))
+        for own in range(count):
+            row, errors, needed = sums[own, y], spread[own, y], max(best[own, 0], LEAST)
+            # These loops run in vectors, and spare most rows the last one.
+            if not _any_above(row, errors, squared, needed):
+                continue
+            for x in range(nx):
+                excess[x] = row[x]
+            for other in range(count):
+                factors[other] = leaks[own, other]
+            for i in range(0, count, 4):
+                a, b, c, d = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
+                p, q, r, s = sizes[i], sizes[i + 1], sizes[i + 2], sizes[i + 3]
+                for x in range(nx):
+                    excess[x] -= a * p[x] + b * q[x] + c * r[x] + d * s[x]
+            if not _any_above(excess, errors, squared, needed):
+                continue
             for x in range(len(row)):
-                value, error = np.float64(row[x]), np.float64(errors[x])
-                hopeful += int(value * abs(value) > needed * (error if squared else error * error))
-            for x in range(len(row) if hopeful else 0):
-                value, error = np.float64(row[x]), np.float64(errors[x])
-                variance = error if squared else error * error
-                if value * abs(value) > needed * variance and whole[y, x]:
-                    _consider(sums[:, y, x], variance, own, leaks, best)
-                    needed = max(best[own, 0], LEAST) ** 2
+                variance = np.float64(errors[x]) * (1 if squared else errors[x])
+                if whole[y, x] and variance > 0 and needed < excess[x] / variance**0.5 < np.inf:
+                    needed = excess[x] / variance**0.5
+                    best[own, 0], best[own, 1], best[own, 2] = needed, excess[x], variance
+
+
+@cached_with([], inline="always")
+def _finite(value: Any) -> Any:
+    return value if abs(value) < np.float32(np.inf) else np.float32(0)
+
+
+@cached_with([], inline="always")
+def _any_above(row: Any, errors: Any, squared: bool, deviations: float) -> bool:
+    found, inverse = False, np.float32(1 / deviations)
+    for x in range(len(row)):
+        value = row[x] * inverse
+        found |= (value * abs(value) if squared else value) > errors[x]
+    return found
 
 
 @cached_with([])
 def _halved(planes: Any, square: bool, top: int, left: int) -> Any:
     """Sums of 2 x 2 finite values or their squares; the first patch lacks `top` and `left`."""
     count, ny, nx = planes.shape
-    sums = np.empty((count, (ny + top + 1) // 2, (nx + left + 1) // 2))
-    line = np.empty(2 * sums.shape[2])
+    sums = np.empty((count, (ny + top + 1) // 2, (nx + left + 1) // 2), np.float32)
+    line, none = np.zeros(2 * sums.shape[2], np.float32), np.zeros(nx, np.float32)
     inner = line[left : left + nx]
     for plane in range(count):
         for y in range(sums.shape[1]):
-            line[:] = 0
-            for source in range(max(2 * y - top, 0), min(2 * y - top + 2, ny)):
-                row = planes[plane, source]
-                for x in range(nx):
-                    value = np.float64(row[x]) if abs(row[x]) < np.inf else 0.0
-                    inner[x] += value * value if square else value
+            first = planes[plane, 2 * y - top] if 2 * y >= top else none
+            second = planes[plane, 2 * y - top + 1] if 2 * y - top + 1 < ny else none
+            for x in range(nx):
+                a, b = _finite(first[x]), _finite(second[x])
+                inner[x] = a * a + b * b if square else a + b
             out = sums[plane, y]
             for x in range(len(out)):
                 out[x] = line[2 * x] + line[2 * x + 1]
@@ -131,7 +146,7 @@ def _of_piece(
         unfinished = np.concatenate((unfinished, rows))
         sums = _halved(sums, False, top & 1, left & 1)
         variances = _halved(variances, False, top & 1, left & 1)
-    return unfinished, np.concatenate((sums, variances)).reshape(2, count)
+    return unfinished, np.concatenate((sums, variances)).astype(np.float64).reshape(2, count)
 
 
 @cached_with([])
@@ -144,9 +159,8 @@ def _joined(rows: Any, leaks: Any, ny: int, nx: int, last: bool, best: Any) -> A
             for column in range(_HEAD - 1, len(row)):
                 after[column] += row[column]
         elif last or row[3] == _area(level, y, x, 0, ny, 0, nx):
-            for own in range(count):
-                sums = row[_HEAD : _HEAD + count]
-                _consider(sums, row[_HEAD + count + own], own, leaks, best[level])
+            both = row[_HEAD:].astype(np.float32).reshape(2, count, 1, 1)
+            _search(both[0], both[1], True, np.ones((1, 1), np.bool_), leaks, best[level])
         else:
             kept[index] = True
     return rows[kept]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,8 @@ class Judge:
         self, names: tuple[str, ...], model: Model | None, sample: list[Summed], map_shape: Shape
     ) -> None:
         self.names, self.model, self.map_shape = names, model, map_shape
-        binned = _Binned(names, model, sample)
-        fit = misfit.Fit(binned.spectrum, binned.peaks, binned.loose, satellites=True)
-        self.leaks = np.ascontiguousarray(fit.leaks(binned.responses))
+        _, responses, fit = self._fitted(sample)
+        self.leaks = np.ascontiguousarray(fit.leaks(responses), np.float32)
         np.fill_diagonal(self.leaks, 0)
 
     def tally(self, values: np.ndarray, sigma: np.ndarray, core: Window) -> Arrays:
@@ -90,15 +90,15 @@ class Judge:
             for one, total in zip(agreements, totals, strict=True)
             if not one.agrees
         ]
-        binned = _Binned(self.names, self.model, totals)
-        found, fit = unfitted.search(
-            binned.spectrum, binned.peaks, binned.loose, list(self.names), binned.groups
-        )
-        # On a wrong scale, or on none, a peak's energy says nothing.
-        if totals[0].template.calibration and not any(one.off_scale for one in agreements):
-            attrs["unfitted_peaks"] = peaks = _listed(found, fit)
+        binned, responses, fit = self._fitted(totals)
+        found: list[unfitted.Peak] = []
+        # On a wrong scale every peak is unfitted, and on none its energy cannot be given.
+        if not any(one.off_scale for one in agreements):
+            found, fit = unfitted.search(fit, list(self.names), binned.groups)
+        if found and totals[0].template.calibration:
+            attrs["unfitted_peaks"] = peaks = _listed(found, fit.without_satellites())
             faults += _large(peaks, fit)
-        attrs |= self._verdicts(tally, binned, found, fit.with_satellites())
+        attrs |= self._verdicts(tally, binned, responses, found, fit)
         attrs |= {"unexplained": max(one.unexplained for one in agreements), "agrees": not faults}
         warning = (
             f"THE FIT DOES NOT MATCH THE SUM SPECTRUM: {'; '.join(faults)}. Do not trust these "
@@ -108,41 +108,58 @@ class Judge:
         return attrs, [warning] if faults else []
 
     def _verdicts(
-        self, tally: Arrays, binned: "_Binned", found: list[unfitted.Peak], fit: misfit.Fit
+        self,
+        tally: Arrays,
+        binned: "_Binned",
+        responses: np.ndarray,
+        found: list[unfitted.Peak],
+        fit: misfit.Fit,
     ) -> dict[str, Any]:
         count, (total, variance) = len(self.names), tally["verdict_sums"]
-        in_sum = (fit.amounts > _MEAN_STANDS_OUT * fit.sigma)[:count]
+        deviations = fit.deviations()
+        if (is_sum := np.array(fit.components.kinds) == "sum").any():
+            # A sum peak is not judged against the pile-up that the fit allows for.
+            deviations[is_sum] = fit.without_satellites().deviations()[is_sum]
+        in_sum = deviations[:count] > _MEAN_STANDS_OUT
         in_mean = in_sum & (total > 2 * np.sqrt(variance))
-        stands_out = in_mean | self._in_patches(tally, binned, fit)
-        names = [*self.names, *(peak.candidates[0] if peak.candidates else "" for peak in found)]
-        unsure = np.array([*~stands_out, *(bool(peak.candidates) for peak in found)], bool)
-        verdicts, alike = {}, {}
-        for index, name in enumerate(self.names):
-            if not stands_out[index]:
-                rivals = [
-                    names[i] for i in look_alikes.fitted(fit, index, unsure, _MEAN_STANDS_OUT)
-                ]
-            elif binned.groups:
-                rivals = look_alikes.unlisted(fit, names, index, binned.groups, bool(in_sum[index]))
+        stands_out = in_mean | self._in_patches(tally, responses, fit)
+
+        names, alike = [*self.names, *(peak.name for peak in found)], {}
+        if binned.groups:
+            alike = look_alikes.unlisted(fit, names, binned.groups, stands_out, in_sum)
+        unsure = np.array([*~stands_out, *map(bool, names[count:])], bool)
+        for index in np.flatnonzero(~stands_out).tolist():
+            rivals = unsure & look_alikes.at_main_peak(fit, index)
+            # The map shows an unfitted group, or a peak that listed ones cannot share out.
+            if rivals[count:].any():
+                shows = total[index] > _MEAN_STANDS_OUT * np.sqrt(variance[index])
             else:
-                rivals = []
-            verdicts[name] = "detected" if stands_out[index] else "not detected"
-            if rivals:
-                verdicts[name], alike[name] = "doubtful", rivals
+                shows = (
+                    rivals.any()
+                    and look_alikes.deviations_without(fit, index, rivals) > _MEAN_STANDS_OUT
+                )
+            if shows:
+                alike[names[index]] = list(compress(names, rivals))
+        verdicts = {
+            name: "doubtful" if name in alike else "detected" if shows else "not detected"
+            for name, shows in zip(self.names, stands_out, strict=True)
+        }
         return {"verdicts": verdicts, "look_alikes": alike}
 
-    def _in_patches(self, tally: Arrays, binned: "_Binned", fit: misfit.Fit) -> np.ndarray:
+    def _in_patches(self, tally: Arrays, responses: np.ndarray, fit: misfit.Fit) -> np.ndarray:
         """Which components have a patch that stands out, also from what has no map of its own."""
-        best, responses, count = tally["verdict_best"].copy(), binned.responses, len(self.names)
+        best, count = tally["verdict_best"].copy(), len(self.names)
         patches.joined(best, tally["verdict_unfinished"], self.leaks, self.map_shape, True)
-        in_counts = responses**2 @ np.abs(binned.spectrum.counts) + 1e-300
+        in_counts = responses**2 @ np.abs(fit.counts) + 1e-300
         unit = np.sqrt(tally["verdict_sums"][1] / in_counts) + 1e-100
         excess, variance = best[..., 1] / unit, best[..., 2] / unit**2
 
         ny, nx = self.map_shape
         tried = np.array([[ceil_div(ny, 2**n) * ceil_div(nx, 2**n)] for n in range(len(best))])
-        unmapped = fit.peaks[:, count:] * fit.amounts[count:]
+        unmapped = fit.components.peaks[:, count:] * fit.amounts[count:]
         added = (responses @ np.column_stack([unmapped, fit.sum_peaks])).clip(0).sum(axis=1)
+        if unmapped.size:
+            added += np.abs(fit.leaks(responses)[:, count:] * fit.amounts[count:]).sum(axis=1)
         excess -= 1.5 * added * np.minimum(_CONCENTRATED / tried, 1)
         # The variance tells how much continuum lies under a patch.
         rough = 2 * np.abs(responses @ fit.continuum) / in_counts + 3 * fit.roughness
@@ -152,57 +169,77 @@ class Judge:
         needed = np.maximum(-ndtri(_BY_CHANCE / len(best) / tried), patches.LEAST)
         return (excess > needed * np.sqrt(variance)).any(axis=0)
 
-
-class _Binned:
-    """The detectors' sums as one spectrum, in bins on the scale of the one with the most counts.
-
-    `responses` (component, bin) take a spectrum to the counts that the signed fit gives.
-    """
-
-    def __init__(self, names: tuple[str, ...], model: Model | None, sums: list[Summed]) -> None:
+    def _fitted(self, sums: list[Summed]) -> tuple["_Binned", np.ndarray, misfit.Fit]:
+        """The bins, the signed fit's responses in them, and a fit of all detectors' counts."""
         sizes = np.array([np.abs(one.spectrum).sum() for one in sums]) + 1e-100
-        main = sums[sizes.argmax()]
-        template, channels = main.template, len(main.spectrum)
-        width = continuum.peak_width(template.peaks)
-        step = max(int(min(width / _BINS_IN_FWHM, channels / (2 * len(names) + _FEWEST_BINS))), 1)
-        stop = channels // step * step
-        edges = template.edges()[: stop + 1 : step]
-
-        def binned(values: np.ndarray, one: Summed = main) -> np.ndarray:
-            if one is main:
-                return values[:stop].reshape(stop // step, step, *values.shape[1:]).sum(axis=1)
-            return np.apply_along_axis(agreement.rebinned, 0, values, one.template.edges(), edges)
-
-        counts = np.array([binned(one.spectrum, one) for one in sums], np.float64).sum(axis=0)
-        self.peaks = np.average([binned(one.template.peaks, one) for one in sums], 0, sizes)
-        matrix = np.hstack([binned(template.peaks), binned(main.continuum)])
-        weighed = matrix.T / binned(1 / main.weights)
+        shares = tuple(np.ceil(8 * sizes / sizes.max()).tolist())
+        binned = _binned(
+            self.names,
+            self.model and self.model.model_dump_json(),
+            tuple(one.template for one in sums),
+            shares,
+            # A basis that is fitted without a continuum may have one among its columns.
+            self.model is not None or bool(sums[0].continuum.size),
+        )
+        counts = np.array([binned.of(one.spectrum, one.template) for one in sums], np.float64)
+        main = sums[np.argmax(shares)]
+        matrix = np.hstack([binned.of(main.template.peaks), binned.of(main.continuum)])
+        weighed = matrix.T / binned.of(1 / main.weights)
         gram = weighed @ matrix
         gram[np.diag_indices_from(gram)] += 1e-9 * np.diag(gram) + 1e-300
-        self.responses = np.linalg.inv(gram)[: len(names)] @ weighed
+        responses = np.linalg.inv(gram)[: len(self.names)] @ weighed
+        return binned, responses, misfit.Fit(binned.components, counts.sum(axis=0))
 
+
+class _Binned:
+    """The detectors' columns as one set, in bins on the scale of the one with the most counts."""
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        model_json: str | None,
+        templates: tuple[Template, ...],
+        shares: tuple[float, ...],
+        has_continuum: bool,
+    ) -> None:
+        self._main = main = templates[np.argmax(shares)]
+        width, channels = continuum.peak_width(main.peaks), len(main.peaks)
+        most = channels / (2 * len(names) + _FEWEST_BINS)
+        self._step = step = max(int(min(width / _BINS_IN_FWHM, most)), 1)
+        self._edges = edges = main.edges()[::step]
         energy, self.groups = (edges[:-1] + edges[1:]) / 2, None
-        widths = np.full(len(energy), width / step)
+        widths, kinds = np.full(len(energy), width / step), ("K",) * len(names)
         escapes: list[tuple[float, np.ndarray]] = []
-        self.loose = np.zeros(self.peaks.shape, bool)
-        if model is not None:
-            first = template.channels[0]
-            self.groups, escapes = _tables(
-                model.model_dump_json(), template.calibration, (first, first + stop), step
-            )
-            own = model.detectors.get(template.detector or "")
+        if model_json is not None:
+            span = (main.channels[0], main.channels[0] + step * len(energy))
+            self.groups, escapes = _tables(model_json, main.calibration, span, step)
+            model = self.groups.model
+            own = model.detectors.get(main.detector or "")
             sigma = shapes.sigma((own and own.resolution) or model.resolution, energy)
             widths = np.maximum(shapes.FWHM_PER_SIGMA * sigma / np.diff(edges), 1)
-            distance = np.abs(np.arange(len(energy))[:, None] - self.peaks.argmax(axis=0))
-            # Scatter has no exact shape, and the weaker L and M lines are poorly tabulated.
-            shells = np.array([parts(n)[0].shell if n in model.groups else "" for n in names])
-            self.loose = (shells == "") | ((shells != "K") & (distance > widths[:, None]))
-        # A basis that is fitted without a continuum may have one among its columns.
-        has_continuum = model is not None or main.continuum.size
-        smooth = (
-            binned(continuum.smooth_columns(template.peaks)) if has_continuum else matrix[:, :0]
-        )
-        self.spectrum = misfit.Spectrum(counts, energy, widths, smooth, tuple(escapes))
+            kinds = tuple(_kind(name, model) for name in names)
+        smooth = continuum.smooth_columns(main.peaks) if has_continuum else main.peaks[:, :0]
+        bins = misfit.Bins(energy, widths, self.of(smooth), tuple(escapes))
+        peaks = np.average([self.of(one.peaks, one) for one in templates], 0, shares)
+        self.components = misfit.Components.of(bins, peaks, kinds)
+
+    def of(self, values: np.ndarray, template: Template | None = None) -> np.ndarray:
+        """(channel, ...) counts in these bins."""
+        if template is None or template is self._main:
+            count = len(self._edges) - 1
+            first, *others = (values[i :: self._step][:count] for i in range(self._step))
+            return sum(others, first)
+        return np.apply_along_axis(agreement.rebinned, 0, values, template.edges(), self._edges)
+
+
+# A job's sample and its totals share them.
+_binned = lru_cache(maxsize=2)(_Binned)
+
+
+def _kind(name: str, model: Model) -> str:
+    if name in model.groups:
+        return "sum" if len(parts(name)) > 1 else parts(name)[0].shell
+    return "L" if name in model.peaks else name.partition("_")[0]
 
 
 @lru_cache(maxsize=4)
