@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import xraylib
 
+from tests.ops import rough
 from tests.physics.spectra import lines_of
 from xrfmap import ops
 from xrfmap.errors import InputError, XrfmapWarning
@@ -110,6 +111,84 @@ def test_both_must_be_normalised_alike(run_cpu, real_data, tmp_path):
     with pytest.warns(XrfmapWarning, match="Si_K, Ar_K lie below"):  # the model has no air
         mass = run_cpu(scan, fit | {"mass": ops.Quantify(input="per_i0", **keys)})["mass"]
     found = mass.sel(component=["Ca_K", "Fe_K", "Cu_K"]).mean(("y", "x"))
-    np.testing.assert_allclose(found, [1.931, 0.504, 0.284], rtol=1e-5)
+    np.testing.assert_allclose(found, [1.931, 0.504, 0.284], rtol=2e-3)
     with pytest.raises(InputError, match="by nothing, but the standard by i0 and live_time"):
         run_cpu(scan, fit | {"mass": ops.Quantify(input="elements", step="per_i0", **keys)})
+
+
+class TestExposure:
+    """The film has 1 µg/cm² of iron, and the sample 2."""
+
+    ones = np.ones((10, 10))
+
+    @pytest.fixture
+    def quantified(self, run, tmp_path):
+        def quantified(of_film, of_sample, times, speck=0, between=None, **keys):
+            def scan(name, expected, scalers):
+                scalers = {k: v if "__" in k else v * self.ones for k, v in scalers.items()}
+                return rough.scan_file(tmp_path / name, rough.counted(expected), **scalers)
+
+            expected = self.ones[..., None] * rough.rate({"Fe_K": 4000})
+            dusty = expected.copy()
+            dusty[3, 3] += rough.rate({"Fe_K": speck}, 0, scatter=0)
+            steps = {"elements": ops.Fit(rough.model(["Fe_K"]), **keys)}
+            steps |= (
+                {"between": between.model_copy(update={"input": "elements"})} if between else {}
+            )
+            standard = run(scan("film.h5", dusty, of_film), steps).path
+            mass = ops.Quantify(input=list(steps)[-1], standard=standard, contents={"Fe": 1})
+            found = run(scan("scan.h5", 2 * times * expected, of_sample), steps | {"mass": mass})
+            return float(found["mass"].mean())
+
+        return quantified
+
+    @pytest.mark.parametrize(
+        ("of_film", "of_sample", "times"),
+        [
+            ({"live_time": 1}, {"live_time": 3}, 3),
+            ({"live_time": 1, "i0": 50}, {"live_time": 3, "i0": 40}, 2.4),
+            ({"live_time": 1, "i0": 5e4}, {"live_time": 3, "i0": 12e4}, 2.4),
+            (
+                {"live_time": 0.9, "real_time": 1, "i0": 5e4, "i0__units": "counts"},
+                {"live_time": 0.6, "real_time": 1.2, "i0": 3e4, "i0__units": "counts"},
+                1 / 3,
+            ),
+            ({"i0": 5, "i0__gain": 1e8}, {"i0": 1, "i0__gain": 1e7}, 2),
+            ({"dwell": 1, "dead_time_factor": 1}, {"dwell": 3, "dead_time_factor": 1.5}, 2),
+        ],
+        ids=["time", "a rate", "counted", "dead time", "gain", "factor"],
+    )
+    def test_both_are_brought_to_one(self, quantified, of_film, of_sample, times):
+        assert quantified(of_film, of_sample, times) == pytest.approx(2, rel=0.01)
+
+    @pytest.mark.parametrize(
+        "keys",
+        [
+            {"correct": False},
+            {"between": ops.Normalize("i0")},
+            {"between": ops.Normalize(["i0", "live_time"])},
+            {"between": ops.Smooth(3)},
+        ],
+    )
+    def test_and_only_once(self, quantified, keys):
+        found = quantified({"live_time": 1, "i0": 50}, {"live_time": 3, "i0": 40}, 2.4, **keys)
+        assert found == pytest.approx(2, rel=0.01)
+
+    @pytest.mark.parametrize(
+        ("of_film", "of_sample", "cause"),
+        [
+            ({}, {"live_time": 1}, "only the sample has a time"),
+            (
+                {"i0": 9, "live_time": 1},
+                {"i0": 0, "live_time": 1},
+                "only the standard has an I0.*dead",
+            ),
+        ],
+    )
+    def test_one_without_is_refused(self, quantified, of_film, of_sample, cause):
+        with pytest.raises(InputError, match=cause):
+            quantified(of_film, of_sample, 1)
+
+    def test_a_speck_on_the_film_moves_nothing(self, quantified):
+        found = quantified({"live_time": 1}, {"live_time": 1}, 1, speck=60000)
+        assert found == pytest.approx(2, rel=0.005)

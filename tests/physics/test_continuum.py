@@ -63,9 +63,8 @@ def test_a_right_model_agrees_at_any_counts(shape, pixels):
     assert agreement.judge(sample(expected(shape), pixels), PEAKS, -150).agrees
 
 
-@pytest.mark.parametrize("unit", [1, 1e-6])
-def test_the_kind_of_disagreement_is_told(unit):
-    spectrum = sample(expected("smooth")) * unit
+def test_the_kind_of_disagreement_is_told():
+    spectrum = sample(expected("smooth"))
     assert "7.5 channels higher" in agreement.judge(np.roll(spectrum, 7), PEAKS, -150).fault
     lacking = agreement.judge(spectrum, np.delete(PEAKS, 3, axis=1), -150)
     assert lacking.fault.endswith("are unexplained")

@@ -1,0 +1,301 @@
+"""A fit brings every pixel to the scan's typical exposure, once."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.ops.rough import assert_true, counted, model, pulls, rate, scan_file
+from xrfmap import ops
+from xrfmap.errors import InputError, XrfmapWarning
+
+SHAPE = (18, 16)
+RNG = np.random.default_rng(1)
+ONES = np.ones(SHAPE)
+BEAM = np.linspace(1.25, 0.75, SHAPE[0])[:, None] * ONES
+DWELL = 0.1 * np.where(np.arange(SHAPE[1]) == 0, 2.5, ONES)
+ALIVE = RNG.uniform(0.6, 0.95, SHAPE)
+FIT = {"fit": ops.Fit(model())}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "scan.h5"
+
+
+def exposed(exposure, seed=0):
+    return counted(exposure[..., None] * rate(), seed=seed)
+
+
+def flagged(fit, meaning):
+    flags = fit["flags"]
+    mask = flags.attrs["flag_masks"][flags.attrs["flag_meanings"].split().index(meaning)]
+    return flags.values & mask > 0
+
+
+RECORDS = {
+    "a rate": {"i0": 7e-9 * BEAM, "live_time": DWELL * ALIVE},
+    "a negative current": {"i0": -7e-9 * BEAM, "live_time": DWELL * ALIVE},
+    "a rate and both times": {"i0": BEAM, "live_time": DWELL * ALIVE, "real_time": DWELL},
+    "counted": {"i0": 1e7 * BEAM * DWELL, "live_time": DWELL * ALIVE, "real_time": DWELL},
+    "counted, and a factor": {"i0": 1e7 * BEAM * DWELL, "dead_time_factor": 1 / ALIVE, "i0__units": "counts"},
+    "a dwell and a factor": {"i0": BEAM, "dwell": DWELL, "dead_time_factor": 1 / ALIVE},
+    "a rate that is called counts": {"i0": BEAM, "i0__units": "counts", "live_time": DWELL * ALIVE},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_uniform_sample_gives_a_flat_map_however_its_exposure_is_recorded(run, path, record):
+    scan = scan_file(path, exposed(10 * BEAM * DWELL * ALIVE), **RECORDS[record])
+    fit = run(scan, FIT, block=(7, 9)).dataset("fit").load()
+    level = float(fit["data"].sel(component="Fe_K").mean())
+    assert_true(fit, level)
+    assert level == pytest.approx(4000 * np.median(ALIVE), rel=0.03)
+    assert "i0" in fit.attrs["exposure"]["corrected_for"]
+    assert not fit["flags"].any()
+
+
+def test_counts_stand_for_the_recorded_exposure_with_every_method(run, path):
+    scan = scan_file(path, exposed(10 * BEAM * DWELL * ALIVE), **RECORDS["a rate and both times"])
+    steps = {name: ops.Fit(model(), method=name, correct=True) for name in ("poisson", "nnls")}
+    result = run(scan, FIT | steps)
+    for name in result:
+        record = result.dataset(name).attrs["exposure"]
+        assert record["live_time"] == pytest.approx(np.median(DWELL * ALIVE))
+        iron = result[name].sel(component="Fe_K")
+        assert_allclose(iron.mean("y"), 40000 * record["live_time"] * record["i0"], rtol=0.025)
+
+
+def test_correct_chooses_and_nnls_takes_none_unless_told(run_cpu, path):
+    spectra = exposed(10 * BEAM * DWELL * ALIVE)
+    steps = {
+        "none": ops.Fit(model(), correct=False),
+        "live": ops.Fit(model(), correct="Live time"),
+        "beam": ops.Fit(model(), correct=["i0"]),
+        "nnls": ops.Fit(model(), method="nnls"),
+    }
+    found = run_cpu(scan_file(path, spectra, **RECORDS["a rate"]), steps)
+    bare = run_cpu(spectra, steps)
+    for name in ("none", "nnls"):
+        assert_array_equal(found[name], bare[name])
+        assert found.dataset(name).attrs["exposure"]["corrected_for"] == []
+    for name, scaler in (("live", DWELL * ALIVE), ("beam", BEAM)):
+        assert_allclose(
+            found[name], bare["none"] * np.median(scaler) / scaler, rtol=1e-5, atol=1e-3
+        )
+    with pytest.raises(InputError, match="did you mean 'live_time'"):
+        ops.Fit(model(), correct=["lifetime"])
+
+
+def test_a_steady_exposure_changes_nothing(run, path):
+    spectra = exposed(ONES)
+    scan = scan_file(path, spectra, i0=5e4 * ONES, live_time=0.1 * ONES, real_time=0.11 * ONES)
+    found, bare = run(scan, FIT), run(spectra, FIT)
+    for name in ("fit", "fit/sigma", "fit/chi2", "fit/sum_spectrum"):
+        assert_allclose(found[name], bare[name], rtol=1e-6)
+
+
+UNUSABLE = {
+    "zeros": 0 * ONES,
+    "not numbers": np.nan * ONES,
+    "a dark current": RNG.normal(0, 1e-12, SHAPE),
+    "a few dark counts": RNG.poisson(3, SHAPE),
+    "uniform noise": RNG.uniform(0.1, 1, SHAPE),
+    "slight noise": RNG.normal(1, 0.05, SHAPE),
+    "stops halfway": np.where(BEAM > 1, 1e5, 0),
+    "changes its range": np.where(BEAM > 1, 1e5, 1e3),
+    "another shape": np.ones((5, 7)),
+}
+
+
+@pytest.mark.parametrize(
+    ("role", "fault"),
+    [("i0", fault) for fault in UNUSABLE]
+    + [("live_time", fault) for fault in ("zeros", "uniform noise", "another shape")],
+)
+def test_an_unusable_scaler_is_set_aside_and_named(run_cpu, path, role, fault):
+    spectra = exposed(ONES)
+    found = run_cpu(scan_file(path, spectra, **{role: UNUSABLE[fault]}), FIT)
+    assert_array_equal(found["fit"], run_cpu(spectra, FIT)["fit"])
+    record = found.dataset("fit").attrs["exposure"]
+    assert (record["corrected_for"], list(record["not_used"])) == ([], [role])
+
+
+def test_a_clock_is_no_dwell(run_cpu, path):
+    scan = scan_file(path, exposed(ONES), real_time=0.1 * ONES.cumsum().reshape(SHAPE))
+    assert_true(run_cpu(scan, FIT).dataset("fit"), 4000)
+
+
+def test_a_flickering_beam_is_no_noise(run_cpu, path):
+    beam = RNG.uniform(0.5, 1.5, SHAPE)
+    fit = run_cpu(scan_file(path, exposed(beam), i0=beam), FIT).dataset("fit")
+    assert_true(fit, 4000 * np.median(beam))
+
+
+def test_dead_time_that_follows_the_sample_is_corrected_and_flagged_where_high(run, path):
+    amount = RNG.lognormal(0, 0.8, SHAPE)
+    alive = 1 / (1 + 0.4 * amount)
+    scan = scan_file(path, exposed(amount * alive), live_time=0.1 * alive, real_time=0.1 * ONES)
+    fit = run(scan, FIT).dataset("fit")
+    assert_true(fit, 4000 * amount * np.median(alive))
+    assert_array_equal(flagged(fit, "high_dead_time"), alive < 0.5)
+    assert fit.attrs["flagged"]["high_dead_time"] == (alive < 0.5).sum() > 0
+
+
+@pytest.mark.parametrize("rows", [slice(3, 5), slice(5, None)])
+def test_a_beam_dump_is_nan_flagged_and_in_no_sum(run, path, rows):
+    beam = ONES.copy()
+    beam[rows] = RNG.uniform(-0.002, 0.004, SHAPE)[rows]
+    spectra = exposed(beam.clip(0))
+    with pytest.warns(XrfmapWarning, match="had no beam"):
+        fit = run(scan_file(path, spectra, i0=1e5 * beam), FIT).dataset("fit").load()
+    assert_array_equal(flagged(fit, "no_beam"), beam < 1)
+    assert_array_equal(np.isnan(fit["data"]).any("component"), beam < 1)
+    assert_array_equal(fit["sum_spectrum"], spectra[beam == 1].sum(axis=0)[fit["channel"]])
+    assert np.nanmean(fit["data"].sel(component="Fe_K")) == pytest.approx(4000, rel=0.01)
+
+
+class TestDetectors:
+    live = (0.1 * ALIVE, 0.1 * ALIVE[::-1] ** 2)
+    # They see the sample differently, so one factor for their sum would not do.
+    rates = (rate({"Ca_K": 3000, "Fe_K": 500}), rate({"Ca_K": 200, "Fe_K": 3500}))
+
+    def spectra(self):
+        pairs = enumerate(zip(self.live, self.rates, strict=True))
+        return [counted(10 * live[..., None] * own, seed=seed) for seed, (live, own) in pairs]
+
+    @pytest.mark.parametrize("method", ["weighted", "poisson"])
+    def test_each_has_its_own_live_time(self, run, path, method):
+        scan = scan_file(path, self.spectra(), live_time=list(self.live))
+        fit = run(scan, {"fit": ops.Fit(model(), method=method)}).dataset("fit").load()
+        seconds = fit.attrs["exposure"]["live_time"]
+        assert_true(fit, 40000 * seconds)
+        assert_true(fit, 32000 * seconds, "Ca_K")
+        assert_array_equal(
+            fit["sum_spectrum"], sum(self.spectra()).sum(axis=(0, 1))[fit["channel"]]
+        )
+
+    def test_a_dead_one_is_left_out(self, run, path):
+        spectra, live = [*self.spectra(), counted(2e-3 + 0 * rate(), SHAPE)], [*self.live, 0 * ONES]
+        fit = run(scan_file(path, spectra, live_time=live), FIT).dataset("fit")
+        assert fit.attrs["exposure"]["dead_detectors"] == ["det2"]
+        assert_true(fit, 40000 * fit.attrs["exposure"]["live_time"])
+        assert not fit["flags"].any()
+
+    def test_one_without_a_live_time_borrows_the_others(self, run, path):
+        spectra = [exposed(ALIVE, seed) for seed in range(2)]
+        fit = run(scan_file(path, spectra, live_time=[ALIVE, 0 * ONES]), FIT).dataset("fit")
+        assert_true(fit, 8000 * np.median(ALIVE))
+        assert list(fit.attrs["exposure"]["not_used"]) == ["live_time of detector det1"]
+
+    @pytest.mark.parametrize("method", ["weighted", "poisson"])
+    @pytest.mark.parametrize("times", [False, True])
+    def test_the_others_stand_in_where_one_drops_out(self, run, path, times, method):
+        working = ONES.copy()
+        working[4:6] = 0
+        spectra = [exposed(ONES), exposed(0.5 * working, 1)]
+        scan = scan_file(path, spectra, **({"live_time": [ONES, working]} if times else {}))
+        fit = run(scan, {"fit": ops.Fit(model(), method=method)}).dataset("fit")
+        assert_true(fit, 6000)
+        assert_array_equal(flagged(fit, "detector_missing"), working == 0)
+
+    def test_normalised_spectra_keep_each_calibration_and_a_true_sigma(self, run, path):
+        stretches = (1, 1.03)
+        spectra = [
+            counted(10 * live[..., None] * rate(stretch=stretch), seed=seed)
+            for seed, (live, stretch) in enumerate(zip(self.live, stretches, strict=True))
+        ]
+        own = {f"det{i}": {"calibration": {"gain": 0.02 / s}} for i, s in enumerate(stretches)}
+        steps = {
+            "rates": ops.Normalize("live_time"),
+            "fit": ops.Fit(model(detectors=own), input="rates"),
+        }
+        fit = run(scan_file(path, spectra, live_time=list(self.live)), steps).dataset("fit")
+        assert_true(fit, 80000)
+        assert fit["data"].attrs["units"] == "counts / live_time"
+
+
+class TestOnceOnly:
+    exposure = 10 * BEAM * DWELL * ALIVE
+
+    @pytest.mark.parametrize("record", ["a rate", "a rate and both times", "counted"])
+    def test_normalize_after_a_fit_gives_counts_over_the_scalers(self, run, path, record):
+        scalers = RECORDS[record]
+        steps = FIT | {
+            "raw": ops.Fit(model(), correct=False),
+            "both": ops.Normalize(["i0", "live_time"], input="fit"),
+            "first": ops.Normalize("i0", input="fit"),
+            "second": ops.Normalize("live_time", input="first"),
+        }
+        found = run(scan_file(path, exposed(self.exposure), **scalers), steps)
+        for part in ("data", "sigma"):
+            expected = found[f"raw/{part}"] / (scalers["i0"] * scalers["live_time"])
+            for name in ("both", "second"):
+                assert_allclose(found[f"{name}/{part}"], expected, rtol=1e-5)
+        assert_true(found.dataset("first"), found["first"].sel(component="Fe_K").mean())
+
+    def test_another_monitor_takes_the_place_of_i0(self, run_cpu, path):
+        scan = scan_file(path, exposed(BEAM), i0=BEAM, diode=3 * BEAM)
+        found = run_cpu(scan, FIT | {"per": ops.Normalize("diode", input="fit")})
+        assert_true(found.dataset("per"), 4000 / 3)
+
+    def test_a_second_normalize_says_that_it_does_nothing(self, run_cpu, path):
+        steps = {"once": ops.Normalize("i0"), "twice": ops.Normalize("/i0", input="once")}
+        with pytest.warns(XrfmapWarning, match="not done again"):
+            found = run_cpu(scan_file(path, exposed(BEAM), i0=BEAM), steps)
+        assert_array_equal(found["twice"], found["once"])
+
+    @pytest.mark.parametrize("by", [["i0"], ["live_time"], ["i0", "live_time"]])
+    def test_a_fit_of_normalised_spectra_corrects_for_the_rest(self, run, path, by):
+        scan = scan_file(path, exposed(self.exposure), **RECORDS["a rate and both times"])
+        steps = {
+            "cube": ops.Normalize(by),
+            "flipped": ops.Flip("y", input="cube"),
+            "fit": ops.Fit(model(), input="cube"),
+            "later": ops.Fit(model(), input="flipped"),
+        }
+        found = run(scan, steps)
+        level = 40000 * (1 if "live_time" in by else np.median(DWELL * ALIVE))
+        assert_true(found.dataset("fit"), level)
+        assert_true(found.dataset("later"), level)
+        if len(by) == 2:
+            assert_true(run(f"{found.path}::/cube", FIT).dataset("fit"), level)
+
+    @pytest.mark.parametrize(
+        ("divisor", "level"),
+        [
+            (ALIVE, 4000),
+            (0.1 * ALIVE, 40000),
+            (BEAM, 4000 * np.median(ALIVE)),
+            (BEAM * ALIVE, 4000),
+        ],
+        ids=["dead time", "live time", "i0", "both"],
+    )
+    def test_spectra_that_were_saved_normalised_are_not_corrected_again(
+        self, run, path, divisor, level
+    ):
+        spectra = (exposed(BEAM * ALIVE) / divisor[..., None]).astype(np.float32)
+        scan = scan_file(path, spectra, i0=BEAM, live_time=0.1 * ALIVE, real_time=0.1 * ONES)
+        assert_true(run(scan, FIT).dataset("fit"), level)
+
+    @pytest.mark.parametrize(
+        ("step", "level"),
+        [(ops.Bin(2, 1), 2), (ops.Bin(1, 2, 2, stat="mean"), 1), (ops.Smooth(3), 1)],
+    )
+    def test_scalers_follow_the_spectra_through_steps(self, run, path, step, level):
+        scan = scan_file(path, exposed(self.exposure), **RECORDS["counted"])
+        scale = (
+            {"gain": 0.04, "offset": 0.01} if getattr(step, "channel", 1) > 1 else {"gain": 0.02}
+        )
+        steps = {"cube": step, "fit": ops.Fit(model(calibration=scale), input="cube")}
+        fit = run(scan, steps, block=(6, 8)).dataset("fit")
+        bias, scatter = pulls(fit, level * 4000 * np.median(ALIVE))
+        assert abs(bias) < 1
+        assert 0.8 < scatter < 1.5
+
+
+def test_the_aps_fly_scan_has_no_stripe(run, real_data):
+    step = ops.Fit(real_data / "aps/maps_fit_parameters_override.txt")
+    with pytest.warns(XrfmapWarning):
+        maps = run(real_data / "aps/2xfm_0011_2xfm3__0.h5", {"fit": step})["fit"]
+    strong = maps.sel(component=["Ar_K", "Ca_K", "Fe_K", "Cu_K"])
+    assert_allclose(strong[:, :, 0].mean("y"), strong[:, :, 1:].mean(("y", "x")), rtol=0.03)
