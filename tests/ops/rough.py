@@ -12,10 +12,10 @@ SAMPLE = {"Ca_K": 2000, "Fe_K": 4000, "Cu_K": 500}
 _lines = functools.cache(lines_of)
 
 
-def peak(kev, stretch=1.0, shift=0.0):
+def peak(kev, stretch=1.0, shift=0.0, noise=0.12):
     """Of unit area, on a scale that puts channel c at `shift + stretch * c`."""
     axis = GAIN * (np.arange(CHANNELS) - shift) / stretch
-    shape = np.exp(-0.5 * (axis - kev) ** 2 / ((0.12 / 2.3548) ** 2 + 0.00385 * 0.114 * kev))
+    shape = np.exp(-0.5 * (axis - kev) ** 2 / ((noise / 2.3548) ** 2 + 0.00385 * 0.114 * kev))
     return shape / shape.sum()
 
 

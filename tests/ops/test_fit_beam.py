@@ -11,6 +11,10 @@ IRON = {"Fe_K": 4000}
 GERMANIUM = model(["Fe_K", "Ge_K"])
 
 
+def mean(fit, component):
+    return float(fit["data"].sel(component=component).mean())
+
+
 @pytest.fixture
 def fitted(run_cpu, tmp_path):
     def fitted(expected, stated, keys=GERMANIUM, **settings):
@@ -31,7 +35,7 @@ def test_the_scans_energy_is_taken(fitted, scatter):
         fit, used = fitted(rate(IRON, beam=9.9, scatter=scatter), 9.9)
     assert used["incident_energy"] == 9.9
     assert "Ge_K" not in fit.component
-    assert_true(fit, scatter, "elastic")
+    assert mean(fit, "elastic") == pytest.approx(scatter, abs=8)
 
 
 def test_also_where_it_is_the_higher_and_a_line_lies_at_the_models(fitted):
@@ -46,7 +50,7 @@ def test_the_models_is_kept_where_the_scatter_peak_bears_it_out(fitted, germaniu
     with pytest.warns(XrfmapWarning, match="scatter peak lies at the model's 12 keV"):
         fit, used = fitted(rate(IRON | {"Ge_K": germanium}, scatter=500), 9.9)
     assert used["incident_energy"] == 12
-    assert_true(fit, germanium, "Ge_K")
+    assert mean(fit, "Ge_K") == pytest.approx(germanium, abs=8)
 
 
 @pytest.mark.parametrize(("true", "stated"), [(12, 11.94), (11.94, 11.94), (12, 12.002)])

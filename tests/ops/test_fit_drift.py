@@ -19,6 +19,7 @@ TIME = np.linspace(0, 1, SHAPE[0])
 DRIFTS = {
     "gain": {"stretch": 0.997 + 0.006 * TIME},
     "warming up": {"stretch": 1 + 0.006 * np.exp(-5 * TIME)},
+    "getting noisy": {"stretch": 1 - 0.005 * TIME**2, "noise": 0.12 + 0.015 * TIME**2},
     "offset": {"shift": 2 * np.sin(6 * TIME)},
     "jump": {"stretch": 1 + 0.004 * (TIME > 0.6), "shift": -0.5 * (TIME > 0.6)},
     "always off": {"stretch": 1.004 + 0 * TIME},
@@ -51,7 +52,8 @@ def test_a_drift_is_followed_and_measured(run, kind):
 @pytest.mark.parametrize("method", ["poisson", "nnls"])
 def test_the_other_methods_follow_it_too(run, method):
     steps = {"fit": ops.Fit(MODEL, method=method, correct="drift")}
-    assert_no_barium(run(drifting(DRIFTS["gain"]), steps).dataset("fit"))
+    rows = run(drifting(DRIFTS["gain"]), steps)["fit"].sel(component="Ba_L").mean("x")
+    assert np.ptp(rows.values) < 0.006 * ORE["Ti_K"]
 
 
 def test_each_detector_has_its_own(run, tmp_path):
@@ -139,7 +141,7 @@ class TestOneValueForAPixel:
     def test_whatever_the_region_or_mask(self, run, scan):
         steps = FIT | {
             "total": ops.Reduce("sum", over="channel"),
-            "bright": ops.Threshold(above=60000, input="total"),
+            "bright": ops.Threshold(value=60000, input="total"),
             "masked": ops.Fit(MODEL, mask="bright"),
             "flipped": ops.Flip("x"),
             "later": ops.Fit(MODEL, input="flipped"),
@@ -154,9 +156,9 @@ class TestOneValueForAPixel:
 
     @pytest.mark.filterwarnings("ignore:.*DOES NOT MATCH")
     def test_what_cannot_be_read_outside_the_region_is_skipped(self, run_cpu, scan):
-        before = run_cpu(scan, FIT, region={"y": [0, 6]}).dataset("fit").load()
+        before = run_cpu(scan, FIT, region={"y": [0, 6]})["fit"].load()
         with h5py.File(scan, "r+") as file:
             for row in range(8, 12):
                 file["data"].id.write_direct_chunk((row, 0, 0), b"not gzip")
         after = run_cpu(scan, FIT, region={"y": [0, 6]})
-        assert np.abs((after["fit"] - before["data"]) / before["sigma"]).max() < 3
+        assert_allclose(*(m.sel(component=list(ORE)) for m in (after["fit"], before)), rtol=0.01)

@@ -185,8 +185,9 @@ class _Scatter:
             return None
         top = tops[strong][-1]
         energies, energy = axis[tops], float(axis[top])
-        is_fitted = np.convolve(self._left, box, "same")[top] < 5 * np.sqrt(len(box))
+        unfitted = np.convolve(self._left, box, "same") > 5 * np.sqrt(len(box))
         is_sum = (np.abs(np.add.outer(energies[strong], energies[strong]) - energy) < width).any()
         # An element's other lines lie further off than a Compton peak does.
-        apart = np.abs(np.log(energies / energy))
-        return None if is_fitted or is_sum or ((apart > 0.07) & (apart < 0.19)).any() else energy
+        apart = np.abs(np.log(energies[unfitted[tops]] / energy))
+        has_partner = ((apart > 0.07) & (apart < 0.19)).any()
+        return energy if unfitted[top] and not (is_sum or has_partner) else None

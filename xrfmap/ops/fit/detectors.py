@@ -14,7 +14,7 @@ from xrfmap.ops.fit.templates import Template
 from xrfmap.ops.fit.verdicts import Summed
 from xrfmap.physics import count_unit, peak_shifts
 from xrfmap.physics.count_unit import CountUnit
-from xrfmap.physics.peak_shifts import STEADY, Move
+from xrfmap.physics.peak_shifts import STEADY
 
 # A spectrum with this many times the counts of the bright ones is no spectrum of the sample.
 _ABSURD = 100
@@ -35,13 +35,16 @@ class DetectorFit:
     unit: CountUnit
     sample: np.ndarray
     name: str | None
-    _methods: dict[tuple[type[Method], Move], Method] = field(default_factory=dict)
+    _methods: dict[tuple[type[Method], int | None], Method] = field(default_factory=dict)
 
-    def method(self, kind: type[Method], move: Move = STEADY, depth: int = 0) -> Method:
-        """Each stretch of a drift gets its own, on the worker that first needs it."""
-        if (found := self._methods.get((kind, move))) is None:
-            columns = self.columns if move == STEADY else self.columns.moved(move, depth)
-            found = self._methods.setdefault((kind, move), kind(columns))
+    def method(self, kind: type[Method], stretch: int | None = None, depth: int = 0) -> Method:
+        """On the model's scale, or for a stretch of the drift. It is made where first needed."""
+        stretch, columns = None if self.drift.is_steady else stretch, self.columns
+        if (found := self._methods.get((kind, stretch))) is None:
+            if stretch is not None:
+                move, widening = self.drift.moves[stretch], self.drift.widenings[stretch]
+                columns = columns.moved(move, widening, depth)
+            found = self._methods.setdefault((kind, stretch), kind(columns))
         return found
 
     def spectra(self, block: Block) -> Array:
@@ -59,7 +62,7 @@ class DetectorFit:
         """The kernel's rows for pixels in these lines of the scan, and each stretch's total."""
         kernel, rows, totals = device.kernels(kind.name), None, {}
         for (stretch,), at in in_stretches(device, [self.drift], lines):
-            problem = self.method(kind, self.drift.moves[stretch], spectra.shape[1]).problem
+            problem = self.method(kind, stretch, spectra.shape[1]).problem
             part, totals[stretch] = kernel.fit(
                 problem, spectra[at], valid if valid is None else valid[at]
             )

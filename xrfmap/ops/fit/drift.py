@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 
 from xrfmap.ops.base import Sample, Sampler
 from xrfmap.ops.fit.templates import Template
-from xrfmap.physics import peak_shifts
-from xrfmap.physics.peak_shifts import STEADY, Move, Track
+from xrfmap.physics import peak_shifts, scale_track
+from xrfmap.physics.peak_shifts import STEADY, Move
+from xrfmap.physics.scale_track import REACH, Track
 
 _LINES_READ, _MOST_STRETCHES, _MOST_HALVINGS = 96, 128, 12
 _PLACES_TRIED = 4096
@@ -24,7 +25,7 @@ _JUMP = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """Stretches of the scan: the line at which each `starts`, and its move.
+    """Stretches of the scan: the line at which each `starts`, its move, and its peaks' widening.
 
     `largest` is the largest shift of a strong peak, in channels. It `overruns` if some lie further
     off than can be followed.
@@ -32,6 +33,7 @@ class Drift:
 
     starts: tuple[int, ...] = (0,)
     moves: tuple[Move, ...] = (STEADY,)
+    widenings: tuple[float, ...] = (0.0,)
     largest: float = 0.0
     overruns: bool = False
 
@@ -95,7 +97,7 @@ def follow(
             more, parts = line_sums(sample, sampler.slow_axis)
             known.update(zip(more.tolist(), parts[list(detectors)].sum(axis=0) / unit, strict=True))
         spectra = np.array([known[line] for line in sorted(known)])
-        return peak_shifts.track(
+        return scale_track.track(
             np.array(sorted(known)), spectra, template.channels, template.peaks, template.sharp
         )
 
@@ -120,16 +122,18 @@ def _amid_jumps(track: Track, lines: np.ndarray) -> set[int]:
 def _in_stretches(track: Track, count: int) -> Drift:
     places = np.union1d(np.linspace(0, count - 1, _PLACES_TRIED, dtype=int), track.starts)
     shifts = track.shifts(places)
-    excess = np.abs(shifts).max(axis=1) / (peak_shifts.REACH * track.width)
+    excess = np.abs(shifts).max(axis=1) / (REACH * track.width)
     if excess.min() > 1:
         return Drift(overruns=True)
-    moves = STEADY + (track.moves(places) - STEADY) / np.maximum(excess, 1)[:, None]
+    moves, widenings = np.hsplit(track.moves(places), [2])
+    moves = STEADY + (moves - STEADY) / np.maximum(excess, 1)[:, None]
     way = np.cumsum(np.abs(np.diff(shifts, axis=0, prepend=shifts[:1])).max(axis=1))
     step = max(_FINEST_STEP * track.width, way[-1] / _MOST_STRETCHES)
     firsts = np.flatnonzero(np.diff(way // step, prepend=-1))
     return Drift(
         tuple(places[firsts].tolist()),
         tuple(tuple(part.mean(axis=0).tolist()) for part in np.split(moves, firsts[1:])),
-        min(float(excess.max()), 1) * peak_shifts.REACH * track.width,
+        tuple(float(part.mean()) for part in np.split(widenings, firsts[1:])),
+        min(float(excess.max()), 1) * REACH * track.width,
         bool(excess.max() > 1),
     )

@@ -38,20 +38,34 @@ class Columns:
     def matrix(self) -> np.ndarray:
         return np.hstack([self.template.peaks, self.continuum])
 
-    def moved(self, move: peak_shifts.Move, depth: int) -> "Columns":
-        """The same in the channels of a detector whose scale has drifted."""
+    def moved(self, move: peak_shifts.Move, widening: float, depth: int) -> "Columns":
+        """The same for a detector that has drifted, and adds `widening` to its peaks' variance."""
         (offset, gain), (lo, hi), margin = move, self.template.channels, 3
         first, stop = (min(max(round(offset + gain * end), 0), depth) for end in (lo, hi))
-        table = np.pad(np.vstack([self.matrix.T, self.weights]), ((0, 0), (margin, margin)), "edge")
+        table = np.vstack(
+            [_widened(self.template.peaks, widening).T, self.continuum.T, self.weights]
+        )
+        table = np.pad(table, ((0, 0), (margin, margin)), "edge")
         back = np.array([[margin - lo - offset / gain, 1 / gain]])
         values = peak_shifts.aligned(table, back, np.arange(first, stop))
         # Interpolation overshoots at the feet of peaks, and no count is negative.
-        values = np.maximum(values, table.min(axis=1, keepdims=True).clip(max=0)).T
+        values = np.maximum(values, np.append(self.matrix.min(axis=0), 0).clip(max=0)[:, None]).T
         lines = self.template.peaks.shape[1]
         template = replace(self.template, channels=(first, stop), peaks=values[:, :lines])
         return replace(
             self, template=template, continuum=values[:, lines:-1], weights=values[:, -1]
         )
+
+
+def _widened(peaks: np.ndarray, variance: float) -> np.ndarray:
+    """The first terms of a Gaussian blur's series, which also hold for a negative variance."""
+    variance = np.clip(variance, *np.multiply((-0.05, 0.1), continuum.peak_width(peaks) ** 2))
+    term, total = peaks, peaks
+    for order in (1, 2):
+        term = np.diff(np.pad(term, ((1, 1), (0, 0)), "reflect", reflect_type="odd"), 2, axis=0)
+        term *= variance / 2 / order
+        total = total + term
+    return total
 
 
 class Method(ABC):

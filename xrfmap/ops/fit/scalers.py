@@ -157,7 +157,7 @@ class Scalers:
         rows = _log(evaluated(flux, self._rows))
         known = np.isfinite(sampled) & (counts > 0)
         level = (
-            np.quantile(sampled[known], 0.5, weights=counts[known], method="inverted_cdf")
+            np.quantile(sampled[known], 0.8, weights=counts[known], method="inverted_cdf")
             if known.any()
             else np.nanmedian(rows)
         )

@@ -21,7 +21,7 @@ from xrfmap.ops.fit.methods import METHODS, Weighted
 from xrfmap.ops.fit.summary import SPECTRA, lost_in_continuum, summary
 from xrfmap.ops.fit.templates import Setup
 from xrfmap.ops.fit.verdicts import Judge
-from xrfmap.physics import count_unit, peak_shifts
+from xrfmap.physics import count_unit, scale_track
 from xrfmap.physics.blas import one_blas_thread
 
 # Verdicts on a smoothed cube take this many of its pixels to share one error.
@@ -63,7 +63,7 @@ class FitStage(Stage):
             self.warnings += lost_in_continuum(setup.names, setup.templates[0].peaks)
 
         starts, stops = zip(*(template.channels for template in setup.templates), strict=True)
-        reach = peak_shifts.reach(setup.templates[0].peaks) if "drift" in correct else 0
+        reach = scale_track.reach(setup.templates[0].peaks) if "drift" in correct else 0
         self.channels = (max(min(starts) - reach, 0), min(max(stops) + reach, field.depth))
         # Each detector's rows from two kernels, their factors, and the projections of `weighted`.
         self.bytes_per_pixel = 4 * (10 * len(setup.names) * max(len(field.detectors), 1) + 40)
