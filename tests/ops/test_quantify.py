@@ -168,6 +168,7 @@ class TestExposure:
             {"between": ops.Normalize("i0")},
             {"between": ops.Normalize(["i0", "live_time"])},
             {"between": ops.Smooth(3)},
+            {"between": ops.Bin(3, 4)},
         ],
     )
     def test_and_only_once(self, quantified, keys):
@@ -188,6 +189,16 @@ class TestExposure:
     def test_one_without_is_refused(self, quantified, of_film, of_sample, cause):
         with pytest.raises(InputError, match=cause):
             quantified(of_film, of_sample, 1)
+
+    @pytest.mark.parametrize("before_the_fit", [False, True])
+    def test_summed_pixels_hold_no_more_mass(self, run, tmp_path, before_the_fit):
+        spectra, fit = rough.counted(rough.rate(), (10, 10)), ops.Fit(rough.model())
+        scan = rough.scan_file(tmp_path / "scan.h5", spectra, live_time=self.ones)
+        keys = {"standard": run(scan, {"a": fit}).path, "step": "a", "contents": {"Fe": 1}}
+        first, second = (ops.Bin(2, 5), fit) if before_the_fit else (fit, ops.Bin(3, 4))
+        steps = {"a": first, "b": second.model_copy(update={"input": "a"})}
+        mass = run(scan, steps | {"mass": ops.Quantify(input="b", **keys)})["mass"]
+        np.testing.assert_allclose(mass.sel(component="Fe_K"), 1, rtol=0.04)
 
     def test_a_speck_on_the_film_moves_nothing(self, quantified):
         found = quantified({"live_time": 1}, {"live_time": 1}, 1, speck=60000)

@@ -1,5 +1,6 @@
 """Joining neighbouring pixels and channels."""
 
+import math
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ from xrfmap.ops.beside import (
     with_errors,
     with_flags,
 )
+from xrfmap.ops.exposure import Exposure
 from xrfmap.ops.gaps import per_pixel, usable
 from xrfmap.ops.planes import like
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
@@ -110,10 +112,16 @@ class _BinStage(Stage):
         self.shrink = (factors.get("y", 1), factors.get("x", 1))
         dtype = np.dtype(np.float64) if field.gaps or stat == "mean" else sum_dtype(field.dtype)
         data = replace(_binned_field(field, factors), dtype=dtype)
+        pixels = replace(data.image(np.int64), gaps=False)
+        if stat == "sum" and (count := math.prod(self.shrink)) > 1:
+            pixels = replace(pixels, attrs={"summed": count})
+            if "exposure" in field.attrs or field.dims == CUBE:
+                before = Exposure.of(field.attrs)
+                after = replace(before, pixels=before.pixels * count)
+                data = replace(data, attrs={**data.attrs, "exposure": after.record()})
         outputs = with_flags(upstream, with_errors(upstream, data, adds=self.shrink != (1, 1)))
         if "sigma" in outputs:
             outputs["sigma"] = replace(outputs["sigma"], dtype=np.dtype(np.float64))
-        pixels = replace(data.image(np.int64), gaps=False)
         self.outputs = {"data": data, "pixels": pixels} | outputs
         self.beside = needed(upstream, outputs)
         self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * ("sigma" in outputs))

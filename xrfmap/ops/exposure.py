@@ -43,6 +43,8 @@ class Exposure:
         "counted" over the pixel or a "rate", where that is known.
     not_used
         The reason for each scaler that was set aside.
+    pixels
+        How many of the scan's pixels are summed in one of the map.
     """
 
     typical: dict[str, float] = field(default_factory=dict)
@@ -52,6 +54,7 @@ class Exposure:
     i0_gain: float | None = None
     not_used: dict[str, str] = field(default_factory=dict)
     dead_detectors: tuple[str, ...] = ()
+    pixels: int = 1
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Exposure":
@@ -66,6 +69,7 @@ class Exposure:
             record.get("i0_gain"),
             dict(record.get("not_used", {})),
             tuple(record.get("dead_detectors", ())),
+            record.get("pixels", 1),
         )
 
     def record(self) -> dict[str, Any]:
@@ -159,6 +163,11 @@ def parts_in(roles: Iterable[str], i0_is_counted: bool) -> set[str]:
 
 def ratio(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
     """How many times more the sample's values are exposed than the standard's, and warnings."""
+    times, warnings = _ratio_of_pixels(sample, standard)
+    return times * sample.pixels / standard.pixels, warnings
+
+
+def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
     both = {"sample": sample, "standard": standard}
     if sample.dead_detectors != standard.dead_detectors:
         dead = [", ".join(one.dead_detectors) or "none" for one in both.values()]

@@ -66,6 +66,9 @@ class Quantify(Op):
         _check_comparable(field.attrs, maps.attrs)
         times, notes = exposure.ratio(Exposure.of(field.attrs), Exposure.of(maps.attrs))
 
+        if "pixels" in standard and (summed := standard["pixels"].attrs.get("summed")):
+            whole = standard["pixels"] == summed
+            maps = maps.where(whole) if whole.any() else maps
         measured = {}
         for index, name in enumerate(maps["component"].values.tolist()):
             sigma = standard["sigma"][index] if "sigma" in standard else None
@@ -159,12 +162,19 @@ class _Scaled(Stage):
         self._factors = np.array([one["factor"] for one in factors.values()], dtype=data.dtype)
         self.outputs = beside.with_flags(upstream, beside.with_errors(upstream, data))
         self.beside = beside.needed(upstream, self.outputs)
+        # A bin at the edge or beside a mask is the sum of fewer pixels than the others.
+        self._summed = (
+            upstream.beside["pixels"].attrs.get("summed") if "pixels" in upstream.beside else None
+        )
+        self.beside += ("pixels",) if self._summed else ()
         self.bytes_per_pixel = 2 * field.depth * data.dtype.itemsize
         self.resolved, self.warnings = {"factors": factors}, tuple(warnings)
 
     def compute(self, block: Block) -> dict[str, Array]:
         xp = block.device.xp
         planes, factors = xp.asarray(self._planes), xp.asarray(self._factors)[:, None, None]
+        if self._summed:
+            factors = factors * (self._summed / xp.maximum(block.beside["pixels"], 1))
         results = {"data": block.data[planes] * factors}
         if "sigma" in block.beside:
             results["sigma"] = block.beside["sigma"][planes] * factors

@@ -154,7 +154,7 @@ def _is_borne_out(gauge: Gauge, spectra: np.ndarray, lines: np.ndarray) -> bool:
     # No change of composition moves many peaks in concert, whatever else it does to them.
     in_concert = moving >= max(_MANY_PEAKS, 0.7 * np.count_nonzero(expected > 4))
     needed = _SIGNIFICANT if moving > 1 else _SIGNIFICANT_ALONE
-    return gain > needed and (in_concert or gauge.is_clean(reading, shifts))
+    return gain > needed and (bool(in_concert) or gauge.is_clean(reading, shifts))
 
 
 def _variance(gauge: Gauge, reading: Reading) -> np.ndarray:

@@ -96,11 +96,12 @@ def corrections_for(
     """Decide from a sample of the scan's counts in `channels`. `wanted` is the key `correct`."""
     scan, new = upstream.scan, exposure.new_roles(upstream, divided_by)
     divisor = {name: exposure.dividing_by(name) for name in new}
-    roles = (*Exposure.of(upstream.field.attrs).divided_by, *new.values())
+    before = Exposure.of(upstream.field.attrs)
+    roles = (*before.divided_by, *new.values())
     detectors = scan.field.detectors if scan else ()
     alive = tuple(range(len(detectors) or 1))
     if scan is None or not (scan.scaler_roles or len(alive) > 1):
-        return Corrections(Exposure(divided_by=roles), alive, divisor=divisor)
+        return Corrections(Exposure(divided_by=roles, pixels=before.pixels), alive, divisor=divisor)
     sample = scan.sample()
     counts = sample.spectra[..., channels].sum(axis=2, dtype=np.float64)
     if wanted and (totals := counts.sum(axis=1)).max() > _ENOUGH_COUNTS:
@@ -125,6 +126,7 @@ def corrections_for(
         scalers.i0_gain,
         scalers.not_used,
         tuple(one.name for index, one in enumerate(detectors) if index not in alive),
+        before.pixels,
     )
     watched = {part: powers for part, powers in scalers.parts.items() if part in asked - {DWELL}}
     # Live and real times in unlike units say nothing of the dead time.

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +11,13 @@ from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
 from xrfmap.ops.base import LINE, Arrays, Block, Sampler, Stage, Summary, Survey, Upstream
-from xrfmap.ops.fit import combining, drift
+from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
-from xrfmap.ops.fit.corrections import DETECTOR_MISSING, DIFFRACTION, FLAGS, NO_BEAM, Corrections
+from xrfmap.ops.fit.corrections import FLAGS, Corrections
 from xrfmap.ops.fit.detectors import DetectorFit, Study
 from xrfmap.ops.fit.drift import Drift
 from xrfmap.ops.fit.methods import METHODS, Weighted
+from xrfmap.ops.fit.piece import PieceFit
 from xrfmap.ops.fit.summary import SPECTRA, lost_in_continuum, summary
 from xrfmap.ops.fit.templates import Setup
 from xrfmap.ops.fit.verdicts import Judge
@@ -142,60 +142,14 @@ class FitStage(Stage):
         # A non-negative fit is the more biased the fewer counts it has, but a signed one is linear.
         is_apart = (
             (self.kind is Weighted and (len(factors) > 1 or "diffraction" in self.correct))
-            or any(unit.stepped for unit in study.units.values())
+            or (bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values()))
             or (bool(self.correct) and study.drops_out())
         )
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
     def compute(self, block: Block) -> dict[str, Array]:
-        device, xp, pixels = block.device, block.device.xp, block.core.pixels
-        count, lines = len(self.setup.names), self._lines(block)
-        kept = valid = None if block.valid is None else block.valid.reshape(pixels)
-        factors = flags = None
-        if self.corrections.scalers:
-            factors, flags = self.corrections.of_pixels(xp, block.scalers, pixels)
-            is_missing = xp.isnan(factors)
-            flags |= (is_missing.any(axis=0) & (flags & NO_BEAM == 0)) * np.uint8(DETECTOR_MISSING)
-            valid = ~is_missing.all(axis=0) if valid is None else valid & ~is_missing.all(axis=0)
-
-        spectra = [fit.spectra(block) for fit in self.fits]
-        units = [self._unit(block, *pair) for pair in zip(self.fits, spectra, strict=True)]
-        results, signed = dict[str, Array](), []
-        for index, (fit, own, unit) in enumerate(zip(self.fits, spectra, units, strict=True)):
-            rows, totals = fit.run(device, Weighted, own, valid, lines)
-            signed.append(rows)
-            results |= {f"total/{index}/{stretch}": total for stretch, total in totals.items()}
-            if not np.isscalar(unit):
-                size = xp.abs(rows[-1]).astype(np.float64)
-                results[f"unit_{index}"] = xp.stack([xp.nansum(size * unit), xp.nansum(size)])
-
-        own_units = units
-        if self.shares and len(self.fits) > 1:
-            factors, flags = self._apart(
-                block, self.shares, spectra, signed, units, factors, flags, lines
-            )
-        elif self.shares and factors is not None:
-            common, weights, unit = self.shares.pooled(xp, factors)
-            factors = common[None]
-            if block.detectors is not None:
-                cubes = (
-                    block.detectors[index].reshape(pixels, -1) for index in self.fits[0].detectors
-                )
-                parts = zip(cubes, weights.astype(np.float32), strict=True)
-                spectra = [sum(cube.astype(np.float32) * weight[:, None] for cube, weight in parts)]
-                own_units = [units[0] * unit]
-
-        results["rows"] = self._added(xp, Weighted, signed, factors, units)
-        if self.kind is not Weighted:
-            each = zip(self.fits, spectra, strict=True)
-            fitted = [fit.run(device, self.kind, own, valid, lines)[0] for fit, own in each]
-            results["signed"] = results["rows"][: 2 * count]
-            results["rows"] = self._added(xp, self.kind, fitted, factors, own_units)
-        return (
-            results
-            if flags is None
-            else results | {"flags": flags if kept is None else flags * kept}
-        )
+        piece = PieceFit(block, self.fits, self.corrections, self._lines(block))
+        return piece.results(self.kind, self.shares, stands_in=bool(self.correct))
 
     def _lines(self, block: Block) -> np.ndarray:
         """The line of the scan that each pixel lies in, where that matters."""
@@ -205,71 +159,13 @@ class FitStage(Stage):
             return np.nan_to_num(block.device.to_host(block.scalers[LINE])).round().ravel()
         return np.mgrid[block.core.shifted(*self.origin).slices]["yx".index(self.slow_axis)].ravel()
 
-    def _unit(self, block: Block, fit: DetectorFit, spectra: Array) -> Array:
-        """The value of one count: a number, or one for each pixel."""
-        if self.beside:
-            return block.beside["count_unit"].reshape(-1)
-        if fit.unit.stepped:
-            return count_unit.of_each(block.device.xp, spectra, fit.unit.value)
-        return fit.unit.value
-
-    def _apart(
-        self,
-        block: Block,
-        shares: Shares,
-        spectra: list[Array],
-        signed: list[Array],
-        units: list[Array],
-        factors: Array | None,
-        flags: Array | None,
-        lines: np.ndarray,
-    ) -> tuple[Array, Array]:
-        """(detector, component, pixel) factors for detectors that are fitted apart, and flags."""
-        xp, count, pixels = block.device.xp, len(self.setup.names), block.core.pixels
-        factors = xp.ones((1, pixels)) if factors is None else factors
-        flags = xp.zeros(pixels, np.uint8) if flags is None else flags
-        usable = xp.broadcast_to(~xp.isnan(factors), (len(self.fits), pixels))
-        if self.correct:
-            fitted = xp.stack(
-                [rows[:count].sum(axis=0) / u for rows, u in zip(signed, units, strict=True)]
-            )
-            silent = shares.silent(xp, fitted, xp.stack([rows[-1] == 0 for rows in signed]))
-            flags |= silent.any(axis=0) * np.uint8(DETECTOR_MISSING)
-            usable = usable & ~silent
-        usable = usable[:, None]
-        if shares.diffraction:
-            counts = [
-                own
-                if np.isscalar(unit) and unit == 1
-                else own / xp.asarray(unit, np.float32)[..., None]
-                for own, unit in zip(spectra, units, strict=True)
-            ]
-            touched, found = combining.touched(
-                shares.diffraction, block.device, self.fits, counts, lines
-            )
-            flags |= (found & ~xp.isnan(signed[0][0])) * np.uint8(DIFFRACTION)
-            spared = usable & ~touched
-            usable = xp.where(spared.any(axis=0), spared, usable)
-        factors = xp.nan_to_num(factors).astype(np.float32)[:, None]
-        return shares.standing_in(xp, usable) * factors, flags
-
-    def _added(
-        self, xp: Any, kind: Any, fitted: list[Array], factors: Array | None, units: list[Array]
-    ) -> Array:
-        count = len(self.setup.names)
-        for index, (rows, unit) in enumerate(zip(fitted, units, strict=True)):
-            if factors is not None or not (np.isscalar(unit) and unit == 1):
-                kind.scale(rows, count, xp.ones(1) if factors is None else factors[index], unit)
-        return kind.finish_rows(sum(fitted[1:], fitted[0]), count, xp)
-
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         kind, count = self.kind, len(self.setup.names)
         rows = results.pop("rows").reshape(-1, *core.shape)
         signed = results.pop("signed", rows).reshape(-1, *core.shape)
         sigma = signed[count : 2 * count]
-        sigma = (
-            sigma if self.pixels_per_error == 1 else sigma * np.float32(self.pixels_per_error**0.5)
-        )
+        if self.pixels_per_error > 1:
+            sigma = sigma * np.float32(self.pixels_per_error**0.5)
         results |= kind.maps(rows, count) | self.judge.tally(signed[:count], sigma, core)
         for key in [key for key in results if key.startswith("total/")]:
             index, stretch = map(int, key.split("/")[1:])

@@ -1,0 +1,138 @@
+"""Fit the pixels of one piece on its device: every detector, corrected, then added."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from xrfmap.kernels.device import Array
+from xrfmap.ops.base import Block
+from xrfmap.ops.fit import combining
+from xrfmap.ops.fit.combining import Shares
+from xrfmap.ops.fit.corrections import DETECTOR_MISSING, DIFFRACTION, NO_BEAM, Corrections
+from xrfmap.ops.fit.detectors import DetectorFit
+from xrfmap.ops.fit.methods import Method, Weighted
+from xrfmap.physics import count_unit
+
+
+class PieceFit:
+    """`lines` is the line of the scan that each pixel lies in.
+
+    Attributes
+    ----------
+    factors
+        What each fit's values are multiplied by, over the pixels; None if that is 1.
+    units
+        The value of one count in each fit's spectra: a number, or one for each pixel.
+    """
+
+    def __init__(
+        self, block: Block, fits: Sequence[DetectorFit], corrections: Corrections, lines: np.ndarray
+    ) -> None:
+        self.block, self.xp, self.fits, self.lines = block, block.device.xp, fits, lines
+        self.components = fits[0].columns.template.peaks.shape[1]
+        self.valid = None if block.valid is None else block.valid.reshape(-1)
+        self.factors: Array | None = None
+        self.flags: Array | None = None
+        if corrections.scalers:
+            self.factors, self.flags = corrections.of_pixels(self.xp, block.scalers, len(lines))
+            missing = self.xp.isnan(self.factors)
+            self._flag(missing.any(axis=0) & (self.flags & NO_BEAM == 0), DETECTOR_MISSING)
+            exposed = ~missing.all(axis=0)
+            self.valid = exposed if self.valid is None else exposed & self.valid
+        self.spectra = [fit.spectra(block) for fit in fits]
+        self.units = [self._unit(fit, own) for fit, own in zip(fits, self.spectra, strict=True)]
+
+    def _unit(self, fit: DetectorFit, spectra: Array) -> Array:
+        if "count_unit" in self.block.beside:
+            return self.block.beside["count_unit"].reshape(-1)
+        if fit.unit.stepped:
+            return count_unit.of_each(self.xp, spectra, fit.unit.value)
+        return fit.unit.value
+
+    def _flag(self, where: Array, flag: int) -> None:
+        self.flags = where * np.uint8(flag) | (np.uint8(0) if self.flags is None else self.flags)
+
+    def results(
+        self, kind: type[Method], shares: Shares | None, stands_in: bool
+    ) -> dict[str, Array]:
+        """The method's `rows`, the `signed` fit's if that is another, `flags`, and partial sums.
+
+        If the fit `stands_in`, the other detectors make up for one that has dropped out.
+        """
+        results, signed = dict[str, Array](), []
+        for index, (rows, totals) in enumerate(self._run(Weighted)):
+            signed.append(rows)
+            results |= {f"total/{index}/{stretch}": total for stretch, total in totals.items()}
+            if not np.isscalar(unit := self.units[index]):
+                # The last row grows with a spectrum's counts, so it weighs the pixels' units.
+                size = self.xp.nan_to_num(abs(rows[-1]).astype(np.float64))
+                results[f"unit_{index}"] = self.xp.stack([self.xp.nansum(size * unit), size.sum()])
+        weights = unit = None
+        if shares and len(self.fits) > 1:
+            self._share_out(shares, signed, stands_in)
+        elif shares and self.factors is not None:
+            common, weights, unit = shares.pooled(self.xp, self.factors)
+            self.factors = common[None]
+
+        results["rows"] = self._added(Weighted, signed)
+        if kind is not Weighted:
+            if weights is not None and self.block.detectors is not None:
+                self._weigh_detectors(self.block.detectors, weights, unit)
+            results["signed"] = results["rows"][: 2 * self.components]
+            results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind)])
+        if self.flags is not None:
+            kept = self.block.valid
+            results["flags"] = self.flags if kept is None else self.flags * kept.reshape(-1)
+        return results
+
+    def _run(self, kind: type[Method]) -> list[tuple[Array, dict[int, Array]]]:
+        return [
+            fit.run(self.block.device, kind, own, self.valid, self.lines)
+            for fit, own in zip(self.fits, self.spectra, strict=True)
+        ]
+
+    def _weigh_detectors(self, cubes: Array, weights: Array, unit: Array) -> None:
+        """Replace the detectors' plain sum by one in which each is corrected."""
+        total = self.xp.zeros(self.spectra[0].shape, np.float32)
+        for index, weight in zip(self.fits[0].detectors, weights.astype(np.float32), strict=True):
+            total += cubes[index].reshape(total.shape) * weight[:, None]
+        self.spectra, self.units = [total], [self.units[0] * unit]
+
+    def _share_out(self, shares: Shares, signed: list[Array], stands_in: bool) -> None:
+        """Give each component of each detector a factor, which is 0 where it cannot be used."""
+        xp, shape = self.xp, (len(self.fits), len(self.lines))
+        factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
+        usable = ~xp.isnan(factors)
+        if stands_in:
+            pairs = zip(signed, self.units, strict=True)
+            fitted = xp.stack([rows[: self.components].sum(axis=0) / unit for rows, unit in pairs])
+            silent = shares.silent(xp, fitted, xp.stack([rows[-1] == 0 for rows in signed]))
+            self._flag(silent.any(axis=0), DETECTOR_MISSING)
+            usable &= ~silent
+        usable = usable[:, None]
+        if shares.diffraction:
+            counts = [
+                own if _is_one(unit) else own / xp.asarray(unit, np.float32)[..., None]
+                for own, unit in zip(self.spectra, self.units, strict=True)
+            ]
+            device = self.block.device
+            touched, found = combining.touched(
+                shares.diffraction, device, self.fits, counts, self.lines
+            )
+            self._flag(found if self.valid is None else found & self.valid, DIFFRACTION)
+            spared = usable & ~touched
+            usable = xp.where(spared.any(axis=0), spared, usable)
+        factors = xp.nan_to_num(factors).astype(np.float32)
+        self.factors = shares.standing_in(xp, usable) * factors[:, None]
+
+    def _added(self, kind: type[Method], fitted: list[Array]) -> Array:
+        for index, (rows, unit) in enumerate(zip(fitted, self.units, strict=True)):
+            if self.factors is not None:
+                kind.scale(rows, self.components, self.factors[index], unit)
+            elif not _is_one(unit):
+                kind.scale(rows, self.components, self.xp.ones(1), unit)
+        return kind.finish_rows(sum(fitted[1:], fitted[0]), self.components, self.xp)
+
+
+def _is_one(unit: Array) -> bool:
+    return isinstance(unit, float) and unit == 1
