@@ -101,6 +101,12 @@ def test_a_misfit_is_neither_an_element_nor_an_unfitted_peak(run_cpu, fault):
     assert (fit.attrs["agrees"], fit.attrs["unfitted_peaks"]) == (True, [])
 
 
+def test_a_trace_beside_a_strong_peak_is_detected_where_the_shapes_are_right(run_cpu):
+    counts = counted(expected({"Ca_K": 9000, "Fe_K": 9000, "Zn_K": 9000, "Co_K": 18}))
+    attrs = judged(run_cpu, counts, model("Ca_K", "Fe_K", "Co_K", "Zn_K"))
+    assert attrs["verdicts"]["Co_K"] == "detected"
+
+
 def test_weak_lines_that_differ_from_the_tables_are_no_unfitted_peaks(run_cpu):
     spectrum = expected({"Pb_L": 30_000, "Pb_M": 30_000}, 17, halved_below=0.1)
     attrs = judged(run_cpu, counted(spectrum), model("Pb_L", "Pb_M", "Se_K", beam=17))
@@ -193,6 +199,26 @@ def test_reference_spectra_get_verdicts(run_cpu):
     counts = counted(300 * basis["Ca_K"] + 900 * basis["Fe_K"] + 0.2)
     attrs = run_cpu(counts, {"fit": ops.Fit(basis=basis)}).dataset("fit").attrs
     assert attrs["verdicts"] == {"Ca_K": "detected", "Fe_K": "detected", "Zn_K": "not detected"}
+
+
+def test_references_that_share_their_main_peak_are_told_by_the_others(run_cpu):
+    iron = alone("Fe_K", 1000)
+    basis = {"oxide": iron, "sulfide": iron + alone("S_K", 400), "alloy": iron + alone("Ni_K", 500)}
+    counts = counted(basis["oxide"] + 2 * basis["sulfide"] + 0.2)
+    verdicts = run_cpu(counts, {"fit": ops.Fit(basis=basis)}).dataset("fit").attrs["verdicts"]
+    assert verdicts == {"oxide": "detected", "sulfide": "detected", "alloy": "not detected"}
+
+
+def test_one_channel_is_enough_for_a_verdict(run_cpu):
+    step = ops.Fit(basis={"all": [1.0]}, background=False)
+    attrs = run_cpu(np.full((3, 4, 1), 20), {"fit": step}).dataset("fit").attrs
+    assert attrs["verdicts"] == {"all": "detected"}
+
+
+def test_an_element_is_not_its_own_look_alike(run_cpu):
+    with pytest.warns(XrfmapWarning, match="7.0. keV .Fe_K"):
+        attrs = judged(run_cpu, counted(expected({"Fe_K": 3000})), model("Fe_Ka"))
+    assert attrs["verdicts"]["Fe_Ka"] == "detected"
 
 
 def test_an_empty_map_detects_nothing(run_cpu):

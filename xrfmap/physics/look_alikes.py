@@ -131,11 +131,10 @@ def unlisted(
     return found
 
 
-def at_main_peak(fit: Fit, index: int) -> np.ndarray:
-    """Which other components have a strong line at the main peak of component `index`."""
-    peaks = fit.components.peaks
-    alike = peaks[peaks[:, index].argmax()] > peaks.max(axis=0) / 2
-    alike[index] = False
+def at_main_peaks(peaks: np.ndarray) -> np.ndarray:
+    """(component, other): whether the other has a strong line at the component's main peak."""
+    alike = peaks[peaks.argmax(axis=0)] > peaks.max(axis=0) / 2
+    np.fill_diagonal(alike, False)
     return alike
 
 

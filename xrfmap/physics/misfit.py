@@ -45,6 +45,7 @@ _KINDS = {
     "K": (0.005, 0.02, 0, 0.15),
     "L": (0.02, 0.2, 0.2, 0.3),
     "M": (0.05, 0.6, 0.5, 0.5),
+    "reference": (0.005, 0.005, 0, 0),
     "sum": (0.05, 0.2, 0.1, 0.2),
     "elastic": (0.05, 0.2, 0.3, 0.3),
     "compton": (0.2, 0.5, 0.5, 0.5),
@@ -58,6 +59,9 @@ _FINE_SPACING, _MOST_FINE, _ROUGHNESS = 3.0, 60, 0.1
 _UNDERSTATED, _MOST_ERROR = 4.0, 0.3
 # Misfit is far more often extreme than noise is, so its deviation counts this many times.
 _CAUTION = 1.3
+# All deviations of the peaks are taken at this share where that makes the counts likelier by this
+# much chi-squared.
+_TRUSTED, _CONVINCING = 0.06, 10.0
 _RIDGE = 1e-9
 
 
@@ -67,8 +71,8 @@ class Bins:
 
     Attributes
     ----------
-    energy, width
-        The keV of each bin, and the FWHM there in bins.
+    energy, step, width
+        The keV at and across each bin, and the FWHM there in bins.
     smooth
         (bin, column): a stiff continuum; it may have no columns.
     escapes
@@ -76,6 +80,7 @@ class Bins:
     """
 
     energy: np.ndarray
+    step: np.ndarray
     width: np.ndarray
     smooth: np.ndarray
     escapes: tuple[tuple[float, np.ndarray], ...]
@@ -83,10 +88,6 @@ class Bins:
     @cached_property
     def typical_width(self) -> float:
         return float(self.width[len(self.width) // 2])
-
-    @cached_property
-    def step(self) -> np.ndarray:
-        return np.gradient(self.energy)
 
     @cached_property
     def gaussians(self) -> csr_array:
@@ -130,7 +131,7 @@ class Components:
     Attributes
     ----------
     kinds
-        K, L, M, sum, elastic or compton.
+        K, L, M, sum, elastic, compton, or reference for a spectrum of a basis.
     misfits
         (way, bin, component): what one unit of each way to be wrong adds.
     doubts
@@ -207,19 +208,18 @@ class Fit:
 
         nearby = components.nearby @ self.sizes
         known = self._noise + components.doubts @ self.sizes**2
-        self.error = self.roughness = 0.0
-        for attempt in range(3):
-            variance = self._noise + self._unsure @ self.sizes**2 + (self.roughness * level) ** 2
-            self._weights = 1 / variance
-            weighed = self._matrix * np.sqrt(self._weights)[:, None]
-            self._gram = gram = weighed.T @ weighed
-            prior = (np.arange(len(gram)) >= free.shape[1]) | (np.diag(gram) == 0)
-            gram[np.diag_indices_from(gram)] += prior + _RIDGE * np.diag(gram)
-            self._solve()
+        self._level, self.error, self.roughness, self._doubt = level, 0.0, 0.0, 1.0
+        trusting = copy.copy(self)
+        trusting._doubt = _TRUSTED
+        if trusting._weigh() < self._weigh() - _CONVINCING:
+            vars(self).update(vars(trusting))
+            return
+        for _ in range(2):
             error, roughness = _left_over(self.residual, known, nearby, level)
-            if attempt == 2 or (error <= 1.3 * self.error and roughness <= 1.3 * self.roughness):
+            if error <= 1.3 * self.error and roughness <= 1.3 * self.roughness:
                 break
             self.error, self.roughness = error, roughness
+            self._weigh()
 
     def _columns(self, free: np.ndarray, level: np.ndarray) -> np.ndarray:
         """`free`, then in units of their priors: the fine continuum, pile-up, and the misfits."""
@@ -240,7 +240,28 @@ class Fit:
 
     @property
     def _unsure(self) -> np.ndarray:
-        return self.components.doubts + (self.error * self.components.nearby) ** 2
+        return self._doubt**2 * self.components.doubts + (self.error * self.components.nearby) ** 2
+
+    @property
+    def _are_satellites(self) -> np.ndarray:
+        """Of the columns from pile-up on."""
+        ways = np.concatenate([np.arange(len(_OWN)), self._ways])
+        return np.concatenate([[True], ways == len(_OWN) - 1])
+
+    def _weigh(self) -> float:
+        """Solve with the present errors. Returns -2 log of the chance of the counts under them."""
+        variance = self._noise + self._unsure @ self.sizes**2 + (self.roughness * self._level) ** 2
+        self._weights = 1 / variance
+        weighed = self._matrix * np.sqrt(self._weights)[:, None]
+        self._gram = gram = weighed.T @ weighed
+        free = len(self.sizes) + self.bins.smooth.shape[1]
+        prior = 1.0 * ((np.arange(len(gram)) >= free) | (np.diag(gram) == 0))
+        prior[self._piled :] = np.where(self._are_satellites, 1, self._doubt**-2)
+        gram[np.diag_indices_from(gram)] += prior + _RIDGE * np.diag(gram)
+        self._solve()
+        widths = np.log(variance).sum() - 2 * np.log(np.diag(self._root)).sum()
+        widths -= np.log(prior[free:]).sum()
+        return self.residual**2 @ self._weights + self._x**2 @ prior + widths
 
     def _solve(self) -> None:
         count = len(self.sizes)
@@ -252,8 +273,7 @@ class Fit:
 
     def without_satellites(self) -> "Fit":
         """The same fit, but with the escape and sum peaks that no component has in its residual."""
-        ways = np.concatenate([np.arange(len(_OWN)), self._ways])
-        held = self._piled + np.flatnonzero([True, *(ways == len(_OWN) - 1)])
+        held = self._piled + np.flatnonzero(self._are_satellites)
         other = copy.copy(self)
         other._gram = self._gram.copy()
         other._gram[held, held] *= 1e12
@@ -266,7 +286,10 @@ class Fit:
         covariance = self._root.T @ self._root[:, :count]
         squares = (self._matrix @ covariance * self._weights[:, None]) ** 2
         own = (squares * self._unsure).sum(axis=0) * self.sizes**2
-        own += np.bincount(owners, covariance[np.arange(-len(owners), 0), owners] ** 2, count)
+        own += (
+            np.bincount(owners, covariance[np.arange(-len(owners), 0), owners] ** 2, count)
+            / self._doubt**2
+        )
         counting = self._noise @ squares
         misfit = np.maximum(self.sigma**2 - own - counting, 0)
         return self.amounts / np.sqrt(counting + _CAUTION**2 * misfit + 1e-300)
@@ -308,7 +331,7 @@ class Fit:
         parts = np.zeros((count, ways, len(self._x) - first))
         parts[:, :, :ways] = np.diag(_SHARED)
         parts[self._owners, self._ways, ways + np.arange(len(self._ways))] = _OWN[self._ways]
-        unseen = np.tile(_OWN**2, (count, 1))
+        unseen = np.tile((self._doubt * _OWN) ** 2, (count, 1))
         unseen[self._owners, self._ways] = 0
         roots = parts @ self._root[first:, first:].T
         spread = roots @ roots.transpose(0, 2, 1) + (unseen + _LOCAL**2)[:, :, None] * np.eye(ways)

@@ -136,6 +136,9 @@ def _elements(
             column = groups.column(group)
             if str(group) in names or not column[here].sum() > 0.05 * column.sum():
                 continue
+            if any(name.startswith(str(group)) and not {"+", "-"} & set(name) for name in names):
+                # Some of its lines are listed by themselves.
+                column = column * here
             if groups.lacks_deeper_shell(group, counts / column[here].sum(), fit, names):
                 continue
             known = any(name.startswith(f"{group.symbol}_") for name in names)

@@ -127,9 +127,10 @@ class Judge:
         names, alike = [*self.names, *(peak.name for peak in found)], {}
         if binned.groups:
             alike = look_alikes.unlisted(fit, names, binned.groups, stands_out, in_sum)
+        overlaps = look_alikes.at_main_peaks(fit.components.peaks)
         unsure = np.array([*~stands_out, *map(bool, names[count:])], bool)
         for index in np.flatnonzero(~stands_out).tolist():
-            rivals = unsure & look_alikes.at_main_peak(fit, index)
+            rivals = unsure & overlaps[index]
             # The map shows an unfitted group, or a peak that listed ones cannot share out.
             if rivals[count:].any():
                 shows = total[index] > _MEAN_STANDS_OUT * np.sqrt(variance[index])
@@ -208,7 +209,7 @@ class _Binned:
         self._step = step = max(int(min(width / _BINS_IN_FWHM, most)), 1)
         self._edges = edges = main.edges()[::step]
         energy, self.groups = (edges[:-1] + edges[1:]) / 2, None
-        widths, kinds = np.full(len(energy), width / step), ("K",) * len(names)
+        widths, kinds = np.full(len(energy), width / step), ("reference",) * len(names)
         escapes: list[tuple[float, np.ndarray]] = []
         if model_json is not None:
             span = (main.channels[0], main.channels[0] + step * len(energy))
@@ -219,7 +220,7 @@ class _Binned:
             widths = np.maximum(shapes.FWHM_PER_SIGMA * sigma / np.diff(edges), 1)
             kinds = tuple(_kind(name, model) for name in names)
         smooth = continuum.smooth_columns(main.peaks) if has_continuum else main.peaks[:, :0]
-        bins = misfit.Bins(energy, widths, self.of(smooth), tuple(escapes))
+        bins = misfit.Bins(energy, np.diff(edges), widths, self.of(smooth), tuple(escapes))
         peaks = np.average([self.of(one.peaks, one) for one in templates], 0, shares)
         self.components = misfit.Components.of(bins, peaks, kinds)
 
