@@ -1,6 +1,7 @@
 """A fit's verdicts, corrections and flags, wherever a result is shown or handed on."""
 
 import json
+import re
 import shutil
 import warnings
 
@@ -17,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.report.test_csv import assert_column, columns
 from tests.report.test_page import Page
 from xrfmap import ops
+from xrfmap.io.verdicts import Verdict
 from xrfmap.report import findings, style
 from xrfmap.service.dashboard.preview import preview
 from xrfmap.service.records import Record
@@ -124,6 +126,17 @@ def test_noise_is_drawn_dark_and_a_detected_map_is_not(result, step):
     assert present.images[0].get_clim()[1] == pytest.approx(np.nanpercentile(iron, 99.5))
 
 
+def test_noise_along_a_line_scan_fills_little_of_its_chart(make_result, tmp_path):
+    counts = np.random.default_rng(0).poisson(2 + 99 * k_lines("Fe"), (1, 200, len(ENERGY)))
+    line = make_result(counts, {"elements": ops.Fit(MODEL)})
+    (axes,) = line.plot(components="Ti_K").axes
+    assert np.ptp(axes.get_ylim()) >= 10 * np.std(axes.lines[0].get_ydata())
+    page = Page(line.report(tmp_path / "report.html"))
+    assert page.texts[page.texts.index("Ti_K") + 2] == "not detected"
+    heights = np.array(re.findall(r" ([\d.]+)", page.attribute("path", "d")[0]), float)
+    assert heights.std() < 10
+
+
 def test_the_verdicts_follow_the_maps_into_another_result_while_the_fit_is_unchanged(
     result, make_result, tmp_path
 ):
@@ -134,6 +147,12 @@ def test_the_verdicts_follow_the_maps_into_another_result_while_the_fit_is_uncha
     assert "doubtful" not in repr(later)
     shutil.rmtree(fit)
     assert "doubtful" not in repr(later)
+
+
+def test_scatter_and_sum_peaks_are_not_listed_among_the_elements_in_doubt():
+    names = ("compton", "Ti_K", "Fe_K+Fe_K", "Co_K")
+    verdicts = dict.fromkeys(names, Verdict("not detected")) | {"Fe_K": Verdict("detected")}
+    assert findings.doubts(verdicts) == {"not detected": "Ti_K and Co_K"}
 
 
 def test_an_unfitted_peak_is_named_and_marked(result, page):

@@ -83,6 +83,7 @@ def test_the_composite_takes_different_structures_over_noise_twins_and_scatter(s
     y, x = np.indices((40, 40))
     noise = np.random.default_rng(0).normal(size=(2, 40, 40))
     planes = {"noise": noise[0], "left": x < 20, "twin": (x < 20) + 0.1 * noise[1], "top": y < 15}
+    planes["Fe_K+Fe_K"] = x > y
     view = stack_view(planes | {"compton": x + y < 40, "disc": np.hypot(y - 25, x - 20) < 9})
     assert {view.names[index] for index in most_telling(view)} == {"left", "top", "disc"}
 

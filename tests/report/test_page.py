@@ -112,7 +112,8 @@ def test_a_bad_fit_says_so_and_its_labels_stay_text(page_of):
     cube[..., 38:43] = 10_000
     with pytest.warns(XrfmapWarning, match="DOES NOT MATCH"):
         page = page_of(cube, {"fit": ops.Fit(model, method="nnls")})
-    assert {"1 warning", "The model does not match the sum spectrum."} <= set(page.texts)
+    assert "1 warning" in page.texts
+    assert "The model does not match the sum spectrum. It leaves out the peak" in page.text
     assert "Do not trust these maps" in page.text
     assert "($\\x{$<b>\ufffd鉄)" in page.chart_texts("Sum spectrum")
 

@@ -10,7 +10,7 @@ from xrfmap.io.stamps import stamps
 from xrfmap.io.store import find_record
 
 DETECTED, NOT_DETECTED, DOUBTFUL = "detected", "not detected", "doubtful"
-NOISE_DEVIATIONS = 5
+_NOISE_DEVIATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ def read_verdicts(store: Path, step: str) -> dict[str, Verdict]:
     return {}
 
 
+def is_element(component: str) -> bool:
+    """Rather than scatter or a sum peak."""
+    return not component.startswith(("elastic", "compton")) and "+" not in component
+
+
 def noise_limit(values: np.ndarray) -> float:
     """The top of the colour scale of a map that is not detected, from its finite values.
 
@@ -51,4 +56,4 @@ def noise_limit(values: np.ndarray) -> float:
     """
     values = values.astype(np.float64)
     deviation = np.sqrt(np.mean(values**2))
-    return float(max(NOISE_DEVIATIONS * deviation, 2 * np.percentile(values, 99.5))) or 1.0
+    return float(max(_NOISE_DEVIATIONS * deviation, 2 * np.percentile(values, 99.5))) or 1.0

@@ -6,6 +6,7 @@ import numpy as np
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import STACK
+from xrfmap.io.verdicts import is_element
 from xrfmap.report.overview import Overview
 from xrfmap.report.stored import StoredStep
 
@@ -46,7 +47,7 @@ def most_telling(view: Overview) -> list[int]:
     or doubtful are never chosen.
     """
     known = [i for i, name in enumerate(view.names) if view.known[i] and not view.array.doubt(name)]
-    elements = [i for i in known if not view.names[i].startswith(("elastic", "compton"))]
+    elements = [i for i in known if is_element(view.names[i])]
     candidates = (elements if len(elements) >= 3 else known)[:_MOST_CANDIDATES]
     if len(candidates) <= 3:
         return candidates

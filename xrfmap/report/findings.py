@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xrfmap.io.verdicts import DOUBTFUL, NOT_DETECTED, Verdict
+from xrfmap.io.verdicts import DOUBTFUL, NOT_DETECTED, Verdict, is_element
 from xrfmap.report.wording import counted, listed, number
 
 _UNEXPLAINED_BY_A_GOOD_FIT = 0.05
@@ -36,11 +36,12 @@ def unfitted(attrs: Mapping[str, Any]) -> str:
 
 
 def doubts(verdicts: Mapping[str, Verdict]) -> dict[str, str]:
-    """For each verdict but `detected` that was given, the components that have it."""
+    """For each verdict but `detected` that was given, the elements that have it."""
     named: dict[str, list[str]] = {NOT_DETECTED: [], DOUBTFUL: []}
     for name, verdict in verdicts.items():
-        alike = f" (may be {' or '.join(verdict.look_alikes)})" if verdict.look_alikes else ""
-        named.get(verdict.word, []).append(name + alike)
+        if verdict.word in named and is_element(name):
+            alike = f" (may be {' or '.join(verdict.look_alikes)})" if verdict.look_alikes else ""
+            named[verdict.word].append(name + alike)
     return {word: listed(names, _MOST_NAMED) for word, names in named.items() if names}
 
 

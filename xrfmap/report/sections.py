@@ -47,7 +47,7 @@ class Section:
     """`chart` holds (width, height, picture), widest first.
 
     The fields from `quality` on are a fit's: its misfit and flags, how well it agrees, the
-    components in doubt, its corrections and the peaks that it leaves out.
+    elements in doubt, its corrections and the peaks that it leaves out.
     """
 
     name: str

@@ -17,12 +17,18 @@ from zarr.storage import LocalStore
 from xrfmap.fields import IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import ceil_div
 from xrfmap.io.map_scale import MapScale
-from xrfmap.io.verdicts import DETECTED, NOT_DETECTED, Verdict, noise_limit, read_verdicts
+from xrfmap.io.verdicts import (
+    DETECTED,
+    NOT_DETECTED,
+    Verdict,
+    is_element,
+    noise_limit,
+    read_verdicts,
+)
 from xrfmap.service.records import Record
 
 _LONGEST_SIDE = 512
 _SECONDS_OF_READING_A_REQUEST = 0.3
-_SCATTER = ("elastic", "compton")
 
 
 def preview(record: Record, step: str | None) -> dict[str, Any]:
@@ -115,7 +121,7 @@ class _Canvas:
             names = [str(name) for name in np.asarray(self._group["component"])]
             totals = [np.nansum(plane, dtype=np.float64) for plane in stack]
             merits = [
-                (name not in self._doubts, name not in _SCATTER, total)
+                (name not in self._doubts, is_element(name), total)
                 for name, total in zip(names, totals, strict=True)
             ]
             index = merits.index(max(merits))
