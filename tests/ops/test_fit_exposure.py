@@ -154,6 +154,16 @@ def test_a_beam_dump_is_nan_flagged_and_in_no_sum(run, path, rows):
     assert np.nanmean(fit["data"].sel(component="Fe_K")) == pytest.approx(4000, rel=0.01)
 
 
+@pytest.mark.parametrize(("role", "flag"), [("i0", "no_beam"), ("live_time", "detector_missing")])
+def test_pixels_whose_exposure_was_not_recorded_are_nan(run, path, role, flag):
+    recorded = np.where(np.arange(SHAPE[1]) < 13, BEAM, 0)
+    with pytest.warns(XrfmapWarning, match="54 of 288 pixels"):
+        fit = run(scan_file(path, exposed(BEAM), **{role: recorded}), FIT).dataset("fit")
+    assert_array_equal(np.isnan(fit["chi2"]), recorded == 0)
+    assert_array_equal(flagged(fit, flag), recorded == 0)
+    assert_true(fit, 4000)
+
+
 class TestDetectors:
     live = (0.1 * ALIVE, 0.1 * ALIVE[::-1] ** 2)
     # They see the sample differently, so one factor for their sum would not do.

@@ -24,7 +24,7 @@ _MOST_VALUES = 2**26
 _RUN_PIXELS = 32
 _RUNS_A_LINE = 2
 _MOST_RUNS_READ = 256
-_SCALER_PIXELS = 2**18
+_SCALER_PIXELS, _FEWEST_SCALER_ROWS = 2**14, 16
 _QUICK_BYTES, _THREADS_FOR_QUICK_RUNS = 2**21, 2
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
 _STRIDES = (0.7548776662466927, 0.5698402909980532)
@@ -94,9 +94,11 @@ class CubeSampler:
 
     def scaler_rows(self, name: str) -> np.ndarray:
         ny, nx = self.scaler(name).map_shape
-        if ny * nx <= _SCALER_PIXELS:
+        wanted = max(ceil_div(_SCALER_PIXELS, nx), _FEWEST_SCALER_ROWS)
+        if ny * nx <= 4 * _SCALER_PIXELS or ny <= wanted:
             return self._scaler_in(name, Window.covering((ny, nx)))
-        rows = np.linspace(0, ny - 1, min(ceil_div(_SCALER_PIXELS, nx), _MOST_RUNS_READ), dtype=int)
+        wanted = min(wanted, _MOST_RUNS_READ)
+        rows = ((np.arange(wanted) + 0.5) * ny / wanted).astype(int)
         return np.hstack([self._scaler_in(name, Window(y, y + 1, 0, nx)) for y in rows.tolist()])
 
     def _scaler_in(self, name: str, window: Window) -> np.ndarray:

@@ -53,6 +53,8 @@ class Gauge:
         level = np.convolve(np.maximum(total, 0), np.ones(5) / 5, "same")
         self.weights = 1 / (level + 1e-3 * level.mean() + 1)
         self.matrix, self.sharp = matrix, sharp
+        self.slopes = np.gradient(matrix[:, sharp], axis=0)
+        self.bends = np.gradient(self.slopes, axis=0)
         gram = matrix.T @ (matrix * self.weights[:, None])
         self.inverse = np.linalg.inv(gram + 1e-9 * np.diag(np.diag(gram)))
         x = (total * self.weights) @ matrix @ self.inverse
@@ -96,11 +98,11 @@ class Gauge:
         With `any_width`, a peak that is wider or narrower is no misfit: it still shows its place.
         """
         x = (spectra * self.weights) @ self.matrix @ self.inverse
-        results = []
+        amounts, results = x[:, self.sharp], []
         for at in self.windows:
             matrix, weights = self.matrix[at], self.weights[at]
-            fitted, curve = x @ matrix.T, x[:, self.sharp] @ matrix[:, self.sharp].T
-            residual, slope = spectra[:, at] - fitted, np.gradient(curve, axis=1)
+            fitted, curve = x @ matrix.T, amounts @ matrix[:, self.sharp].T
+            residual, slope = spectra[:, at] - fitted, amounts @ self.slopes[at].T
             if relative:
                 area = np.maximum(curve.sum(axis=1, keepdims=True), 0)
                 residual -= area / (area.sum() + 1e-30) * residual.sum(axis=0)
@@ -113,7 +115,7 @@ class Gauge:
             noise = (pull**2 * variance).sum(axis=1) / whole / own + 1e-12
             left = (residual + (shift * own / whole)[:, None] * slope) / np.sqrt(variance)
             if any_width:
-                bend = np.gradient(slope, axis=1) / np.sqrt(variance)
+                bend = amounts @ self.bends[at].T / np.sqrt(variance)
                 left -= (
                     bend * ((left * bend).sum(axis=1) / ((bend**2).sum(axis=1) + 1e-30))[:, None]
                 )
@@ -127,8 +129,7 @@ class Gauge:
     def widenings(self, spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What all peaks of each spectrum have in variance beyond the model's, and its weight."""
         x = (spectra * self.weights) @ self.matrix @ self.inverse
-        fitted, curve = x @ self.matrix.T, x[:, self.sharp] @ self.matrix[:, self.sharp].T
-        bend = np.gradient(np.gradient(curve, axis=1), axis=1) / 2
+        fitted, bend = x @ self.matrix.T, x[:, self.sharp] @ self.bends.T / 2
         bend -= (bend * self.weights) @ self.matrix @ self.inverse @ self.matrix.T
         pull = bend * self.weights
         whole = (pull * bend).sum(axis=1) + 1e-30

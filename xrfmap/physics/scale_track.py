@@ -190,12 +190,11 @@ def _widenings(
 
 def _may_vary(pull: np.ndarray, weight: np.ndarray) -> bool:
     """A quick test, which a steady scan fails: whether any run of spectra is off the mean."""
-    pulls, weights = (
-        np.abs(np.subtract.outer(*[np.append(0, v.cumsum())] * 2)) for v in (pull, weight)
-    )
-    return bool(
-        (pulls**2 > 0.4 * _SIGNIFICANT * weights * (1 - weights / weight.sum()) + 1e-9).any()
-    )
+    share = weight / weight.sum()
+    running = np.pad(np.cumsum([pull - share * pull.sum(), share], axis=1), ((0, 0), (1, 0)))
+    pulls, shares = np.abs(running[:, None] - running[..., None])
+    variances = weight.sum() * (shares * (1 - shares) + 1e-9)
+    return bool((pulls**2 > 0.7 * _SIGNIFICANT * variances).any())
 
 
 def _along(pieces: _Pieces, lines: np.ndarray) -> np.ndarray:

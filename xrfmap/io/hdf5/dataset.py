@@ -37,12 +37,13 @@ from xrfmap.io.source import Route
 # From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
 _LARGE_PLAIN_CHUNK_BYTES = 2**18
 _STREAMED_CHUNK_BYTES = 2**26
+_SMALL_VALUES = 2**17
 
 
 class Hdf5Array(Array):
     """The dataset at the path `name` from the root of `path`, through any links.
 
-    With `direct` off, h5py does all the reading, which spares small arrays the decoder's start.
+    With `direct` off, h5py reads a small chunked array, which spares it the decoder's start.
     """
 
     def __init__(self, path: Path, name: str, dataset: h5py.Dataset, direct: bool = True) -> None:
@@ -53,7 +54,7 @@ class Hdf5Array(Array):
         self.chunks = dataset.chunks
         self.compression = filter_names(dataset)
         self.address = (h5py.h5f.get_name(dataset.id), h5py.h5g.get_objinfo(dataset.id).objno)
-        self._direct = direct
+        self._direct = direct or self.chunks is None or math.prod(self.shape) > _SMALL_VALUES
         self._virtual = dataset.is_virtual
         self._route = likely_route(dataset, self.compression) if direct else "host"
         self._files_seen: list[Path] = []

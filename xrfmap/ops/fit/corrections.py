@@ -10,8 +10,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
 from xrfmap.ops.base import Upstream
 from xrfmap.ops.exposure import DEAD_TIME, DWELL, FLUX, I0, LIVE, Exposure, Powers
-from xrfmap.ops.fit.scalers import LEAST_FLUX, Scalers, mended
-from xrfmap.physics import count_unit
+from xrfmap.ops.fit.scalers import LEAST_FLUX, Scalers, counts_in, mended
 
 FLAGS = ("no_beam", "high_dead_time", "diffraction", "detector_missing")
 NO_BEAM, HIGH_DEAD_TIME, DIFFRACTION, DETECTOR_MISSING = (1 << bit for bit in range(len(FLAGS)))
@@ -100,17 +99,14 @@ def corrections_for(
     roles = (*before.divided_by, *new.values())
     detectors = scan.field.detectors if scan else ()
     alive = tuple(range(len(detectors) or 1))
-    if scan is None or not (scan.scaler_roles or len(alive) > 1):
+    if scan is None:
         return Corrections(Exposure(divided_by=roles, pixels=before.pixels), alive, divisor=divisor)
-    sample = scan.sample()
-    counts = sample.spectra[..., channels].sum(axis=2, dtype=np.float64)
-    if wanted and (totals := counts.sum(axis=1)).max() > _ENOUGH_COUNTS:
-        alive = tuple(np.flatnonzero(totals > _DEAD * totals.max()).tolist())
-
-    scalers = Scalers(scan, sample, counts, alive)
-    if scalers.parts:
-        in_file = scalers.applied(count_unit.find(sample.spectra[alive[0]]))
-        roles += tuple(role for role in in_file if role not in roles)
+    if wanted and len(alive) > 1:
+        totals = counts_in(scan.sample(), channels).sum(axis=1)
+        if totals.max() > _ENOUGH_COUNTS:
+            alive = tuple(np.flatnonzero(totals > _DEAD * totals.max()).tolist())
+    scalers = Scalers(scan, channels, alive)
+    roles += tuple(role for role in scalers.applied() if role not in roles)
     is_counted = len(scalers.parts.get(FLUX, ())) > 1
     asked = exposure.parts_in({I0, LIVE} & {*wanted}, is_counted)
     needed = asked - exposure.parts_in(roles, is_counted)

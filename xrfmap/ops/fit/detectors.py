@@ -120,8 +120,8 @@ class Study:
         self._scan, self._templates, self._alive = scan, templates, alive
         sample = scan.sample()
         lines, sums = drift.line_sums(sample, scan.slow_axis)
-        if len(sample.y) and (keep := _plausible(sample, templates[0], lines, sums)) is not None:
-            sample = sample.where(keep)
+        if (absurd := _absurd(sample, slice(*templates[0].channels), sums)).any():
+            sample = sample.where(~absurd)
             lines, sums = drift.line_sums(sample, scan.slow_axis)
         self.sample, self._lines, self._sums = sample, lines, sums
         self.units = {index: count_unit.find(sample.spectra[index]) for index in alive}
@@ -188,15 +188,10 @@ class Study:
         )
 
 
-def _plausible(
-    sample: Sample, template: Template, lines: np.ndarray, sums: np.ndarray
-) -> np.ndarray | None:
-    """Which pixels to keep, if some are absurd. The lines' sums tell sooner that none is."""
-    sizes = np.abs(sums[..., slice(*template.channels)]).sum(axis=(0, 2))
-    if len(lines) > 4 and sizes.max() <= 2 * np.median(sizes):
-        return None
-    totals = np.abs(sample.spectra[..., slice(*template.channels)]).sum(
-        axis=(0, 2), dtype=np.float64
-    )
-    bright = np.percentile(totals, 90)
-    return totals <= _ABSURD * bright if bright > 0 else None
+def _absurd(sample: Sample, channels: slice, sums: np.ndarray) -> np.ndarray:
+    """Which pixels have far too many counts. The sums of their lines tell sooner that none has."""
+    sizes = np.abs(sums[..., channels]).sum(axis=(0, 2))
+    if not len(sizes) or (len(sizes) > 4 and sizes.max() <= 3 * np.median(sizes)):
+        return np.zeros(len(sample.y), bool)
+    totals = np.abs(sample.spectra[..., channels]).sum(axis=(0, 2), dtype=np.float64)
+    return totals > _ABSURD * (np.percentile(totals, 90) or np.inf)

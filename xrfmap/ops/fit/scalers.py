@@ -1,6 +1,7 @@
 """Judge a scan's scalers against its counts: which can be used, and what they measure."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,17 @@ from xrfmap.ops.exposure import (
     REAL,
     Powers,
     evaluated,
+    inverse,
     product,
+    scalers_in,
 )
-from xrfmap.physics.count_unit import CountUnit
+from xrfmap.physics import count_unit
 
 # Below this share of the typical flux there is no beam.
 LEAST_FLUX = 0.1
-# A scaler is dead if it reads nothing at pixels that hold this share of the counts.
-_MOST_MISSED = 0.1
+# A scaler is not used if pixels where it reads nothing hold the first share of the counts, or
+# pixels where it reads a beam too faint for them the second.
+_MOST_MISSED, _MOST_IN_THE_DARK = 1 / 3, 0.1
 # Noise from pixel to pixel: too little to do harm, and too much for a measurement.
 _HARMLESS, _WILD = 0.01, 0.2
 # The standard error below which a slope tells 0 from 1.
@@ -52,10 +56,15 @@ class _Slope:
         return cls(value, np.linalg.norm(x * (y - value * x)) / (x @ x))
 
 
+def counts_in(sample: Sample, channels: slice) -> np.ndarray:
+    """(detector, pixel)"""
+    return np.maximum(sample.spectra[..., channels].sum(axis=2, dtype=np.float64), 0)
+
+
 class Scalers:
     """The usable scalers of a scan, over the detectors `alive`.
 
-    `counts` is (detector, pixel): those of the sample's spectra in the fit range.
+    The counts in `channels` are asked only about a scaler that looks doubtful by itself.
 
     Attributes
     ----------
@@ -65,17 +74,15 @@ class Scalers:
         For a scaler that each detector has, the detectors whose values are usable.
     """
 
-    def __init__(
-        self, scan: Sampler, sample: Sample, counts: np.ndarray, alive: tuple[int, ...]
-    ) -> None:
-        self._sample, self._counts = sample, np.maximum(counts[list(alive)], 0)
+    def __init__(self, scan: Sampler, channels: slice, alive: tuple[int, ...]) -> None:
+        self._scan, self._channels, self._alive = scan, channels, alive
         self.not_used: dict[str, str] = {}
         self.trusted: dict[str, tuple[int, ...]] = {}
+        # Some rows of each, with NaN for what is no reading.
         self._rows: dict[str, np.ndarray] = {}
-        self._sampled: dict[str, np.ndarray] = {}
         for role in scan.scaler_roles:
             try:
-                self._read(scan, role, alive)
+                self._read(role)
             except InputError as error:
                 self.not_used[role] = f"cannot be used: {error}"
         self._sift_times()
@@ -86,33 +93,49 @@ class Scalers:
             self._add_flux()
         self.typical = {role: float(np.nanmedian(rows)) for role, rows in self._rows.items()}
 
-    def _read(self, scan: Sampler, role: str, alive: tuple[int, ...]) -> None:
-        sampled, rows = scan.scaler_at(role, self._sample), scan.scaler_rows(role)
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return counts_in(self._scan.sample(), self._channels)[list(self._alive)]
+
+    def _sampled(self, powers: Powers) -> np.ndarray:
+        """The logarithm of a product at the sample's pixels."""
+        values = {}
+        for role in scalers_in(powers):
+            own = self._scan.scaler_at(role, self._scan.sample())
+            own = mended(np, own, self._alive, self.trusted.get(role, self._alive))
+            values[role] = np.where(_is_reading(own * np.nanmax(self._rows[role])), own, np.nan)
+        return _log(evaluated(powers, values))
+
+    def _read(self, role: str) -> None:
+        rows = self._scan.scaler_rows(role)
         # An electrometer may read the beam as a negative current.
         sign = -1 if role == I0 and np.mean(rows < 0) > 0.5 else 1
-        own = len(rows) > 1
-        good = []
-        for place, index in enumerate(alive if own else [0]):
-            counts = self._counts[place] if own else self._counts.sum(axis=0)
-            missed = counts[~_is_reading(sign * sampled[index])].sum()
-            if missed <= _MOST_MISSED * counts.sum() and _is_reading(sign * rows[index]).any():
-                good.append(index)
-            elif own:
-                name = scan.field.detectors[index].name
-                self.not_used[f"{role} of detector {name}"] = "is dead: it reads nothing"
+        own = self._alive if len(rows) > 1 else (0,)
+        good = tuple(i for i in own if self._is_alive(role, sign, rows, i))
         if not good:
-            self.not_used = {k: v for k, v in self.not_used.items() if not k.startswith(role)}
             self.not_used[role] = "is dead: it reads nothing where there are counts"
             return
-        if own:
-            self.trusted[role] = tuple(good)
-        for kept, values in ((self._sampled, sampled), (self._rows, rows)):
-            values = mended(np, values, alive, tuple(good))
-            kept[role] = np.where(_is_reading(sign * values), values, np.nan)
+        for index in sorted({*own} - {*good}):
+            name = self._scan.field.detectors[index].name
+            self.not_used[f"{role} of detector {name}"] = "is dead: it reads nothing"
+        if len(rows) > 1:
+            self.trusted[role] = good
+        rows = mended(np, rows, self._alive, good)
+        self._rows[role] = np.where(_is_reading(sign * rows), rows, np.nan)
+
+    def _is_alive(self, role: str, sign: int, rows: np.ndarray, index: int) -> bool:
+        readings = _is_reading(sign * rows[index])
+        if readings.all() or not readings.any():
+            return bool(readings.all())
+        counts = (
+            self._counts[self._alive.index(index)] if len(rows) > 1 else self._counts.sum(axis=0)
+        )
+        sampled = self._scan.scaler_at(role, self._scan.sample())[index]
+        return bool(counts[~_is_reading(sign * sampled)].sum() <= _MOST_MISSED * counts.sum())
 
     def _drop(self, role: str, reason: str) -> None:
         self.not_used[role] = reason
-        del self._rows[role], self._sampled[role]
+        del self._rows[role]
 
     def _sift_times(self) -> None:
         rows = self._rows
@@ -137,37 +160,39 @@ class Scalers:
         dwell = REAL if REAL in known else LONGEST_LIVE if several else LIVE
         parts = {DWELL: {dwell: 1}} if known.keys() & {LIVE, REAL} else {}
         # Beside a factor that varies alone, the live time is only the one that was asked for.
-        if LIVE in known and [role for role in known if role != I0 and _varies(known[role])] != [
-            FACTOR
-        ]:
+        varying = [role for role in known if role != I0 and _varies(known[role])]
+        if LIVE in known and varying != [FACTOR]:
             return parts | {DEAD_TIME: product([{LIVE: 1}, {dwell: -1}])}
         return parts | ({DEAD_TIME: {FACTOR: -1}} if FACTOR in known else {})
 
-    def _add_flux(self) -> None:
-        dwell, is_counted = self.parts.get(DWELL, {}), self.i0_kind == "counted"
-        if dwell:
-            steps = (_steps(_log(evaluated(powers, self._rows))) for powers in (dwell, {I0: 1}))
-            if (slope := _Slope.of(*steps)).error < _CLEAR:
-                # Whatever the file says, an I0 holds this dwell only if it follows it.
-                is_counted = slope.value > 0.5
-                self.i0_kind = "counted" if is_counted else self.i0_kind or "rate"
-        flux = {I0: 1} | dict.fromkeys(dwell if is_counted else (), -1)
+    def _holds_the_dwell(self) -> bool:
+        """Whether I0 must be divided by the dwell to give the flux. It may settle `i0_kind`."""
+        if DWELL not in self.parts:
+            return False
+        logs = (_log(evaluated(powers, self._rows)) for powers in (self.parts[DWELL], {I0: 1}))
+        if (slope := _Slope.of(*map(_steps, logs))).error < _CLEAR:
+            # Whatever the file says, an I0 holds this dwell only if it follows it.
+            self.i0_kind = "counted" if slope.value > 0.5 else self.i0_kind or "rate"
+            return slope.value > 0.5
+        if self.i0_kind is None and REAL in self._rows:
+            # It matters only if the dwell changes in rows that were not read.
+            return not np.nansum(self._rows[I0] % 1)
+        return self.i0_kind == "counted"
 
-        sampled, counts = _log(evaluated(flux, self._sampled)), self._counts.sum(axis=0)
+    def _add_flux(self) -> None:
+        flux = product([{I0: 1}, inverse(self.parts[DWELL]) if self._holds_the_dwell() else {}])
         rows = _log(evaluated(flux, self._rows))
-        known = np.isfinite(sampled) & (counts > 0)
-        level = (
-            np.quantile(sampled[known], 0.8, weights=counts[known], method="inverted_cdf")
-            if known.any()
-            else np.nanmedian(rows)
-        )
-        dark = sampled < level + np.log(LEAST_FLUX)
-        if counts[dark].sum() > _MOST_MISSED * counts.sum():
-            return self._drop(I0, "reads no beam where there are counts")
-        lit = rows >= level + np.log(LEAST_FLUX)
-        if not lit.any():
+        least = np.nanmax(rows, initial=-np.inf) + np.log(LEAST_FLUX)
+        if (rows < least).any():
+            # The beam's level is the one at which the counts were taken.
+            sampled, counts = self._sampled(flux), self._counts.sum(axis=0)
+            if (known := np.isfinite(sampled) & (counts > 0)).any():
+                keys: dict[str, Any] = {"weights": counts[known], "method": "inverted_cdf"}
+                least = np.quantile(sampled[known], 0.8, **keys) + np.log(LEAST_FLUX)
+            if counts[sampled < least].sum() > _MOST_IN_THE_DARK * counts.sum():
+                return self._drop(I0, "reads no beam where there are counts")
+        if not (lit := rows >= least).any():
             return self._drop(I0, "is dead: it reads nothing in most of the scan")
-        self._sampled[I0] = np.where(dark, np.nan, self._sampled[I0])
         self._rows[I0], rows = np.where(lit, self._rows[I0], np.nan), np.where(lit, rows, np.nan)
 
         if (white := _white(rows)) > _HARMLESS:
@@ -182,30 +207,29 @@ class Scalers:
 
     def _followed(self, powers: Powers, besides: Powers) -> _Slope:
         """How the counts, corrected for `besides`, change with a product between neighbours."""
-        y, x = self._sample.y, self._sample.x
-        neighbours = np.abs(np.diff(y)) + np.abs(np.diff(x)) == 1
-        rate = np.log(self._counts.sum(axis=0) + 0.5)
-        if besides:
-            rate = rate - _log(evaluated(besides, self._sampled))
-        change = np.diff(_log(evaluated(powers, self._sampled)))
-        return _Slope.of(change[neighbours], np.diff(rate)[neighbours])
+        sample = self._scan.sample()
+        neighbours = np.abs(np.diff(sample.y)) + np.abs(np.diff(sample.x)) == 1
+        rate = np.log(self._counts.sum(axis=0) + 0.5) - (self._sampled(besides) if besides else 0)
+        return _Slope.of(np.diff(self._sampled(powers))[neighbours], np.diff(rate)[neighbours])
 
-    def applied(self, unit: CountUnit) -> list[str]:
+    def applied(self) -> list[str]:
         """The roles that the spectra were corrected by before they were saved.
 
         The value of one count then varies with them from pixel to pixel.
         """
-        if unit.each is None:
+        if not self.parts or self._scan.field.dtype.kind != "f":
             return []
-        logs = {n: _log(evaluated(p, self._sampled)) for n, p in self.parts.items() if p}
-        table = np.column_stack([np.log(unit.each), np.ones(len(self._sample.y)), *logs.values()])
+        if (unit := count_unit.find(self._scan.sample().spectra[self._alive[0]])).each is None:
+            return []
+        logs = {name: self._sampled(powers) for name, powers in self.parts.items() if powers}
+        table = np.column_stack([np.log(unit.each), np.ones(len(unit.each)), *logs.values()])
         table = table[np.isfinite(table).all(axis=1)]
         if len(table) < 2 * table.shape[1]:
             return []
         target, terms = table[:, 0], table[:, 1:]
-        inverse = np.linalg.inv(terms.T @ terms + 1e-8 * np.eye(terms.shape[1]))
-        slopes = inverse @ (target @ terms)
-        errors = np.sqrt(np.diag(inverse) * (np.var(target - terms @ slopes) + 1e-8))
+        covariance = np.linalg.inv(terms.T @ terms + 1e-8 * np.eye(terms.shape[1]))
+        slopes = covariance @ (target @ terms)
+        errors = np.sqrt(np.diag(covariance) * (np.var(target - terms @ slopes) + 1e-8))
         tests = zip(logs, slopes[1:], errors[1:], strict=True)
         found = {name for name, slope, error in tests if slope < -0.5 and error < _CLEAR}
         roles, value = [], unit.value

@@ -13,7 +13,7 @@ from xrfmap.ops import exposure
 from xrfmap.ops.base import LINE, Arrays, Block, Sampler, Stage, Summary, Survey, Upstream
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
-from xrfmap.ops.fit.corrections import FLAGS, Corrections
+from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
 from xrfmap.ops.fit.detectors import DetectorFit, Study
 from xrfmap.ops.fit.drift import Drift
 from xrfmap.ops.fit.methods import METHODS, Weighted
@@ -174,6 +174,7 @@ class FitStage(Stage):
         flags = results.get("flags", np.zeros(core.pixels, np.uint8)).reshape(core.shape)
         flagged = [np.count_nonzero(flags & (1 << bit)) for bit in range(len(FLAGS))]
         quality = results[kind.quality]
+        results["timeless"] = np.isnan(quality[flags & DETECTOR_MISSING > 0]).sum()
         if not np.isfinite(total := quality.sum(dtype=np.float64)):
             quality = quality[np.isfinite(quality)]
             total = quality.sum(dtype=np.float64)

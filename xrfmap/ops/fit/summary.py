@@ -85,9 +85,16 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
             f"the model has no entry for the detectors {', '.join(map(str, lacking))}, so "
             "they were fitted with the calibration that all share"
         )
-    if count := attrs["flagged"]["no_beam"]:
-        area = math.prod(stage.outputs["data"].map_shape)
-        warnings.append(f"{count:,} of {area:,} pixels had no beam, or no I0; they are NaN")
+    area = math.prod(stage.outputs["data"].map_shape)
+    lost = {
+        "had no beam, or no I0": attrs["flagged"]["no_beam"],
+        "have no time": merged["timeless"],
+    }
+    warnings += [
+        f"{int(count):,} of {area:,} pixels {cause}; they are NaN, unless `correct` leaves that out"
+        for cause, count in lost.items()
+        if count
+    ]
     if "unconverged" in merged:
         attrs["unconverged"] = int(merged["unconverged"])
         if attrs["unconverged"]:
