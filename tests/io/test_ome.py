@@ -130,7 +130,7 @@ def test_axes_in_different_units_are_given_in_one():
         "x": Coordinate("x", np.array([5.0, 7.0]), "um"),
     }
     field = Field(IMAGE, (2, 2), np.dtype(float), coords)
-    (image,) = ome_attributes("map", field, 0, np.ones((1, 4)))["multiscales"]
+    (image,) = ome_attributes("map", field, 0, np.ones((1, 4)), {})["multiscales"]
     scale, translation = image["datasets"][0]["coordinateTransformations"]
     assert [axis["unit"] for axis in image["axes"]] == ["micrometer"] * 2
     assert_allclose([scale["scale"], translation["translation"]], [[3, 2], [1000, 5]])

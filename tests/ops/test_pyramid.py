@@ -76,6 +76,13 @@ def test_rounding_does_not_depend_on_the_blocks():
         assert_array_equal(computed(image, window), computed(image)[window.shrunk((2, 2)).slices])
 
 
+def test_a_job_rounds_alike_whatever_its_blocks(run_cpu):
+    image = np.random.default_rng(0).integers(0, 3, (12, 1100), np.uint8)
+    for block in (None, (4, 300)):
+        (level,) = levels(run_cpu(image, {"map": ops.Median(1)}, block=block))
+        assert_array_equal(level["data"], computed(image))
+
+
 def test_levels_of_a_stack_leave_out_nan_and_keep_coordinates(run):
     random = np.random.default_rng(1)
     values = random.normal(size=(2, 5, 1031)).astype(np.float32)

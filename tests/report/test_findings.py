@@ -242,6 +242,14 @@ def test_the_preview_shows_a_detected_element_if_there_is_one(make_result):
     assert shown["range"][1] >= 5 * blank.sel(component=shown["component"]).std()
 
 
+@pytest.mark.parametrize("step", STEPS)
+def test_ome_viewers_open_on_what_is_detected(result, step):
+    channels = result.dataset(step).attrs["ome"]["omero"]["channels"]
+    shown = {channel["label"]: channel["color"] for channel in channels if channel["active"]}
+    assert shown == {"Ca_K": "FF0000", "Fe_K": "00FF00", "Ni_K": "0000FF"}
+    assert channels[0]["window"]["end"] >= 5 * result[step].sel(component="Ti_K").std()
+
+
 def test_tiff_files_tell_their_verdict_and_their_flags(result, tmp_path):
     result.export(tmp_path, "tiff")
 

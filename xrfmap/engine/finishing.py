@@ -53,7 +53,15 @@ class Findings:
         if name not in self._swatches:
             return {}
         data, levels = self._plan.steps[name].stage.outputs["data"], self._plan.lower_levels(name)
-        return {"ome": ome.ome_attributes(name, data, levels, self._swatches[name])}
+        verdicts = self._verdicts(name)
+        return {"ome": ome.ome_attributes(name, data, levels, self._swatches[name], verdicts)}
+
+    def _verdicts(self, name: str | None) -> dict[str, str]:
+        """Those of the fit that a step is or comes from."""
+        if name is None:
+            return {}
+        own = self._summaries[name].attrs.get("verdicts")
+        return own or self._verdicts(self._plan.steps[name].input)
 
     def _pixel_warnings(self) -> list[str]:
         counts, scan = self._left_out, self._plan.scan

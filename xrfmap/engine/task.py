@@ -62,7 +62,8 @@ def _computed_and_written(
     done = compute_block(work, block, parts, ledger.check_current)
     with done.timed("compute"):
         for level in work.pass_.first_levels:
-            done.maps[level.name] = {"data": half_size(done.maps[str(level.input)]["data"])}
+            above = done.maps[str(level.input)]["data"]
+            done.maps[level.name] = {"data": half_size(above, done.window)}
     with done.timed("write"):
         ledger.check_current()
         swatches = done.partials[SWATCHES] = {}

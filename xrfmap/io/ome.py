@@ -1,11 +1,14 @@
 """OME-Zarr 0.5 attributes of a map's group."""
 
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Window
+from xrfmap.io.verdicts import DETECTED, NOT_DETECTED, noise_limit
 
 _METRES = {
     "meter": 1.0,
@@ -48,7 +51,9 @@ def swatch(field: Field, window: Window, values: np.ndarray) -> np.ndarray:
     return planes[:, -window.y0 % dy :: dy, -window.x0 % dx :: dx].reshape(field.depth, -1).copy()
 
 
-def ome_attributes(name: str, field: Field, lower_levels: int, planes: np.ndarray) -> dict:
+def ome_attributes(
+    name: str, field: Field, lower_levels: int, planes: np.ndarray, verdicts: Mapping[str, str]
+) -> dict:
     """The `ome` attribute. `planes` is the map's swatch, which sets display ranges."""
     placed = _in_one_unit([_placement(field, dim) for dim in IMAGE])
     leading = len(field.dims) - 2
@@ -67,12 +72,23 @@ def ome_attributes(name: str, field: Field, lower_levels: int, planes: np.ndarra
         path = f"{level}/data" if level else "data"
         datasets.append({"path": path, "coordinateTransformations": transforms})
     labels = field.coords["component"].values.tolist() if leading else [name]
+    words = [verdicts.get(label, DETECTED) for label in labels]
+    shown = [i for i, word in enumerate(words) if word == DETECTED][:_CHANNELS_SHOWN_AT_FIRST] or [
+        0
+    ]
+    order = sorted(range(len(labels)), key=lambda index: index not in shown)
+    colours = dict(zip(order, itertools.cycle(_COLOURS if labels[1:] else ["FFFFFF"])))
     return {
         "version": "0.5",
         "multiscales": [{"name": name, "axes": axes, "datasets": datasets, "type": "mean"}],
         "omero": {
             "channels": [
-                _channel(index, str(label), plane, alone=len(labels) == 1)
+                {
+                    "label": str(label),
+                    "color": colours[index],
+                    "active": index in shown,
+                    "window": _window(plane, words[index] == NOT_DETECTED),
+                }
                 for index, (label, plane) in enumerate(zip(labels, planes, strict=True))
             ]
         },
@@ -128,15 +144,13 @@ def _unit(text: str) -> str | None:
     return word if word in _METRES else _SYMBOLS.get(word)
 
 
-def _channel(index: int, label: str, values: np.ndarray, alone: bool) -> dict[str, Any]:
+def _window(values: np.ndarray, is_noise: bool) -> dict[str, Any]:
     finite = np.sort(values[np.isfinite(values)].astype(np.float64))
     tail = len(finite) // 100
     low, start, end, high = finite[[0, tail, -1 - tail, -1]] if finite.size else (0, 0, 1, 1)
+    if is_noise and finite.size:
+        start, end = 0, noise_limit(finite)
+        low, high = min(low, start), max(high, end)
     if end <= start:
         end = high = max(high, start + 1)
-    return {
-        "label": label,
-        "color": "FFFFFF" if alone else _COLOURS[index % len(_COLOURS)],
-        "active": index < _CHANNELS_SHOWN_AT_FIRST,
-        "window": {"min": float(low), "start": float(start), "end": float(end), "max": float(high)},
-    }
+    return {"min": float(low), "start": float(start), "end": float(end), "max": float(high)}

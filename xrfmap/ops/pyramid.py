@@ -32,9 +32,9 @@ class HalfSize(Stage):
         return {"data": half_size(block.data, block.window)}
 
 
-def half_size(values: np.ndarray, window: Window | None = None) -> np.ndarray:
+def half_size(values: np.ndarray, window: Window) -> np.ndarray:
     """Of an image or a stack that lies at `window` in its map."""
-    corner = (window.y0, window.x0) if window else (0, 0)
+    corner = (window.y0, window.x0)
     means = CPU.kernels("halving").halved(values.reshape(-1, *values.shape[-2:]), corner)
     return means.reshape(*values.shape[:-2], *means.shape[1:])
 
