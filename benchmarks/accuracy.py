@@ -1,16 +1,21 @@
-"""Bias, scatter and error bars of each method, on simulated maps whose truth is known.
+"""How right the maps and the verdicts are, on simulated maps whose truth is known.
 
-    python benchmarks/accuracy.py [--device cpu|gpu] [--side 96]
+    python benchmarks/accuracy.py [--tables methods rough verdicts search] [--samples 200]
 
-`nnls` is PyXRF's method and gives its numbers. Every method gets the true peak shapes, and none
-the true continuum.
+methods   bias, scatter and error bars of each method, given the true peak shapes but not the
+          continuum; `nnls` is PyXRF's method and gives its numbers
+rough     maps with the faults of measured ones, beside PyXRF and PyMca (rough_maps.py)
+verdicts  how often a verdict is wrong, over random samples (verdict_rates.py)
+search    how often the search for elements is wrong, over random samples (search_rates.py)
 """
 
 import argparse
+import importlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import dask.system
 import numpy as np
 from scipy.interpolate import BSpline
 
@@ -21,6 +26,8 @@ from xrfmap.physics.columns import design
 from xrfmap.physics.model import Model
 from xrfmap.physics.phantom import Phantom
 
+RATES = {"verdicts": "verdict_rates", "search": "search_rates"}
+TABLES = ("methods", "rough", *RATES)
 CHANNELS = 2048
 COUNTS = (100, 2_000, 50_000)
 METHODS = ("nnls", "weighted", "poisson")
@@ -100,24 +107,18 @@ def spread(values: np.ndarray | None) -> str:
     return "" if values is None or not values.size else f"{values.min():.2f} to {values.max():.2f}"
 
 
-def main() -> None:
+def methods_table(side: int, device: str) -> None:
     from measuring import print_table
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--side", type=int, default=96)
-    arguments = parser.parse_args()
     overview, traces, unconverged = [], [], 0
     for make in (steel, rock):
         for counts in COUNTS:
-            sample = make(arguments.side, counts)
+            sample = make(side, counts)
             bound = cramer_rao(sample)
             steps = {method: ops.Fit(sample.model, method=method) for method in METHODS}
             with tempfile.TemporaryDirectory() as folder:
                 store = Path(folder) / "fits.zarr"
-                result = xrfmap.run(
-                    sample.measured(), steps, store, device=arguments.device, progress=False
-                )
+                result = xrfmap.run(sample.measured(), steps, store, device=device, progress=False)
                 fits = {method: result.dataset(method).load() for method in METHODS}
             unconverged += fits["poisson"].attrs["unconverged"]
             for method, fit in fits.items():
@@ -137,6 +138,26 @@ def main() -> None:
     print()
     print_table(("Counts", "Element", "Truth", *(f"`{method}`" for method in METHODS)), traces)
     print(f"\n{unconverged} pixels did not converge.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--samples", type=int, default=200, help="for verdicts and search")
+    parser.add_argument("--processes", type=int, default=dask.system.CPU_COUNT)
+    parser.add_argument("--device", default="cpu", help="for methods")
+    parser.add_argument("--side", type=int, default=96, help="for methods")
+    arguments = parser.parse_args()
+    for name in arguments.tables:
+        print(f"\n## {name}\n", flush=True)
+        if name == "methods":
+            methods_table(arguments.side, arguments.device)
+        elif name == "rough":
+            importlib.import_module("rough_maps").table(arguments.processes)
+        else:
+            importlib.import_module(RATES[name]).table(arguments.samples, arguments.processes)
 
 
 if __name__ == "__main__":
