@@ -4,8 +4,8 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,10 @@ from xrfmap.physics.reading import load_model, model_text
 from xrfmap.report.destination import new_files, target_path
 
 if TYPE_CHECKING:
+    from xrfmap.api.sum_spectra import Sums
+    from xrfmap.engine.preview import SumFit
     from xrfmap.physics.calibration.procedure import Calibrated
+    from xrfmap.physics.calibration.scale import Scale
 
 # Calibrations that run side by side would only take turns at the GIL.
 _ONE_AT_A_TIME = threading.Lock()
@@ -33,27 +36,33 @@ Range = Sequence[float | str] | str
 class CalibratedModel:
     """What `calibrate` found. Pass `model` to `ops.Fit`; printing this gives a summary."""
 
-    _fit: "Calibrated"
+    _found: "Calibrated"
+    _fit: "SumFit"
     _origin: str
 
     @property
     def model(self) -> Model:
-        return self._fit.model
+        return self._found.model
 
     @property
     def counts(self) -> dict[str, float]:
-        """The counts of each of the model's columns in the sum spectrum."""
-        return dict(zip(self._fit.design.names, self._fit.areas.tolist(), strict=True))
+        """The counts of each of the model's columns in the sum spectrum, as `ops.Fit` fits it."""
+        return dict(zip(self._fit.names, self._fit.counts.tolist(), strict=True))
+
+    @property
+    def _chi2(self) -> float:
+        fit = self._fit
+        return float(np.mean((fit.measured - fit.fitted) ** 2 / np.maximum(fit.fitted, 1)))
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
         """Write the model.yaml, and beside it a plot of the fit as .png; return both paths."""
         from xrfmap.report.calibration_plot import save_plot
 
         paths = outputs_of(path)
-        notes = f"Calibrated on {self._origin}; reduced chi-squared {self._fit.reduced_chi2:.3g}."
+        notes = f"Calibrated on {self._origin}; reduced chi-squared {self._chi2:.3g}."
         with new_files(paths, overwrite) as (model_file, plot_file):
             model_file.write_text(model_text(self.model, notes), encoding="utf-8")
-            save_plot(self._fit, self._origin, plot_file)
+            save_plot(self._fit, self._found, self._origin, self._chi2, plot_file)
         return paths
 
     def __str__(self) -> str:
@@ -63,13 +72,13 @@ class CalibratedModel:
             f"  detector {name}: {describe_scale(one.calibration, one.resolution)}"
             for name, one in self.model.detectors.items()
         ]
-        total = sum(self.counts.values())
+        total = sum(map(abs, self.counts.values()))
         width = max(map(len, self.counts))
         return "\n".join(
             [
                 describe_scale(self.model.calibration, self.model.resolution),
                 *own,
-                f"Counts in {self._origin} (reduced chi-squared {self._fit.reduced_chi2:.3g}):",
+                f"Counts in {self._origin} (reduced chi-squared {self._chi2:.3g}):",
                 *(
                     f"  {name:{width}} {count:{len(f'{total:,.0f}') + 1},.0f}"
                     for name, count in self.counts.items()
@@ -126,24 +135,68 @@ def calibrate_from(
     fit_follows: bool = False,
     *,
     range: Range | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> tuple[CalibratedModel, tuple[str, ...]]:
-    """`calibrate`, with its warnings returned, less those that a fit which follows will give."""
+    """`calibrate`, with its warnings returned, less those that a fit which follows will give.
+
+    `settings` are the other keys of that fit.
+    """
     from xrfmap.api.sum_spectra import sum_spectra
-    from xrfmap.physics.blas import one_blas_thread
-    from xrfmap.physics.calibration import procedure
+    from xrfmap.engine.preview import aligned_sum, fit_of_sum
+    from xrfmap.ops import Fit
+    from xrfmap.physics.calibration.doubts import about_fit
 
     # A typo is refused before the map is read.
     start = overridden(start, lines, energy, tube, range=range)
     sums = sum_spectra(source, keys)
+    notes = sums.warnings
     if not (start.incident_energy or start.tube or start.beam):
         start = overridden(start, lines, sums.incident_energy, None)
+    elif energy is None:
+        start, about_beam = _with_true_beam(start, sums)
+        start, notes = overridden(start, lines, None, None), notes + about_beam
+    found = _calibrated(start, sums)
+
+    location = source if sums.is_map else None
+    fit = Fit.from_mapping({**(settings or {}), "model": found.model})
+    # Drift smears the peaks of a sum, and the smear would pass for elements.
+    if sums.is_map and (aligned := aligned_sum(location, keys, found.model)) is not None:
+        steady = replace(sums, spectra=aligned)
+        found = _calibrated(start, steady, found.scale)
+        if fit.method != "nnls" if fit.correct is None else "drift" in fit.correct:
+            sums = steady
+    fit = fit.model_copy(update={"model": found.model, "energy": found.model.incident_energy})
+    fitted = fit_of_sum(location, keys, fit, sums.spectra)
+
+    notes += (*found.warnings, *about_fit(fitted.measured, fitted.fitted))
+    repeated = (*sums.warnings, *found.design.warnings) if fit_follows else ()
+    notes = tuple(note for note in notes if note not in repeated)
+    return CalibratedModel(found, fitted, sums.origin), notes
+
+
+def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Calibrated":
+    from xrfmap.physics.blas import one_blas_thread
+    from xrfmap.physics.calibration import procedure
+
     with _ONE_AT_A_TIME, one_blas_thread():
-        fit = procedure.calibrate(
-            sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration
+        return procedure.calibrate(
+            sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration, scale=scale
         )
-    repeated = (*sums.warnings, *fit.design.warnings) if fit_follows else ()
-    notes = tuple(note for note in (*sums.warnings, *fit.warnings) if note not in repeated)
-    return CalibratedModel(fit, sums.origin), notes
+
+
+def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:
+    """The model with the scan's energy or its own, whichever the scatter bears out."""
+    from xrfmap.ops.fit.beam import with_true_beam
+
+    total = sums.spectra.sum(axis=0)
+    try:
+        return with_true_beam(start, sums.incident_energy, sums.calibration, total)
+    except InputError:
+        # The scatter may only seem to be at neither, on a scale that is yet to be calibrated.
+        found = _calibrated(overridden(start, None, sums.incident_energy, None), sums).model
+        rescaled = start.changed(calibration=found.calibration)
+        model, notes = with_true_beam(rescaled, sums.incident_energy, None, total)
+        return model.changed(calibration=start.calibration), notes
 
 
 def overridden(

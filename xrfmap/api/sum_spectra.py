@@ -23,6 +23,7 @@ class Sums:
 
     spectra: np.ndarray
     origin: str
+    is_map: bool = False
     detectors: tuple[Detector, ...] = ()
     calibration: Calibration | None = None
     incident_energy: float | None = None
@@ -32,7 +33,7 @@ class Sums:
 def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     """Sum a map, opened with the `input` keys of a workflow, or read a single spectrum."""
     if isinstance(source, np.ndarray) and source.ndim == 1:
-        return Sums(source[None], "a spectrum")
+        return Sums(np.nan_to_num(source, posinf=0, neginf=0)[None], "a spectrum")
     named = isinstance(source, str | os.PathLike)
     if named and holds_spectrum(path := absolute_path(source)):
         counts, calibration = read_spectrum(path)
@@ -45,5 +46,11 @@ def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     name = scan.files[0].name if named else "an array"
     origin = f"{pixels:,} of the {math.prod(field.map_shape):,} pixels of {name}"
     return Sums(
-        spectra, origin, field.detectors, field.calibration, field.incident_energy, scan.warnings
+        spectra,
+        origin,
+        True,
+        field.detectors,
+        field.calibration,
+        field.incident_energy,
+        scan.warnings,
     )

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from xrfmap.physics import shapes
+from xrfmap.physics import absorption, shapes
 from xrfmap.physics.model import EnergyScale, Resolution
+from xrfmap.report.wording import line_label
 
 if TYPE_CHECKING:
+    from xrfmap.engine.preview import SumFit
     from xrfmap.physics.calibration.procedure import Calibrated
 
 _MN_KA = 5.899  # where a detector's resolution is quoted
 _SIZE, _DPI = (1200, 640), 144
+# Of the counts above the background, for an escape peak to be labelled.
+_ESCAPE_SHARE = 0.4
 
 
 def describe_scale(scale: EnergyScale | None, resolution: Resolution | None) -> str:
@@ -26,23 +30,33 @@ def describe_scale(scale: EnergyScale | None, resolution: Resolution | None) -> 
     return ", ".join(words)
 
 
-def save_plot(fit: "Calibrated", origin: str, path: Path) -> None:
+def labels(fit: "SumFit", found: "Calibrated") -> list[tuple[str, float, str]]:
+    """The text, keV and component of the main lines, the sum peaks and the escape peaks."""
+    lines = [line for line in found.design.lines if line[2] in fit.names]
+    named = [(f"{text} sum" if "+" in name else text, at, name) for text, at, name in lines]
+    above = fit.fitted - fit.background
+    for text, at, name in lines if found.model.escape else ():
+        for loss, share in absorption.escapes(found.model.sensor, np.array([at]))[:1]:
+            own = share[0] * np.interp(at, fit.energy, fit.components[:, fit.names.index(name)])
+            every = np.interp(at - loss, fit.energy, above, left=0)
+            if "+" not in name and own > _ESCAPE_SHARE * every > 0:
+                named.append((f"{line_label(text)} escape", at - loss, name))
+    return named
+
+
+def save_plot(fit: "SumFit", found: "Calibrated", origin: str, chi2: float, path: Path) -> None:
     """Data, fit, each group's peaks, the lines' names and the residual, as PNG."""
     from xrfmap.report import style
     from xrfmap.report.spectrum import Curves, draw_fit
 
-    design = fit.design
-    energy = design.calibration.energy(np.arange(*design.channels))
     with style.styled(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = style.new_figure(*_SIZE)
-        top, _ = draw_fit(
-            figure, Curves(energy, fit.measured, fit.fitted, fit.continuum, design.lines)
-        )
-        for peaks in (design.matrix * fit.areas).T:
-            showing = peaks > 0.05 * fit.continuum
-            curve = np.where(showing, fit.continuum + peaks, np.nan)
-            top.plot(energy, curve, linewidth=0.6, alpha=0.55, zorder=1.5, scaley=False)
-        scale = describe_scale(fit.model.calibration, fit.model.resolution)
-        figure.suptitle(f"{origin}: {scale}, reduced χ² {fit.reduced_chi2:.3g}", fontsize=10)
+        curves = Curves(fit.energy, fit.measured, fit.fitted, fit.background, labels(fit, found))
+        top, _ = draw_fit(figure, curves)
+        for peaks in fit.components.T:
+            curve = np.where(peaks > 0.05 * np.abs(fit.background), fit.background + peaks, np.nan)
+            top.plot(fit.energy, curve, linewidth=0.6, alpha=0.55, zorder=1.5, scaley=False)
+        scale = describe_scale(found.model.calibration, found.model.resolution)
+        figure.suptitle(f"{origin}: {scale}, reduced χ² {chi2:.3g}", fontsize=10)
         figure.savefig(path, format="png", dpi=_DPI)

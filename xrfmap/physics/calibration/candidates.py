@@ -1,6 +1,6 @@
 """The line groups that a spectrum might hold, and how much evidence each needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -11,35 +11,65 @@ from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import SYMBOLS, Group, parts
 from xrfmap.physics.model import Model
 
-_COMMON = "Al Si P S Cl Ar K Ca Ti Cr Mn Fe Ni Cu Zn Sr Pb"
-_OCCASIONAL = "Mg V Co Ga Ge As Se Br Rb Y Zr Nb Mo Ag Cd Sn Sb I Ba La Ce W Pt Au Hg Bi Th U"
+_COMMON = "Na Mg Al Si P S Cl Ar K Ca Ti Cr Mn Fe Ni Cu Zn Sr Pb"
+_OCCASIONAL = "V Co Ga Ge As Se Br Rb Y Zr Nb Mo Ag Cd Sn Sb I Ba La Ce W Pt Au Hg Bi Th U"
 _NEVER = "Tc Pm Po At Rn Fr Ra Ac Pa"
 _LOWEST_KEV = 0.9
 # Below this, an L or M group is one peak that looks just like the K lines of Na to P.
 _CROWDED_KEV = 2.1
 # Light elements' L lines and light metals' M lines are too faint and crowded to identify.
-_FIRST = {"K": "Na", "L": "Ni", "M": "Hf"}
+_FIRST = {"K": "Na", "L": "Ni", "M": "Sm"}
 
 # What each must take off chi-squared to be accepted.
-LISTED, COMMON, EXPECTED, OCCASIONAL, RARE = 0.0, 12.0, 15.0, 24.0, 45.0
+LISTED, EXPECTED, COMMON, SUM, OCCASIONAL, RARE = 0.0, 6.0, 12.0, 15.0, 24.0, 45.0
+# Sodium lies at the edge of what a detector sees. Where magnesium shows, it is likely to as well.
+_GOES_WITH = {"Na_K": "Mg_K"}
+# Above this, a thin sensor or a tube's optics may leave K lines far weaker than the L lines.
+_HARD_KEV = 20.0
+# What a stray peak costs beyond the group that it rivals, and its keV off that group's peak.
+_STRAY, _STRAY_SHIFTS, _STRAY_WIDENINGS = 8.0, (-0.04, 0.0, 0.04), (0.0, 0.06)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`needs` names the group of a deeper shell that would show too if this one were real."""
+    """`deeper` names the element's group of a deeper shell. Beside that, this one is expected."""
 
     emission: Emission
     cost: float
-    needs: str | None = None
+    deeper: str | None = None
 
     @property
     def name(self) -> str:
         return self.emission.name
 
+    def cost_beside(self, chosen: set[str]) -> float:
+        return (
+            EXPECTED
+            if _GOES_WITH.get(self.name, self.deeper) in chosen and self.cost
+            else self.cost
+        )
+
     def variants(self) -> list[Emission]:
         """The group as absorption might leave it: with its higher lines weaker, or stronger."""
         above = np.log(self.emission.energies / self.emission.main_energy).clip(-0.15, 0.25)
         return [self.emission.scaled(1 + tilt * above) for tilt in (-2.5, 5)]
+
+
+class Stray(Candidate):
+    """A lone peak of no element, such as diffraction makes of a broad beam."""
+
+    def variants(self) -> list[Emission]:
+        return [replace(self.emission, widenings=np.array([wider])) for wider in _STRAY_WIDENINGS]
+
+
+def strays(chosen: list[Candidate]) -> list[Candidate]:
+    """Rivals of the unusual groups, which win if a group's main peak is all that speaks for it."""
+    return [
+        Stray(Emission.plain(f"stray {at:.4f}", np.array([at]), np.ones(1)), group.cost + _STRAY)
+        for group in chosen
+        if OCCASIONAL <= group.cost < np.inf
+        for at in group.emission.main_energy + np.array(_STRAY_SHIFTS)
+    ]
 
 
 def elements(model: Model, beam: Beam | None, highest: float) -> list[Candidate]:
@@ -61,20 +91,23 @@ def elements(model: Model, beam: Beam | None, highest: float) -> list[Candidate]
                 continue
             emission = of_entry(str(group), model, beam)
             if emission.weights.sum() > 0 and _LOWEST_KEV < emission.main_energy < highest:
-                cost = EXPECTED if deeper else _cost(group, emission.main_energy)
-                found.append(Candidate(emission, cost, deeper))
+                # It is not there without a deeper group that would have to show.
+                needs = deeper and atoms.main_energy(parts(deeper)[0]) < _HARD_KEV
+                cost = np.inf if needs else _cost(group, emission.main_energy, model)
+                found.append(Candidate(emission.pruned(1e-4), cost, deeper))
                 deeper = deeper or str(group)
     return found
 
 
-def _cost(group: Group, energy: float) -> float:
+def _cost(group: Group, energy: float, model: Model) -> float:
+    cost = COMMON if is_common(group) else RARE if is_rare(group) else OCCASIONAL
     if group.shell != "K" and energy < _CROWDED_KEV:
-        return 2 * RARE
-    if group.shell == "M":
-        return RARE
-    if is_common(group):
-        return COMMON
-    return RARE if is_rare(group) else OCCASIONAL
+        return cost + 3 * COMMON
+    # A tube's L lines are poorly known, and its neighbours' would make up for that.
+    if model.tube and group.shell == "L" and 0 < abs(group.z - Group(model.tube.anode, "L").z) <= 2:
+        return cost + 2 * RARE
+    # M lines are one broad peak, which the K lines of P, S and Cl explain more simply.
+    return cost + COMMON * (group.shell == "M")
 
 
 def is_common(group: Group) -> bool:
@@ -90,5 +123,5 @@ def pileups(strongest: list[str], model: Model, beam: Beam | None) -> list[Candi
     named = {frozenset(map(str, parts(name))) for name in model.pileup}
     pairs = [p for p in combinations_with_replacement(strongest, 2) if frozenset(p) not in named]
     return [Candidate(of_entry(name, model, beam), LISTED) for name in model.pileup] + [
-        Candidate(of_entry("+".join(pair), model, beam).pruned(1e-3), EXPECTED) for pair in pairs
+        Candidate(of_entry("+".join(pair), model, beam).pruned(1e-3), SUM) for pair in pairs
     ]

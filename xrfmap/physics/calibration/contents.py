@@ -18,7 +18,6 @@ from xrfmap.physics.groups import Group, parts
 from xrfmap.physics.model import Adjustment, Model
 
 REFINING = 0.004  # the relative misfit that passes
-_MOST_ROUNDS = 2
 _ADJUSTED_GROUPS, _ADJUSTED_COUNTS = 8, 1000
 _ADJUSTABLE = {"K": ("Kb",), "L": ("L1", "L2", "Lb2", "Ll"), "L3": ("Lb2", "Ll"), "M": ("Mb",)}
 _SIGNIFICANT = 3.0  # standard errors
@@ -48,26 +47,22 @@ def find_contents(target: Target, model: Model, beam: Beam | None, values: Value
     )
     if undecided := "escape" not in model.model_fields_set:
         model = with_likeliest_escape(target, model, beam, values)
-    counts = first_selection(target, model, beam, values).counts()
+    offered = offer(target, model, beam, values)
+    counts = first_selection(target, model, beam, values, offered).counts()
 
     values = values | {key: first for key, first in _FIRST_TRY.items() if not values[key]}
     values = _with_likeliest_angle(target, _columns(counts, model, beam), values)
-    for _ in range(_MOST_ROUNDS):
+    for final in (False, True):
         target = replace(target, doubt=weak_line_doubt(target, values, counts, model, beam))
         columns = _columns(counts, model, beam)
         fit = _refined(target, columns, values, model, trials=12)
         if undecided and model.escape and _lacks_escape(target, model, beam, fit, counts):
             model = model.changed(escape=False)
-            columns = _columns(counts, model, beam)
+            columns, offered = _columns(counts, model, beam), offer(target, model, beam, values)
             fit = _refined(target, columns, fit.values, model, trials=12)
-        possible, scatter = offer(target, model, beam, values), besides_elements(model, beam)
-        values, before = fit.values, counts
-        adjusted = {column.whole.name: column.at(values) for column in columns}
-        offered = [replace(c, emission=adjusted.get(c.name, c.emission)) for c in possible]
-        scattered = refine.render([adjusted[e.name] for e in scatter], values, target.channels)
-        counts = identify(target, model, beam, values, scattered, offered, counts)
-        if counts.keys() == before.keys():
-            break
+        values = fit.values
+        fitted = [column.at(values) for column in columns]
+        counts = identify(target, model, beam, values, fitted, offered, counts, final)
     return _finished(target, model, beam, values, counts)
 
 
@@ -110,7 +105,7 @@ def _free(columns: list[Column], model: Model) -> list[str]:
         free += ["shape.long_tail", "shape.long_tail_slope"]
     if any(column.whole.compton for column in columns):
         free += [*refine.COMPTON, "compton.high_tail", "scatter_shift"]
-    return free + [key for column in columns for key in column.adjustable or {}]
+    return free + [key for column in columns for key in column.adjustable]
 
 
 def _refined(

@@ -113,7 +113,7 @@ def _patterns(
     """Each main line's keV and prior, and its partners' distances in keV and relative heights."""
     entries = []
     for candidate in candidates:
-        prior = np.exp(-max(candidate.cost - COMMON, -12) / 14) * (0.3 if candidate.needs else 1)
+        prior = 0.25 if candidate.deeper else np.exp((COMMON - candidate.cost) / 14)
         (main, tallest), *rest = _visible_peaks(candidate.emission)
         entries.append((main, prior, [(at - main, area / tallest) for at, area in rest]))
     for emission in scatter:

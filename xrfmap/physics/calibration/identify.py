@@ -4,50 +4,68 @@ from dataclasses import replace
 
 import numpy as np
 
-from xrfmap.physics.calibration import candidates
+from xrfmap.physics import absorption
+from xrfmap.physics.calibration import candidates, misfit
 from xrfmap.physics.calibration.candidates import Candidate
 from xrfmap.physics.calibration.nuisance import all_pileup, escape_peaks, nuisances
-from xrfmap.physics.calibration.refine import Values, calibration_of
+from xrfmap.physics.calibration.refine import Values, calibration_of, render
 from xrfmap.physics.calibration.selection import Selection
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.emission import besides_elements
+from xrfmap.physics.emission import Emission, besides_elements, of_entry
 from xrfmap.physics.excitation import Beam
 from xrfmap.physics.groups import parts
-from xrfmap.physics.model import Model
+from xrfmap.physics.model import Layer, Model
 
-# What may be off without calling for another element, once the peaks' shapes are refined: the
+# What may be off without calling for another element, before the peaks' shapes are refined: the
 # counts, a peak's place (in standard deviations), and the strength of escape peaks.
-_TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.012, 0.06, 0.1
-_UNREFINED = 2.5  # times as much before that
+_TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
+# Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
+_FINAL_STRICTNESS, _FINAL_SURCHARGE = 0.75, 5.0
 _ESCAPE_EVIDENCE = 10.0  # chi-squared
 _GERMANIUM_EDGE = 11.1
 _PILING_GROUPS = 5
 _PILING_COUNTS = 0.02  # of the strongest group's, for a group to take part in pile-up
 # An element that is gathered in a few pixels piles up more than its total suggests.
 _UNEVEN = 20.0
+_SUM_TOLERANCE, _SUM_PLAY = 0.012, 0.06
+# Above these, a thin sensor stops less than half of the photons, and a tube's optics pass as few.
+_HALF_STOPPED_KEV, _HALF_PASSED_KEV = 15.0, 8.0
+_THINNEST_WINDOW, _TABLE_DOUBT = Layer(material="Be", thickness=8e-4), 2.0
+_THINNEST_UNDER_A_TUBE = Layer(material="SiO2", thickness=2e-4, density=2.2)
 
 
 def offer(target: Target, model: Model, beam: Beam | None, values: Values) -> list[Candidate]:
     highest = calibration_of(values).energy(np.array(target.hi))
-    return candidates.elements(model, beam, float(highest))
+    found = candidates.elements(model, beam, float(highest))
+    # The anode's own element cannot be told from its scattered lines.
+    anode = model.tube and model.tube.anode
+    return [c for c in found if c.cost == candidates.LISTED or parts(c.name)[0].symbol != anode]
 
 
 def first_selection(
-    target: Target, model: Model, beam: Beam | None, values: Values, doubting: bool = True
+    target: Target,
+    model: Model,
+    beam: Beam | None,
+    values: Values,
+    offered: list[Candidate] | None = None,
 ) -> Selection:
     """The groups that show even though the shapes of peaks and scatter are not yet known."""
-    doubt = (
-        _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * doubting * bool(model.escape)
-    )
-    rough = replace(
-        target,
-        tolerance=_UNREFINED * _TOLERANCE,
-        play=_UNREFINED * _PLAY,
-        doubt=doubt + target.doubt,
-    )
+    doubting = _doubting_escape(target, model, values)
+    return _unrefined(doubting, model, beam, values, offered or offer(target, model, beam, values))
+
+
+def _doubting_escape(target: Target, model: Model, values: Values) -> Target:
+    doubt = _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * bool(model.escape)
+    return replace(target, doubt=doubt + target.doubt)
+
+
+def _unrefined(
+    target: Target, model: Model, beam: Beam | None, values: Values, offered: list[Candidate]
+) -> Selection:
+    rough = replace(target, tolerance=_TOLERANCE, play=_PLAY)
     fixed = nuisances(rough, values, besides_elements(model, beam))
-    return Selection(rough, values, fixed, offer(target, model, beam, values), _STRICTNESS)
+    return Selection(rough, values, fixed, offered, _STRICTNESS)
 
 
 def with_likeliest_escape(target: Target, model: Model, beam: Beam | None, values: Values) -> Model:
@@ -56,8 +74,11 @@ def with_likeliest_escape(target: Target, model: Model, beam: Beam | None, value
     highest = beam.highest if beam else np.inf
     if "sensor" not in model.model_fields_set and highest > _GERMANIUM_EDGE:
         trials.append(model.changed(escape=True, sensor={"material": "Ge"}))
-    scores = [first_selection(target, one, beam, values, doubting=False).score for one in trials]
-    scores[0] -= max(_ESCAPE_EVIDENCE, 0.01 * scores[0])
+    usual = _unrefined(target, trials[0], beam, values, offer(target, trials[0], beam, values))
+    scores = [usual.score - max(_ESCAPE_EVIDENCE, 0.01 * usual.score)]
+    for one in trials[1:]:
+        same = [replace(c, emission=of_entry(c.name, one, beam)) for c in usual.chosen]
+        scores.append(_unrefined(target, one, beam, values, same).score)
     return trials[int(np.argmin(scores))]
 
 
@@ -66,19 +87,35 @@ def identify(
     model: Model,
     beam: Beam | None,
     values: Values,
-    scattered: np.ndarray,
+    fitted: list[Emission],
     offered: list[Candidate],
     so_far: dict[str, float],
+    final: bool,
 ) -> dict[str, float]:
-    """The counts of the groups and sums that are called for, beside the `scattered` columns."""
-    doubt = _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * bool(model.escape)
-    target = replace(target, tolerance=_TOLERANCE, play=_PLAY, doubt=doubt + target.doubt)
+    """The counts of the groups and sums that are called for.
+
+    `fitted` are the groups that were found `so_far` and the scatter, as they were refined. The
+    `final` choice is the more careful: what an earlier one left shows how rough the spectrum is.
+    """
+    scattered = render([e for e in fitted if e.name not in so_far], values, target.channels)
+    refined = {emission.name: emission for emission in fitted}
+    offered = [replace(c, emission=refined.get(c.name, c.emission)) for c in offered]
+    among = offered + _sums(so_far, model, beam)
+    may_diffract = final and (model.tube or model.beam)
+    strays = candidates.strays([c for c in offered if c.name in so_far]) if may_diffract else []
+    weighed = replace(target, covariance=misfit.covariance(target, values, model, fitted, final))
+    fixed = np.hstack([scattered, all_pileup(target, values)])
+    counts = _selected(weighed, model, values, fixed, among + strays)
+    counts = {c.name: counts[c.name] for c in among if c.name in counts}
+    if not final:
+        return counts
     # A column for all pile-up keeps weak sums from passing for elements. The model has no such
     # column, so the sums that get one of their own are then chosen without it.
-    fixed = np.hstack([scattered, all_pileup(target, values)])
-    counts = _selected(target, values, fixed, offered + _sums(so_far, model, beam))
-    kept = [replace(c, cost=candidates.LISTED) for c in offered if c.name in counts]
-    return _selected(target, values, scattered, kept + _sums(counts, model, beam))
+    kept = [Candidate(c.emission, candidates.LISTED) for c in offered if c.name in counts]
+    plain = replace(
+        _doubting_escape(target, model, values), tolerance=_SUM_TOLERANCE, play=_SUM_PLAY
+    )
+    return _selected(plain, model, values, scattered, kept + _sums(counts, model, beam))
 
 
 def _sums(counts: dict[str, float], model: Model, beam: Beam | None) -> list[Candidate]:
@@ -89,25 +126,44 @@ def _sums(counts: dict[str, float], model: Model, beam: Beam | None) -> list[Can
 
 
 def _selected(
-    target: Target, values: Values, fixed: np.ndarray, offered: list[Candidate]
+    target: Target, model: Model, values: Values, fixed: np.ndarray, offered: list[Candidate]
 ) -> dict[str, float]:
-    """The counts of the groups that are called for, without sum peaks too strong to be such."""
+    """The counts of the groups that are called for, without any that are too strong to be such."""
     rate = _highest_pileup_rate(target, values)
+    price = (
+        (_STRICTNESS, 0.0) if target.covariance is None else (_FINAL_STRICTNESS, _FINAL_SURCHARGE)
+    )
+    emissions = {c.name: c.emission for c in offered}
+
+    def most(candidate: Candidate, counts: dict[str, float]) -> float:
+        if candidate.cost and "+" in candidate.name:
+            first, second = (counts.get(str(part), 0.0) for part in parts(candidate.name))
+            return min(0.2 * first, 0.2 * second, _UNEVEN * rate * first * second)
+        if candidate.deeper in counts and np.isinf(candidate.cost):
+            deeper = emissions[candidate.deeper]
+            return counts[deeper.name] * _highest_ratio(candidate.emission, deeper, model)
+        return np.inf
+
     while True:
-        counts = Selection(target, values, fixed, offered, _STRICTNESS).counts()
-        impossible = set()
-        for name in (c.name for c in offered if c.cost and c.name in counts and "+" in c.name):
-            first, second = (counts.get(str(part), 0.0) for part in parts(name))
-            if counts[name] > min(0.2 * first, 0.2 * second, _UNEVEN * rate * first * second):
-                impossible.add(name)
-        if not impossible:
+        counts = Selection(target, values, fixed, offered, *price).counts()
+        possible = [c for c in offered if counts.get(c.name, 0) <= most(c, counts)]
+        if len(possible) == len(offered):
             return counts
-        offered = [candidate for candidate in offered if candidate.name not in impossible]
+        offered = possible
+
+
+def _highest_ratio(shallower: Emission, deeper: Emission, model: Model) -> float:
+    """Of two groups of one element. The sample only ever weakens the shallower one."""
+    tabulated = shallower.weights.sum() / deeper.weights.sum()
+    layers = (_THINNEST_WINDOW, _THINNEST_UNDER_A_TUBE) if model.tube else (_THINNEST_WINDOW,)
+    passed = absorption.transmission(layers, np.array([shallower.main_energy]))[0]
+    hard = deeper.main_energy / (_HALF_PASSED_KEV if model.tube else _HALF_STOPPED_KEV)
+    return float(_TABLE_DOUBT * tabulated * passed * (1 + hard**4))
 
 
 def _highest_pileup_rate(target: Target, values: Values) -> float:
     """Sum counts per squared count: no more than there are at twice the tallest peak's energy."""
-    tallest = target.lo + int(target.counts.argmax())
+    tallest = round(target.channels[target.counts.argmax()])
     doubled = round(2 * tallest + values["calibration.offset"] / values["calibration.gain"])
     reach = int(2.5 * target.sigma) + 1
     if doubled + reach >= len(target.spectrum):

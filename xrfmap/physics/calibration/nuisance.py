@@ -17,8 +17,11 @@ _WEAK_LINE_DOUBT = 0.25
 
 def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
     """Scatter at any angle, the zero peak and pile-up."""
-    zero = Emission.plain("zero", np.zeros(1), np.ones(1))
-    columns = [render([zero, *(e for e in scatter if not e.compton)], values, target.channels)]
+    zero = [Emission.plain("zero", np.zeros(1), np.ones(1))]
+    # The processor makes the zero peak, which need not be as wide as the lines' noise implies.
+    widths = [{"resolution.noise": share * values["resolution.noise"]} for share in (0.5, 1, 1.6)]
+    columns = [render(zero, values | width, target.channels) for width in widths]
+    columns += [render([e for e in scatter if not e.compton], values, target.channels)]
     comptons = [emission for emission in scatter if emission.compton]
     shapes_tried = [{"compton.angle": angle, "compton.tail": 0.0} for angle in SCATTER_ANGLES]
     shapes_tried += [{"compton.tail": 9.0, "compton.tail_slope": slope} for slope in (4.0, 12.0)]
@@ -28,11 +31,10 @@ def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.nda
 
 def all_pileup(target: Target, values: Values) -> np.ndarray:
     """One column for the sums of any two photons, as they would be in a uniform sample."""
-    single = np.zeros(target.hi)
-    single[target.lo :] = target.counts
-    shift = values["calibration.offset"] / values["calibration.gain"]
-    doubled = np.convolve(single, single)
-    return np.interp(target.channels - shift, np.arange(len(doubled)), doubled)[:, None]
+    zero = -values["calibration.offset"] / values["calibration.gain"]
+    doubled = np.convolve(target.counts, target.counts)
+    at = 2 * target.channels[0] - zero + target.step * np.arange(len(doubled))
+    return np.interp(target.channels, at, doubled, left=0)[:, None]
 
 
 def weak_line_doubt(

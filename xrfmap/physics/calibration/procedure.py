@@ -1,7 +1,7 @@
 """The whole calibration: from each detector's sum spectrum to a model and its fitted curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,42 +15,26 @@ from xrfmap.physics.calibration.beam import scattered_energy
 from xrfmap.physics.calibration.contents import REFINING, Contents, find_contents
 from xrfmap.physics.calibration.peaks import find_peaks
 from xrfmap.physics.calibration.refine import Values
-from xrfmap.physics.calibration.scale import find_scale
+from xrfmap.physics.calibration.scale import Scale, find_scale
 from xrfmap.physics.calibration.target import Target
-from xrfmap.physics.columns import LOWEST_DEFAULT_KEV, Design, design, fit_range
+from xrfmap.physics.columns import Design, design, fit_range
 from xrfmap.physics.excitation import Beam, beam_of
 from xrfmap.physics.groups import parts
 from xrfmap.physics.model import Model, Resolution
 
 _FEWEST_COUNTS = 200
+_LOWEST_KEV = 0.9  # below all of sodium's peak
 
 
 @dataclass(frozen=True, eq=False)
 class Calibrated:
-    """A refined model, and its fit to the sum spectrum with the detectors aligned.
-
-    `spectrum` has every channel. `continuum` and the columns of `design`, whose `areas` are
-    counts, cover the fit range.
-    """
+    """A refined model, its columns, and roughly their counts, by which the scale was judged."""
 
     model: Model
-    spectrum: np.ndarray
+    scale: Scale
     design: Design
     areas: np.ndarray
-    continuum: np.ndarray
     warnings: tuple[str, ...]
-
-    @property
-    def measured(self) -> np.ndarray:
-        return self.spectrum[slice(*self.design.channels)]
-
-    @property
-    def fitted(self) -> np.ndarray:
-        return self.design.matrix @ self.areas + self.continuum
-
-    @property
-    def reduced_chi2(self) -> float:
-        return float(np.mean((self.measured - self.fitted) ** 2 / np.maximum(self.fitted, 1)))
 
 
 def calibrate(
@@ -59,11 +43,13 @@ def calibrate(
     *,
     detectors: Sequence[Detector] = (),
     calibration: Calibration | None = None,
+    scale: Scale | None = None,
 ) -> Calibrated:
     """Refine `start` on sum spectra, (detector, channel). If it has no lines, find them.
 
     `calibration` and those of `detectors` are what the data's file says. Like the model's, they
-    are a first guess, and given up if the peaks are clearly elsewhere.
+    are a first guess, and given up if the peaks are clearly elsewhere. The `scale` that was
+    found for nearly the same spectra spares the search for it.
     """
     spectra = _as_counts(np.atleast_2d(spectra))
     if not (start.lines or start.scatter):  # or else the scatter would pass for elements
@@ -86,7 +72,7 @@ def calibrate(
     possible = candidates.elements(escaping, beam, beam.highest if beam else np.inf)
     if beam is not None and not possible:
         raise InputError(f"a beam of {beam.highest:g} keV excites no lines that can be fitted")
-    scale = find_scale(combined, peaks, start, beam, possible, given)
+    scale = scale or find_scale(combined, peaks, start, beam, possible, given)
     values = scale.values | {f"shape.{key}": value for key, value in start.shape}
 
     if beam is None and start.scatter is True:
@@ -111,13 +97,10 @@ def calibrate(
     contents = find_contents(target, start, beam, values)
     model = _model(contents)
     columns = design(model, len(combined))
-    # Weighted by noise alone, as the pixels will be, so that these are the counts of the maps.
-    fitted = Target(combined, *columns.channels, peaks.sigma, tolerance=0)
-    areas, smooth = np.split(fitted.solve(columns.matrix)[0], [len(columns.names)])
+    areas = _areas(columns, combined, peaks.sigma)
     if len(lines) > 1:
         each = {i: _own_values(spectra[i], line, target, contents) for i, line in lines.items()}
         model = _with_detectors(model, each, detectors, spectra.sum(axis=1))
-    result = Calibrated(model, combined, columns, areas, fitted.continuum @ smooth, ())
     # The user's own peaks are wherever they were said to be, and confirm nothing.
     guessed = {n: a for n, a in zip(columns.names, areas, strict=True) if n not in model.peaks}
     warnings += [
@@ -127,9 +110,14 @@ def calibrate(
         ),
         *(doubts.about_beam(beam.highest, guessed) if beam and not start.lines else ()),
         *doubts.about_lines(model, contents.counts),
-        *doubts.about_fit(result.measured, result.fitted),
     ]
-    return replace(result, warnings=tuple(warnings))
+    return Calibrated(model, scale, columns, areas, tuple(warnings))
+
+
+def _areas(columns: Design, spectrum: np.ndarray, sigma: float) -> np.ndarray:
+    target = Target(spectrum, *columns.channels, sigma, tolerance=0)
+    whole = np.pad(columns.matrix.T, ((0, 0), (target.lo, 0)))
+    return target.solve(np.transpose([target.binned(one) for one in whole]))[0][: len(whole)]
 
 
 def _as_counts(spectra: np.ndarray) -> np.ndarray:
@@ -175,19 +163,25 @@ def _usable_range(
     energy = refine.calibration_of(values).energy(np.arange(len(counts)))
     # Many processors put all that overflows in the last channel.
     smooth = ndimage.gaussian_filter1d(counts[:-2], sigma)
-    first = min(int(np.searchsorted(energy, LOWEST_DEFAULT_KEV)), len(counts) // 2)
-    above = smooth[first : first + int(40 * sigma)]
-    floor = np.percentile(above, 25)
-    if above[0] < 0.5 * floor:
-        first += int(np.argmax(above >= 0.5 * floor))
-    elif above[0] > 2 * floor:
-        falling = (np.diff(above) < 0) & (above[1:] > 2 * floor)
-        first += int(np.argmin(falling))
+    first = min(int(np.searchsorted(energy, _LOWEST_KEV)), len(counts) // 2)
+    first += _above_threshold(smooth[first:], sigma)
     high = energy[np.flatnonzero(smooth >= min(1, smooth.max() / 100))[-1]]
     if beam is not None:
         resolution = Resolution.model_construct(None, **refine.section(values, "resolution"))
         high = min(high, beam.highest + 4 * shapes.sigma(resolution, beam.highest))
     return round(float(energy[first]), 2), round(float(high), 2)
+
+
+def _above_threshold(smooth: np.ndarray, sigma: float) -> int:
+    """The first channel that is clear of the noise peak, and that the electronics let through."""
+    above = smooth[: int(40 * sigma)]
+    floor = np.percentile(above, 25)
+    if above[0] > 2 * floor:
+        return int(np.argmin((np.diff(above) < 0) & (above[1:] > 2 * floor)))
+    # The level to reach is that of the next valley, since the peaks of light elements crowd.
+    ahead = ndimage.minimum_filter1d(smooth, int(10 * sigma))[int(8 * sigma) :]
+    lit = smooth[: len(ahead)] > 0.02 * np.percentile(smooth[smooth > 1], 25)
+    return int(np.argmax(lit & (smooth[: len(ahead)] >= 0.5 * ahead)))
 
 
 def _rounded(values: Values, name: str) -> dict[str, float]:

@@ -5,7 +5,7 @@ parameters that are not linear.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -42,6 +42,7 @@ _LIMITS = {
 }
 _RATIO_LIMITS = (0.3, 2.0, 0.1)
 _GAIN_SPREAD = 0.03
+_FEW_COUNTS = 3.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Column:
     """An emission, and parts of it whose strength may be refined, by their key in the values."""
 
     whole: Emission
-    adjustable: Mapping[str, Emission] | None = None
+    adjustable: Mapping[str, Emission] = field(default_factory=dict)
 
     def at(self, values: Values) -> Emission:
         if self.whole.name.startswith(("elastic", "compton")):
@@ -85,11 +86,16 @@ def calibration_of(values: Values) -> Calibration:
 
 
 def render(emissions: Sequence[Emission], values: Values, channels: np.ndarray) -> np.ndarray:
-    """(channel, column): counts in each channel for each unit of the emissions' weights."""
-    return values["calibration.gain"] * shapes.render(
+    """(bin, column): counts for each unit of the emissions' weights, in bins at `channels`."""
+    gain, step = values["calibration.gain"], channels[1] - channels[0]
+    # Adding up neighbouring channels widens every peak, just as more noise would.
+    noise = np.hypot(
+        values["resolution.noise"], shapes.FWHM_PER_SIGMA * gain * np.sqrt((step**2 - 1) / 12)
+    )
+    return (gain * step) * shapes.render(
         emissions,
         calibration_of(values).energy(channels),
-        Resolution.model_construct(None, **section(values, "resolution")),
+        Resolution.model_construct(noise=noise, fano=values["resolution.fano"]),
         PeakShape.model_construct(None, **section(values, "shape")),
         Compton.model_construct(None, **section(values, "compton")),
     )
@@ -170,28 +176,34 @@ def refine(
 def _slopes(
     present: list[tuple[Column, float]], values: Values, units: Values, target: Target
 ) -> np.ndarray:
-    """(channel, parameter): the change of the fitted peaks for one of `units` of each."""
+    """(bin, parameter): the change of the fitted peaks for one of `units` of each."""
     nudge = 1e-4
 
-    def curve(members: list[tuple[Column, float]], at: Values) -> np.ndarray:
-        scaled = [column.at(at).scaled(area) for column, area in members]
-        kinds = ([e for e in scaled if e.compton == compton] for compton in (False, True))
+    def in_counts(columns: list[tuple[Column, float]], at: Values) -> list[Emission]:
+        # A line of less than a few counts moves nothing, and most lines are such.
+        scaled = (column.at(at).scaled(area) for column, area in columns)
+        return [emission.where(np.abs(emission.weights) > _FEW_COUNTS) for emission in scaled]
+
+    def curve(members: list[Emission], at: Values) -> np.ndarray:
+        kinds = ([e for e in members if e.compton == compton] for compton in (False, True))
         return render([merged("", kind) for kind in kinds if kind], at, target.channels).sum(axis=1)
 
-    def depends(column: Column, key: str) -> bool:
-        if key.startswith("adjust."):
-            return key in (column.adjustable or {})
-        if key == "scatter_shift":
-            return column.whole.name.startswith(("elastic", "compton"))
-        return column.whole.compton or not key.startswith("compton.")
-
-    unchanged: dict[tuple[int, ...], np.ndarray] = {}
+    scatter = [pair for pair in present if pair[0].whole.name.startswith(("elastic", "compton"))]
+    everything = in_counts(present, values)
+    comptons = [emission for emission in everything if emission.compton]
+    whole, scattered = curve(everything, values), curve(comptons, values)
     slopes = []
     for key, unit in units.items():
-        indices = tuple(i for i, (column, _) in enumerate(present) if depends(column, key))
-        members = [present[i] for i in indices]
-        if indices not in unchanged:
-            unchanged[indices] = curve(members, values)
-        nudged = curve(members, values | {key: values[key] + nudge * unit})
-        slopes.append((nudged - unchanged[indices]) / nudge)
+        nudged = values | {key: values[key] + nudge * unit}
+        if key.startswith("adjust."):
+            parts = [(c.adjustable[key], area) for c, area in present if key in c.adjustable]
+            change = curve([part.scaled(area * nudge * unit) for part, area in parts], values)
+        elif key == "scatter_shift":
+            change = curve(in_counts(scatter, nudged), values)
+            change -= curve(in_counts(scatter, values), values)
+        elif key.startswith("compton."):
+            change = curve(comptons, nudged) - scattered
+        else:
+            change = curve(everything, nudged) - whole
+        slopes.append(change / nudge)
     return np.array(slopes).T

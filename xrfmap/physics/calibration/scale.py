@@ -94,13 +94,13 @@ def _target(counts: np.ndarray, peaks: Peaks) -> Target:
     real = real if len(real) else peaks.channels
     lo = max(int(real.min() - 3 * peaks.sigma), 0)
     hi = min(int(real.max() + 8 * peaks.sigma) + 2, len(counts) - 1)
+    target = Target(counts, lo, hi, peaks.sigma, _TOLERANCE)
     # The continuum has edges and shelves that tell nothing of the scale.
     smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
-    background = ndimage.grey_opening(smooth, size=int(12 * peaks.sigma))[lo:hi]
+    background = target.binned(ndimage.grey_opening(smooth, size=int(12 * peaks.sigma)))
     # Nor do the peaks' tails, which are not in the fit yet.
-    tails = 0.02 * ndimage.gaussian_filter1d(counts, 3 * peaks.sigma)[lo:hi]
-    doubt = 0.15 * background + tails + 2e-4 * smooth[lo:hi].max()
-    return Target(counts, lo, hi, peaks.sigma, _TOLERANCE, doubt=doubt)
+    tails = 0.02 * target.smoothed(3)
+    return replace(target, doubt=0.15 * background + tails + 2e-4 * target.smoothed(1).max())
 
 
 def _doubting_scatter(target: Target, peaks: Peaks) -> Target:
@@ -141,7 +141,7 @@ def _fitted(
 
 def _listed_show(target: Target, selection: Selection) -> list[bool]:
     found = selection.counts()
-    noise = np.sqrt(target.sigma) * 10 * np.median(1 / target.weights)
+    noise = np.sqrt(target.sigma / target.step) * 10 * np.median(1 / target.weights)
     return [found[c.name] > noise for c in selection.chosen if c.cost == costs.LISTED]
 
 

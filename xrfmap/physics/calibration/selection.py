@@ -14,7 +14,9 @@ _ROUGH_GROUPS = 14
 
 
 class Selection:
-    """Stepwise regression in which each candidate must pay its cost in chi-squared.
+    """Stepwise regression in which each candidate must pay in chi-squared.
+
+    The price is its cost times `strictness`, and the `surcharge`.
 
     A candidate is any non-negative mixture of its two variants, so a Kb line that absorption has
     made stronger is not taken for the next element. A `rough` selection only adds, and stops early.
@@ -27,16 +29,17 @@ class Selection:
         fixed: np.ndarray,
         candidates: Sequence[Candidate],
         strictness: float = 1.0,
+        surcharge: float = 0.0,
         rough: bool = False,
     ) -> None:
         self._candidates = candidates
-        self._costs = strictness * np.array([candidate.cost for candidate in candidates])
+        self._strictness, self._surcharge = strictness, surcharge
         variants = [variant for candidate in candidates for variant in candidate.variants()]
         self._peaks = render(variants, values, target.channels)
-        matrix = np.hstack([self._peaks, fixed, target.continuum]) * target.weights[:, None]
+        matrix = target.whitened(np.hstack([self._peaks, fixed, target.continuum]))
         self._norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-150)
         matrix /= self._norms
-        data = target.counts * target.weights
+        data = target.whitened(target.counts[:, None])[:, 0]
         self._gram, self._projections, self._total = matrix.T @ matrix, data @ matrix, data @ data
         self._always = list(range(len(variants), matrix.shape[1]))
         # The foot of a peak that lies outside the range would fit anything at the range's edge.
@@ -85,11 +88,14 @@ class Selection:
             self._solved[chosen] = columns, found, float(self._total - found @ projections)
         return self._solved[chosen]
 
+    def _costs(self, chosen: frozenset[int]) -> np.ndarray:
+        names = {self._candidates[index].name for index in chosen}
+        costs = np.array([candidate.cost_beside(names) for candidate in self._candidates])
+        return self._strictness * costs + self._surcharge * (costs > 0)
+
     def _score(self, chosen: frozenset[int]) -> float:
-        names = {self._candidates[index].name for index in chosen} | {None}
-        if any(self._candidates[index].needs not in names for index in chosen):
-            return np.inf
-        return self._solve(chosen)[2] + float(self._costs[list(chosen)].sum())
+        costs = float(self._costs(chosen)[list(chosen)].sum())
+        return costs + self._solve(chosen)[2] if np.isfinite(costs) else np.inf
 
     def _promising(self, chosen: frozenset[int]) -> list[int]:
         """The candidates that would gain the most, were the present areas free of bounds."""
@@ -99,11 +105,9 @@ class Selection:
         within = self._gram[np.ix_(active, active)] + 1e-9 * np.eye(len(active))
         novel = 1 - np.sum(across * np.linalg.solve(within, across), axis=0)
         gains = np.maximum(left, 0) ** 2 / np.maximum(novel, 1e-6)
-        gains = gains[: 2 * len(self._costs)].reshape(-1, 2).max(axis=1) - self._costs
-        names = {self._candidates[index].name for index in chosen} | {None}
-        allowed = self._eligible & np.array([c.needs in names for c in self._candidates], bool)
-        order = np.argsort(-gains)
-        return [int(i) for i in order if allowed[i] and gains[i] > 0 and i not in chosen]
+        gains = gains[: self._peaks.shape[1]].reshape(-1, 2).max(axis=1) - self._costs(chosen)
+        order = np.argsort(-gains)[: np.count_nonzero(gains > 0)]
+        return [int(i) for i in order if self._eligible[i] and i not in chosen]
 
     def _first_guess(self) -> frozenset[int]:
         chosen = self._listed

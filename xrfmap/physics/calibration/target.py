@@ -10,16 +10,20 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
 _SIGMAS_PER_KNOT = 18
+_BINS_PER_SIGMA, _FEWEST_BINS = 1.5, 100
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
     """The channels [lo, hi) of `spectrum`, whose peaks are about `sigma` channels wide.
 
+    They are fitted in bins as wide as the peaks allow, which is several times as quick.
+
     No model follows a spectrum of millions of counts to within its counting noise. `tolerance`
     is the relative misfit across a peak that is let pass as well, so that the largest peaks do
     not decide everything. `play` is how far, in standard deviations, a peak may sit off its place,
-    and `doubt` any further counts that a channel may be off by.
+    and `doubt` any further counts that a bin may be off by. Once there is a fit, the
+    `covariance` of the bins about it says all this better.
     """
 
     spectrum: np.ndarray
@@ -29,45 +33,69 @@ class Target:
     tolerance: float
     play: float = 0.0
     doubt: np.ndarray | float = 0.0
+    covariance: np.ndarray | None = None
+
+    @property
+    def step(self) -> int:
+        """The channels in a bin."""
+        return max(1, min(int(self.sigma / _BINS_PER_SIGMA), (self.hi - self.lo) // _FEWEST_BINS))
+
+    def binned(self, spectrum: np.ndarray) -> np.ndarray:
+        """The sum in each bin, of values for every channel."""
+        bins = (self.hi - self.lo) // self.step
+        return spectrum[self.lo : self.lo + bins * self.step].reshape(bins, -1).sum(axis=1)
+
+    def smoothed(self, sigmas: float) -> np.ndarray:
+        return self.binned(ndimage.gaussian_filter1d(self.spectrum, sigmas * self.sigma))
 
     @cached_property
     def channels(self) -> np.ndarray:
-        return np.arange(self.lo, self.hi, dtype=float)
+        """The middle of each bin."""
+        return self.binned(np.arange(self.hi, dtype=float)) / self.step
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
-        return self.spectrum[self.lo : self.hi]
+        return self.binned(self.spectrum)
 
     @cached_property
     def level(self) -> np.ndarray:
-        """The expected counts, roughly. Weights from a channel's own would bias the fit low."""
-        return ndimage.gaussian_filter1d(self.spectrum, self.sigma / 2)[self.lo : self.hi]
+        """The expected counts, roughly. Weights from a bin's own would bias the fit low."""
+        return self.smoothed(0.5)
 
     @cached_property
     def passed(self) -> np.ndarray:
-        """The counts by which each channel may be off, besides its noise."""
-        flanks = self.play * self.sigma * np.gradient(self.level)
+        """The counts by which each bin may be off, besides its noise."""
+        flanks = self.play * self.sigma * np.gradient(self.level, self.step)
         # Lines have Lorentzian wings, which the model lacks.
-        wide = ndimage.gaussian_filter1d(self.spectrum, 3 * self.sigma)[self.lo : self.hi]
-        parts = (self.tolerance * self.level, flanks, self.play / 8 * wide, self.doubt)
+        parts = (self.tolerance * self.level, flanks, self.play / 8 * self.smoothed(3), self.doubt)
         return np.sqrt(sum(np.square(part) for part in parts))
 
     @cached_property
     def weights(self) -> np.ndarray:
         """1 / standard deviation. What is `passed` does not average out across a peak."""
-        return (np.maximum(self.level, 1) + self.sigma * self.passed**2) ** -0.5
+        return (np.maximum(self.level, self.step) + self.sigma / self.step * self.passed**2) ** -0.5
+
+    @cached_property
+    def _root(self) -> np.ndarray | None:
+        return None if self.covariance is None else np.linalg.cholesky(self.covariance)
+
+    def whitened(self, columns: np.ndarray) -> np.ndarray:
+        """(bin, column), in units in which the bins' errors are independent and 1."""
+        if self._root is None:
+            return columns * self.weights[:, None]
+        return solve_triangular(self._root, columns, lower=True, check_finite=False)
 
     @cached_property
     def continuum(self) -> np.ndarray:
-        """(channel, spline): too stiff to follow a peak."""
+        """(bin, spline): too stiff to follow a peak."""
         pieces = max(1, round((self.hi - self.lo) / (_SIGMAS_PER_KNOT * self.sigma)))
         knots = np.pad(np.linspace(self.lo, self.hi, pieces + 1), 3, mode="edge")
         return BSpline.design_matrix(self.channels, knots, 3).toarray()
 
     def solve(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Non-negative coefficients of `columns` and then the continuum, and weighted residuals."""
-        matrix = np.hstack([columns, self.continuum]) * self.weights[:, None]
-        data = self.counts * self.weights
+        matrix = self.whitened(np.hstack([columns, self.continuum]))
+        data = self.whitened(self.counts[:, None])[:, 0]
         norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-150)
         coefficients = solve_normal((matrix / norms).T @ (matrix / norms), data @ matrix / norms)
         return coefficients / norms, matrix @ (coefficients / norms) - data
