@@ -8,6 +8,7 @@ import xrfmap
 from tests.physics.spectra import sum_spectrum
 from xrfmap.api import sum_spectra
 from xrfmap.api.calibration import calibrate_from, overridden
+from xrfmap.engine import sums
 from xrfmap.errors import InputError
 from xrfmap.physics.model import Model
 
@@ -126,13 +127,13 @@ def test_the_sum_leaves_out_masked_and_broken_pixels_and_samples_a_large_map(mon
     cube = np.random.default_rng(0).random((20, 30, 16))
     cube[3, 4, 5] = np.nan
     mask = np.indices((20, 30)).sum(axis=0) % 3 > 0
-    monkeypatch.setattr(sum_spectra, "_WINDOW_BYTES", 7 * 16 * 8)
+    monkeypatch.setattr(sums, "_WINDOW_BYTES", 7 * 16 * 8)
     found = sum_spectra.sum_spectra(cube, {"mask": mask})
     np.testing.assert_allclose(
         found.spectra[0], cube[mask & np.isfinite(cube).all(axis=2)].sum(axis=0)
     )
 
-    monkeypatch.setattr(sum_spectra, "_MOST_VALUES", cube.size // 4)
+    monkeypatch.setattr(sums, "_MOST_VALUES", cube.size // 4)
     rows = np.eye(20)[:, None].repeat(30, axis=1)
     by_row = sum_spectra.sum_spectra(rows, {}).spectra[0]
     assert 0 < by_row.sum() <= 150
