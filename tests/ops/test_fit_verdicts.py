@@ -53,6 +53,13 @@ def test_every_method_names_unlisted_elements_and_finds_an_absent_one_absent(run
         assert found == pytest.approx({"Cu_K": 200, "Zn_K": 150}, rel=0.05)
 
 
+def test_a_peak_that_is_no_line_is_listed_without_a_name(run_cpu):
+    stray = 20 * np.exp(-0.5 * ((GAIN * np.arange(CHANNELS) - 10.7) / 0.083) ** 2)
+    with pytest.warns(XrfmapWarning, match="10.70 keV .no known line"):
+        attrs = judged(run_cpu, counted(expected({"Fe_K": 9000}) + stray), model("Fe_K"))
+    assert attrs["unfitted_peaks"][0]["counts"] == pytest.approx(256 * stray.sum(), rel=0.05)
+
+
 def test_a_small_unlisted_peak_is_named_and_the_fit_still_agrees(run_cpu):
     attrs = judged(run_cpu, counted(expected({"Fe_K": 9000, "Zn_K": 20})), model("Fe_K"))
     assert attrs["agrees"]

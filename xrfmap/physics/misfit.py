@@ -57,8 +57,6 @@ _PILED_UP = 0.01
 _FINE_SPACING, _MOST_FINE, _ROUGHNESS = 3.0, 60, 0.1
 # What is left of a misfit understates it: some was fitted, and neighbouring bins err together.
 _UNDERSTATED, _MOST_ERROR = 4.0, 0.3
-# Misfit is far more often extreme than noise is, so its deviation counts this many times.
-_CAUTION = 1.3
 # All deviations of the peaks are taken at this share where that makes the counts likelier by this
 # much chi-squared.
 _TRUSTED, _CONVINCING = 0.06, 10.0
@@ -290,9 +288,9 @@ class Fit:
             np.bincount(owners, covariance[np.arange(-len(owners), 0), owners] ** 2, count)
             / self._doubt**2
         )
-        counting = self._noise @ squares
-        misfit = np.maximum(self.sigma**2 - own - counting, 0)
-        return self.amounts / np.sqrt(counting + _CAUTION**2 * misfit + 1e-300)
+        return self.amounts / np.sqrt(
+            np.maximum(self.sigma**2 - own, self._noise @ squares) + 1e-300
+        )
 
     @property
     def distortion(self) -> float:

@@ -20,7 +20,7 @@ _HUMPS, _HUMP = (1.8, 3.0), 6.0
 _BEST_EVIDENCE = 200.0
 _RUNNER_UP = 20.0
 # A peak must have this share of the fitted counts under it, and more if the fitted peaks are
-# distorted. One without a name must equal them.
+# distorted. One without a name must equal them, and be seen in the residual.
 _BESIDE = 0.1
 # The largest escape peak relative to theory, and the largest share of photons that pile up.
 _MOST_ESCAPE, _MOST_PILED = 3.0, 0.2
@@ -74,7 +74,8 @@ def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak
         if clear[at := clear.argmax()] < SIGNIFICANT:
             break
         energy, width = bins.summits((amounts / sigma)[:, None], np.array([at]))[:, 0].tolist()
-        peak = _explained(plain, energy, width, amounts[at] > under[at], names, groups)
+        is_alone = min(amounts[at], 2 * (trials @ plain.residual / squares)[at]) > under[at]
+        peak = _explained(plain, energy, width, is_alone, names, groups)
         found, names = [*found, peak], [*names, peak.name]
         fit = Fit(components.plus(peak.column, peak.kind), fit.counts)
     return found, fit
