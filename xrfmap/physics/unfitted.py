@@ -16,6 +16,8 @@ _MOST_PEAKS, _MOST_CANDIDATES = 16, 4
 # group's second line, for a peak that has no name, and for a hump of each width in FWHM.
 _BY_RARITY, _SECOND_LINE, _NAMELESS = (2.0, 7.0, 15.0), 8.0, 30.0
 _HUMPS, _HUMP = (1.8, 3.0), 6.0
+# Rarity counts this many times on the flank of a fitted peak, where some rare line always fits.
+_WARY = 3.0
 # However many counts a peak has, its shape is worth no more chi-squared than this.
 _BEST_EVIDENCE = 200.0
 _RUNNER_UP = 20.0
@@ -101,7 +103,7 @@ def _explained(
         counts = fit.added(options[0].column[None])[0][0] * options[0].column.sum()
         if counts < 2 * _omitted(fit, names, groups)[np.abs(axis - energy) < width].sum():
             return Peak(energy, options[0].column / options[0].column.sum(), (), 0.0, "M")
-        options += _elements(fit, names, groups, energy, width, counts)
+        options += _elements(fit, names, groups, energy, width, counts, 1 if is_alone else _WARY)
         options += _satellites(fit, names, groups, energy, width, counts)
     amounts, sigma, _ = fit.added(np.array([option.column for option in options]))
     gains = (amounts / sigma).clip(0) ** 2
@@ -128,7 +130,13 @@ def _omitted(fit: Fit, names: list[str], groups: Groups) -> np.ndarray:
 
 
 def _elements(
-    fit: Fit, names: list[str], groups: Groups, energy: float, width: float, counts: float
+    fit: Fit,
+    names: list[str],
+    groups: Groups,
+    energy: float,
+    width: float,
+    counts: float,
+    wary: float,
 ) -> list[_Explanation]:
     options = {}
     here = np.abs(fit.bins.energy - energy) < width
@@ -143,7 +151,7 @@ def _elements(
             if groups.lacks_deeper_shell(group, counts / column[here].sum(), fit, names):
                 continue
             known = any(name.startswith(f"{group.symbol}_") for name in names)
-            cost = _BY_RARITY[0 if known else rarity(group)] + line * _SECOND_LINE
+            cost = wary * _BY_RARITY[0 if known else rarity(group)] + line * _SECOND_LINE
             # A second line is left over only where a fitted component has taken the first.
             share = column[here].sum() / column.sum() if line else 1.0
             options[group] = _Explanation(str(group), column, cost, group.shell, share)
