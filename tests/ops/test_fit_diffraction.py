@@ -253,7 +253,7 @@ def test_a_sample_without_counts_will_do(rng, pixels):
 def pixl(path, symbols):
     """The templates and spectra of both detectors."""
     model = Model(lines=[f"{symbol}_K" for symbol in symbols.split()], tube=TUBE, range=(1.1, 26))
-    templates = from_model(model, open_source(path, ReadOptions()).field, None, False).templates
+    templates = from_model(model, open_source(path, ReadOptions()).field, False).templates
     with h5py.File(path) as file:
         cubes = [file[f"{name}/counts"][:] for name in ("detA", "detB")]
     return templates, [cube.reshape(-1, cube.shape[2]) for cube in cubes]

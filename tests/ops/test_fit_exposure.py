@@ -184,6 +184,15 @@ class TestDetectors:
             fit["sum_spectrum"], sum(self.spectra()).sum(axis=(0, 1))[fit["channel"]]
         )
 
+    def test_they_may_be_an_axis_of_one_dataset(self, run_cpu, path):
+        # With this many rows, the times too could be spectra that have their channels first.
+        spectra, live = (
+            np.stack(each, axis=2).repeat(2, 0) for each in (self.spectra(), self.live)
+        )
+        scan = scan_file(path, spectra, live_time=live)
+        fit = run_cpu(scan, FIT).dataset("fit")
+        assert_true(fit, 40000 * fit.attrs["exposure"]["live_time"])
+
     def test_a_dead_one_is_left_out(self, run, path):
         spectra, live = [*self.spectra(), counted(2e-3 + 0 * rate(), SHAPE)], [*self.live, 0 * ONES]
         fit = run(scan_file(path, spectra, live_time=live), FIT).dataset("fit")

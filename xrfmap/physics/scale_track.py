@@ -80,20 +80,22 @@ def track(
     if (gauge := Gauge.of(spectra, channels, peaks, sharp)) is None:
         return None
     found = _variation(gauge, lines, spans, spectra) if len(lines) > 1 else None
+    steadied = spectra
     if found is not None:
-        spectra = aligned(
-            spectra, STEADY + _along(found, lines) @ gauge.to_move, np.arange(spectra.shape[1])
-        )
-    error = _common_error(gauge, spectra.sum(axis=0, keepdims=True), is_needed=found is not None)
+        moves = STEADY + _along(found, lines) @ gauge.to_move
+        steadied = aligned(spectra, moves, np.arange(spectra.shape[1]))
+    error = _common_error(gauge, steadied.sum(axis=0, keepdims=True), is_needed=found is not None)
     if found is None and not error.any():
         return None
     starts, spans, terms = found or (np.zeros(1, int), np.zeros((1, 2)), np.zeros((1, 2, 2)))
     terms[:, 0] += error
+    widenings = np.zeros((1, 2))
+    if found is not None:
+        on_scale = gauge.aligned(spectra, _along((starts, spans, terms), lines))
+        widenings = _widenings(gauge, lines, starts, on_scale)
     terms = terms @ gauge.to_move
     terms[:, 0] += STEADY
-    widenings = np.zeros((1, 2)) if found is None else _widenings(gauge, lines, starts, spectra)
-    terms = np.dstack([terms, widenings])
-    return Track(starts, spans, terms, gauge.centres[[0, -1]], gauge.width)
+    return Track(starts, spans, np.dstack([terms, widenings]), gauge.centres[[0, -1]], gauge.width)
 
 
 def _pooled(
@@ -170,7 +172,7 @@ def _widenings(
     gauge: Gauge, lines: np.ndarray, starts: np.ndarray, spectra: np.ndarray
 ) -> np.ndarray:
     """(piece, 2). A detector that warms up gets noisier as its gain drifts."""
-    values, weights = gauge.widenings(gauge.aligned(spectra, np.zeros(1)))
+    values, weights = gauge.widenings(spectra)
     pieces = np.searchsorted(starts, lines, "right") - 1
     terms = np.zeros((len(starts), 2))
     for piece in np.unique(pieces).tolist():

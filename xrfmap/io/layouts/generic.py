@@ -14,6 +14,7 @@ from xrfmap.io.layouts.neighbours import furnished, is_result
 from xrfmap.io.limits import MAX_DETECTORS, MAX_METADATA_BYTES
 from xrfmap.io.metadata import text
 from xrfmap.io.readers.base import DamagedChunks
+from xrfmap.io.roles import role_named
 from xrfmap.io.scan import Scan
 
 LAYOUT = "HDF5"
@@ -61,6 +62,10 @@ def _candidates(tree: Tree, names: list[str], group: str) -> list[str]:
         return True
 
     shapes = {name: tree.shape(name) or () for name in names if is_measured(name)}
+    # A time for each detector has the three axes of a map of spectra.
+    deep = {name: shape for name, shape in shapes.items() if len(shape) > 2}
+    if (times := {name for name in deep if role_named(leaf(name))}) != deep.keys():
+        shapes = {name: shape for name, shape in shapes.items() if name not in times}
     if axes := tree.options.axes:
         fitting = [name for name, shape in shapes.items() if len(shape) == len(axes)]
         depth = [i for i, axis in enumerate(axes) if axis == "channel"]
