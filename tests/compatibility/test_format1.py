@@ -8,8 +8,9 @@ import pytest
 import tifffile
 
 import xrfmap
-from tests.compatibility.sample import COPPER, CUBE, ENERGY, IRON, MASK, archive
+from tests.compatibility.sample import COPPER, CUBE, ENERGY, IRON, MASK, MODEL, archive
 from xrfmap import ops
+from xrfmap.errors import InputError
 from xrfmap.io.store import FORMAT_VERSION
 from xrfmap.service.records import RECORD_FORMAT
 from xrfmap.service.state import StateDirectory
@@ -61,6 +62,12 @@ def test_the_store_is_reported_and_exported(result, folder):
 def test_the_store_is_an_input(result, run_cpu):
     again = run_cpu(f"{result.path}::/counts", {"total": ops.Reduce("sum", over="all")})
     assert again["total"] == np.nansum(COUNTS)
+
+
+def test_a_fit_onto_the_store_says_why_it_would_differ_and_leaves_it(result, run_cpu):
+    with pytest.raises(InputError, match=r"made by xrfmap 0\.1\.0.*now corrects for exposure"):
+        run_cpu(CUBE, {"elements": ops.Fit(model=MODEL)}, result.path)
+    np.testing.assert_array_equal(xrfmap.open(result.path)["counts"], COUNTS)
 
 
 def test_the_job_record_gives_its_status(folder):

@@ -206,9 +206,9 @@ def test_pymca_means_what_it_computes(load):
 def test_maps_widths_can_be_read_in_two_ways_and_other_files_in_one(tmp_path):
     for kind, text in TEXTS.items():
         (tmp_path / kind).write_text(text.replace("Si, K, Au_L", "Zn_Ka1"))
-        assert readings(tmp_path / kind)[0] == load_model(tmp_path / kind)[0]
-    assert [len(readings(tmp_path / kind)) for kind in ("pyxrf", "pymca")] == [1, 1]
-    for model, epsilon in zip(readings(tmp_path / "maps"), (3.58, 2.96), strict=True):
+        assert readings(tmp_path / kind)[0][0] == load_model(tmp_path / kind)[0]
+    assert [len(readings(tmp_path / kind)[0]) for kind in ("pyxrf", "pymca")] == [1, 1]
+    for model, epsilon in zip(readings(tmp_path / "maps")[0], (3.58, 2.96), strict=True):
         energy, zinc = column(model, "Zn_Ka1")
         centre = zinc @ energy
         expected = (0.097 / 2.3548) ** 2 + centre * epsilon * 0.000385

@@ -55,7 +55,7 @@ def fit(
     from xrfmap.api.calibration import calibrate_from, overridden
     from xrfmap.ops.base import Op
     from xrfmap.physics.model import Model
-    from xrfmap.physics.reading import load_model
+    from xrfmap.physics.reading import load_model, readings
 
     keys = options.input_keys(
         dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
@@ -73,14 +73,24 @@ def fit(
             "elements": ops.Fit.from_mapping({"model": chosen} | settings),
         }
 
+    if model is not None and lines is tube is range is None:
+        run_jobs(steps_with(model), inputs, output, **job, **keys)
+        return
     if model is not None:
-        chosen: Model | Path = model
-        if any(change is not None for change in (lines, tube, range)):
-            loaded, notes = load_model(model)
-            chosen = overridden(loaded, *changes, range=range)
-            for note in notes:
-                warnings.warn(note, XrfmapWarning, stacklevel=1)
-        run_jobs(steps_with(chosen), inputs, output, **job, **keys)
+        models, notes = readings(model)
+        models = [overridden(one, *changes, range=range) for one in models]
+        for note in notes:
+            warnings.warn(note, XrfmapWarning, stacklevel=1)
+
+        def likeliest_steps(source: str) -> dict[str, Op]:
+            from xrfmap.api.sum_spectra import sum_spectra
+            from xrfmap.ops.fit.beam import likeliest
+
+            sums = sum_spectra(source, keys)
+            return steps_with(likeliest(models, sums.calibration, sums.spectra.sum(axis=0)))
+
+        steps = steps_with(models[0])
+        run_jobs(likeliest_steps if len(models) > 1 else steps, inputs, output, **job, **keys)
         return
 
     # A typo in an option is refused here, once, and not for each map.

@@ -62,9 +62,8 @@ def _check_free(path: Path) -> None:
 def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -> None:
     check_format(path, found)
     ops = {step["op"] for step in found["workflow"]["steps"].values()}
-    if changed := [
-        why for op, why in _CHANGED_SINCE.get(found["version"], {}).items() if op in ops
-    ]:
+    changes = _CHANGED_SINCE.get(found["version"], {}) if found["complete"] else {}
+    if changed := [why for op, why in changes.items() if op in ops]:
         raise InputError(
             f"{path} was made by xrfmap {found['version']}, and this release would give other "
             f"values: {'; '.join(changed)}. The store still opens; to fit again, choose another "

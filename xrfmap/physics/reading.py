@@ -27,16 +27,13 @@ def read_text(path: Path, kind: str) -> str:
 
 def load_model(path: str | os.PathLike[str]) -> tuple[Model, tuple[str, ...]]:
     """Read a model, and the warnings that its user should see."""
-    models, warnings = _read(Path(path))
+    models, warnings = readings(path)
     return models[0], warnings
 
 
-def readings(path: str | os.PathLike[str]) -> list[Model]:
-    """The models that a file may mean, likeliest first. Only a spectrum can tell which it is."""
-    return _read(Path(path))[0]
-
-
-def _read(path: Path) -> tuple[list[Model], tuple[str, ...]]:
+def readings(path: str | os.PathLike[str]) -> tuple[list[Model], tuple[str, ...]]:
+    """The models that a file may mean, likeliest first, and warnings. A spectrum can tell which."""
+    path = Path(path)
     text = read_text(path, "model")
     reader = next((reader for reader in _FORMATS if reader.recognises(text)), None)
     keys = load_yaml(path, "model") if reader is None else None

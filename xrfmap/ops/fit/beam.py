@@ -12,7 +12,7 @@ from xrfmap.ops.fit.templates import any_calibration
 from xrfmap.physics import columns, continuum, count_unit, shapes
 from xrfmap.physics.least_squares import non_negative
 from xrfmap.physics.model import Model
-from xrfmap.physics.reading import load_model, readings
+from xrfmap.physics.reading import readings
 
 # In keV: two energies that are this close are one.
 _SAME = 0.005
@@ -31,9 +31,7 @@ def model_for(
     keeps_beam: bool,
 ) -> tuple[Model, tuple[str, ...]]:
     """The model to fit a step's input with, and warnings. A sample is read only in doubt."""
-    models, notes = (
-        (readings(given), load_model(given)[1]) if isinstance(given, Path) else ([given], ())
-    )
+    models, notes = readings(given) if isinstance(given, Path) else ([given], ())
     if channels is not None:
         models = [model.changed(channels=channels, range=None) for model in models]
     field, scan = upstream.field, upstream.scan
