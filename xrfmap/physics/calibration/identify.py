@@ -22,6 +22,8 @@ _TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
 # Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
 _FINAL_STRICTNESS, _FINAL_SURCHARGE = 0.75, 5.0
+# An L or M group that is nowhere this share of the peaks needs so many times the evidence.
+_PROMINENT, _HIDDEN_COST = 0.3, 3.0
 _ESCAPE_EVIDENCE = 10.0  # chi-squared
 _GERMANIUM_EDGE = 11.1
 _PILING_GROUPS = 5
@@ -144,12 +146,18 @@ def _selected(
             return counts[deeper.name] * _highest_ratio(candidate.emission, deeper, model)
         return np.inf
 
+    hidden: set[str] = set()
     while True:
-        counts = Selection(target, values, fixed, offered, *price).counts()
+        priced = [replace(c, cost=_HIDDEN_COST * c.cost) if c.name in hidden else c for c in offered]
+        selection = Selection(target, values, fixed, priced, *price)
+        counts = selection.counts()
         possible = [c for c in offered if counts.get(c.name, 0) <= most(c, counts)]
-        if len(possible) == len(offered):
+        buried = {name for name, share in selection.prominence().items() if share < _PROMINENT}
+        # The many lines of such a group can take up the misfit of several strong peaks at once.
+        buried &= {c.name for c in offered if c.name.endswith(("_L", "_M")) and 0 < c.cost < np.inf}
+        if len(possible) == len(offered) and buried <= hidden:
             return counts
-        offered = possible
+        offered, hidden = possible, hidden | buried
 
 
 def _highest_ratio(shallower: Emission, deeper: Emission, model: Model) -> float:

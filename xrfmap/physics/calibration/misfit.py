@@ -29,8 +29,8 @@ _STRONG_LINE, _WEAK_LINE = {"K": 0.02, "L": 0.07, "M": 0.3}, {"K": 0.1, "L": 0.4
 _WEAK_SHARE = 0.05  # of its group's counts
 # Satellites, which no table has, by their keV from the line: radiative Auger lines below Kb, and
 # above L and M lines those of atoms with a second vacancy.
-_BELOW_KB, _ABOVE_L = (-0.11, 0.05), (0.1, 0.02)
-_ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.07, 0.25)
+_BELOW_KB, _KB_SHARE, _ABOVE_L = (-0.06, -0.12), 0.045, (0.1, 0.02)
+_ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.075, 0.05)
 _COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.2
 _UNEVEN = 0.003  # of the continuum
 # The factors that a stretch of the spectrum may call for.
@@ -154,8 +154,8 @@ def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | 
     strengths = (0.0, np.where(weak, _WEAK_LINE[shell], _STRONG_LINE[shell]))
     if shell != "K":
         return [strengths, _ABOVE_L]
-    shift, share = _BELOW_KB
-    return [strengths, (shift, share * (emission.energies > 1.04 * emission.main_energy))]
+    is_kb = emission.energies > 1.04 * emission.main_energy
+    return [strengths, *((shift, _KB_SHARE * is_kb) for shift in _BELOW_KB)]
 
 
 def _threshold(level: np.ndarray, place: np.ndarray) -> np.ndarray:

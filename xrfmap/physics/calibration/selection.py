@@ -60,13 +60,20 @@ class Selection:
 
     def counts(self) -> dict[str, float]:
         """The fitted counts of each chosen group."""
+        return {name: float(curve.sum()) for name, curve in self._curves().items()}
+
+    def prominence(self) -> dict[str, float]:
+        """Each chosen group's largest share of all groups' counts, on any of its main peaks."""
+        curves = self._curves()
+        total = np.maximum(sum(curves.values()), 1e-300)
+        return {n: float((c / total)[c >= c.max() / 3].max()) for n, c in curves.items()}
+
+    def _curves(self) -> dict[str, np.ndarray]:
         columns, coefficients, _ = self._solve(self._chosen)
         areas = np.zeros(len(self._norms))
         areas[columns] = coefficients / self._norms[columns]
-        totals = (
-            (areas[: self._peaks.shape[1]] * self._peaks.sum(axis=0)).reshape(-1, 2).sum(axis=1)
-        )
-        return {self._candidates[index].name: float(totals[index]) for index in self._chosen}
+        pairs = {self._candidates[i].name: [2 * i, 2 * i + 1] for i in sorted(self._chosen)}
+        return {name: self._peaks[:, pair] @ areas[pair] for name, pair in pairs.items()}
 
     def emissions(self) -> list[Emission]:
         """Each chosen group in the mixture of its variants that fits."""
