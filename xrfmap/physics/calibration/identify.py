@@ -22,8 +22,8 @@ _TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
 # Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
 _FINAL_STRICTNESS, _FINAL_SURCHARGE = 0.75, 5.0
-# An L or M group that is nowhere this share of the peaks needs so many times the evidence.
-_PROMINENT, _HIDDEN_COST = 0.3, 3.0
+# An L or M group with less than this share of the peaks it lies in needs so many times the evidence.
+_PROMINENT, _HIDDEN_COST = 0.35, 3.0
 _ESCAPE_EVIDENCE = 10.0  # chi-squared
 _GERMANIUM_EDGE = 11.1
 _PILING_GROUPS = 5
@@ -148,7 +148,9 @@ def _selected(
 
     hidden: set[str] = set()
     while True:
-        priced = [replace(c, cost=_HIDDEN_COST * c.cost) if c.name in hidden else c for c in offered]
+        priced = [
+            replace(c, cost=_HIDDEN_COST * c.cost) if c.name in hidden else c for c in offered
+        ]
         selection = Selection(target, values, fixed, priced, *price)
         counts = selection.counts()
         possible = [c for c in offered if counts.get(c.name, 0) <= most(c, counts)]

@@ -24,14 +24,13 @@ from xrfmap.physics.model import Compton, Model, Resolution
 _PLACE, _WIDTH, _SKEW = 0.03, 0.02, 0.005
 # By slope. Lost charge makes those below a peak; its wings and pile-up with noise, those above.
 _TAILS = {-20.0: 0.005, -5.0: 0.01, -1.5: 0.02, 1.5: 0.015, 4.0: 0.005}
-_SOFT_KEV = 3.0  # below this, photons stop near the contact, and their peaks are more distorted
 _STRONG_LINE, _WEAK_LINE = {"K": 0.02, "L": 0.07, "M": 0.3}, {"K": 0.1, "L": 0.4, "M": 0.5}
 _WEAK_SHARE = 0.05  # of its group's counts
 # Satellites, which no table has, by their keV from the line: radiative Auger lines below Kb, and
 # above L and M lines those of atoms with a second vacancy.
 _BELOW_KB, _KB_SHARE, _ABOVE_L = (-0.06, -0.12), 0.045, (0.1, 0.02)
 _ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.075, 0.05)
-_COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.2
+_COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.3
 _UNEVEN = 0.003  # of the continuum
 # The factors that a stretch of the spectrum may call for.
 _STRETCH, _MORE_UNEVEN, _MORE_DISTORTED = 25.0, np.array([1, 3.5, 12, 40]), np.array([1, 2])
@@ -65,9 +64,7 @@ def covariance(
 
     compton = np.array([emission.compton for emission in emissions], float)
     peaks, scattered = np.array([1 - compton, compton]) @ np.reshape(curves, (-1, len(energy)))
-    distortions = _distortions(
-        peaks * np.hypot(1, _SOFT_KEV / energy.clip(1)), place, bins_per_sigma
-    )
+    distortions = _distortions(peaks, place, bins_per_sigma)
     single = np.hstack([_lines(fitted, values, model, energy), _threshold(target.level, place)])
     dispersion = _dispersion(target.counts - matrix @ areas, target.level)
     known = (
@@ -146,11 +143,14 @@ def _lines(
 
 def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | float]]:
     """How far from each line, in keV, there may be what share of its counts more or less."""
-    if emission.name.startswith(("elastic", "compton")):
-        weak = emission.weights < _WEAK_SHARE * emission.weights.sum()
-        return [(0.0, np.where(weak, *_ANODE_LINES)), _BELOW_ANODE_LINE] if model.tube else []
-    shell = parts(emission.name)[0].shell
     weak = emission.weights < _WEAK_SHARE * emission.weights.sum()
+    if emission.name.startswith(("elastic", "compton")):
+        if not (model.tube and weak.size):
+            return []
+        # Those far below are escape peaks, which follow the counts and not the tube.
+        own = emission.energies > 0.8 * emission.main_energy
+        return [(0.0, own * np.where(weak, *_ANODE_LINES)), _BELOW_ANODE_LINE]
+    shell = parts(emission.name)[0].shell
     strengths = (0.0, np.where(weak, _WEAK_LINE[shell], _STRONG_LINE[shell]))
     if shell != "K":
         return [strengths, _ABOVE_L]

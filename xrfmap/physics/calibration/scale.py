@@ -90,13 +90,19 @@ def _alike(first: Values, second: Values, target: Target, sigmas: float) -> bool
 
 def _target(counts: np.ndarray, peaks: Peaks) -> Target:
     """The channels around the peaks, and their weights: the same for every guess."""
-    real = peaks.channels[peaks.channels > 12 * peaks.sigma]
+    smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
+    before, after = (
+        np.interp(peaks.channels + side * peaks.sigma, np.arange(len(counts)), smooth)
+        for side in (-6, 6)
+    )
+    # A threshold that cuts off the falling noise leaves what looks like a peak.
+    is_cut = (before < 0.02 * after) & (peaks.heights < 0.05 * peaks.heights.max())
+    real = peaks.channels[(peaks.channels > 12 * peaks.sigma) & ~is_cut]
     real = real if len(real) else peaks.channels
     lo = max(int(real.min() - 3 * peaks.sigma), 0)
     hi = min(int(real.max() + 8 * peaks.sigma) + 2, len(counts) - 1)
     target = Target(counts, lo, hi, peaks.sigma, _TOLERANCE)
     # The continuum has edges and shelves that tell nothing of the scale.
-    smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
     background = target.binned(ndimage.grey_opening(smooth, size=int(12 * peaks.sigma)))
     # Nor do the peaks' tails, which are not in the fit yet.
     tails = 0.02 * target.smoothed(3)

@@ -63,10 +63,10 @@ class Selection:
         return {name: float(curve.sum()) for name, curve in self._curves().items()}
 
     def prominence(self) -> dict[str, float]:
-        """Each chosen group's largest share of all groups' counts, on any of its main peaks."""
+        """Each chosen group's share of all groups' counts, averaged over its own peaks."""
         curves = self._curves()
         total = np.maximum(sum(curves.values()), 1e-300)
-        return {n: float((c / total)[c >= c.max() / 3].max()) for n, c in curves.items()}
+        return {n: float(c @ (c / total) / max(c.sum(), 1e-300)) for n, c in curves.items()}
 
     def _curves(self) -> dict[str, np.ndarray]:
         columns, coefficients, _ = self._solve(self._chosen)
