@@ -5,12 +5,14 @@ import pytest
 import yaml
 
 import xrfmap
+from tests.ops import rough
 from tests.physics.spectra import sum_spectrum
 from xrfmap.api import sum_spectra
 from xrfmap.api.calibration import calibrate_from, overridden
 from xrfmap.engine import sums
 from xrfmap.errors import InputError
 from xrfmap.physics.model import Model
+from xrfmap.report.calibration_plot import labels
 
 COUNTS = {"Ca_K": 2e4, "Fe_K": 5e4, "Sn_L": 3e4}
 
@@ -70,6 +72,45 @@ def test_fit_without_a_model_calibrates_keeps_it_and_resumes(cli, scan, tmp_path
     (tmp_path / "out.calibrated.yaml").write_text("# edited")
     assert "already holds" in cli(*command)[2]
     assert (tmp_path / "out.calibrated.yaml").read_text() == "# edited"
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "nnls"}], ids=["weighted", "nnls"])
+def test_the_counts_and_the_plot_are_those_of_the_fit_that_makes_the_maps(run_cpu, settings):
+    counts = {"Ca_K": 1e5, "Fe_K": 1e6}
+    pixels = [sum_spectrum(counts, 14, 0.03, channels=500, pileup=0.02, seed=s) for s in range(4)]
+    cube = np.reshape(pixels, (2, 2, 500))
+    found, _ = calibrate_from(Model(lines=()), cube, None, 14, None, {}, settings=settings)
+    result = run_cpu(cube, {"fit": xrfmap.ops.Fit(found.model, **settings)})
+
+    totals = result["fit"].sum(("y", "x")).sel(component=list(counts))
+    np.testing.assert_allclose([found.counts[name] for name in counts], totals, rtol=1e-3)
+    np.testing.assert_allclose(found._fit.fitted, result["fit/fitted_spectrum"], 1e-4, 0.01)
+    named = {text: kev for text, kev, _ in labels(found._fit, found._found)}
+    assert named["Fe Kα escape"] == pytest.approx(6.40 - 1.74, abs=0.01)
+    assert named["Fe+Fe sum"] == pytest.approx(2 * 6.40, abs=0.02)
+
+
+def test_drift_is_not_listed_as_an_element():
+    ore = {"Ti_K": 3e5, "Fe_K": 5e5, "Zn_K": 4e5}
+    rows = [rough.rate(ore, 3e4, scatter=2e4, shift=3.0 * (row > 19)) for row in range(24)]
+    found = xrfmap.calibrate(rough.counted(np.array(rows)[:, None], (24, 8)), energy=rough.BEAM)
+    assert found.model.lines == tuple(ore)
+    assert found.model.resolution.noise == pytest.approx(0.12, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("stated", "own", "gain"),
+    [(12, 10, 0.02), (10, 12, 0.02), (12, 10, 0.0225)],
+    ids=["the model is wrong", "the scan is wrong", "and the model's gain too"],
+)
+def test_a_model_is_calibrated_with_the_beam_that_the_scatter_shows(tmp_path, stated, own, gain):
+    spectra = rough.counted(rough.rate(scatter=1500), (6, 6))
+    scan = rough.scan_file(tmp_path / "scan.h5", spectra, incident_energy=float(stated))
+    start = Model(**rough.model(incident_energy=own, calibration={"gain": gain}))
+    found, notes = calibrate_from(start, scan, None, None, None, {})
+    assert found.model.incident_energy == 12
+    assert found.counts["elastic"] == pytest.approx(36 * 1500, rel=0.05)
+    assert any("scatter peak lies at the model's" in note for note in notes) == (own == 12)
 
 
 def test_a_given_range_is_the_models_and_bounds_the_search(cli, scan, tmp_path):

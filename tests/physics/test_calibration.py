@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+from scipy.special import ndtr
 
-from tests.physics.spectra import sum_spectrum
+from tests.physics.spectra import lines_of, sum_spectrum
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
-from xrfmap.physics.calibration import doubts
+from xrfmap.physics.calibration import doubts, refine
 from xrfmap.physics.calibration.procedure import calibrate
+from xrfmap.physics.calibration.target import Target
+from xrfmap.physics.emission import of_entry
 from xrfmap.physics.model import Model
 
 STEEL = {"Cr_K": 2e5, "Fe_K": 8e5, "Ni_K": 1e5}
@@ -44,6 +47,74 @@ def test_weak_l_lines_that_differ_from_the_tables_add_no_elements_and_cost_no_co
     found = calibrate(spectrum, Model(lines=(), incident_energy=18))
     assert (found.model.lines, found.warnings) == (tuple(counts), ())
     assert found.areas[:2] == pytest.approx(list(counts.values()), rel=0.015)
+
+
+def bump(axis, kev, counts, sigma=0.07):
+    shape = np.exp(-0.5 * ((axis - kev) / sigma) ** 2)
+    return np.random.default_rng(1).poisson(counts * shape / shape.sum())
+
+
+def lines_found(spectrum, gain, **keys):
+    return calibrate(spectrum, Model(lines=(), **keys), calibration=Calibration(0, gain)).model
+
+
+@pytest.mark.parametrize("cobalt", [{}, {"Co_K": 3e5}], ids=["absent", "present"])
+def test_the_satellite_below_a_kb_line_is_no_element_and_hides_none(cobalt):
+    counts = {"Ca_K": 1e6, "Fe_K": 1e7} | cobalt
+    auger = bump(0.03 * np.arange(400), 6.95, 6e4)
+    spectrum = sum_spectrum(counts, 10, 0.03, channels=400) + auger
+    assert lines_found(spectrum, 0.03, incident_energy=10).lines == tuple(counts)
+
+
+def test_a_trace_that_is_a_few_percent_of_a_smooth_continuum_is_found():
+    counts = {"Ca_K": 1e7, "Fe_K": 1e7, "Ge_K": 1.2e4}
+    spectrum = sum_spectrum(counts, 14, 0.03, channels=500, continuum=1)
+    assert lines_found(spectrum, 0.03, incident_energy=14).lines == tuple(counts)
+
+
+def test_a_shallower_shell_goes_before_a_look_alike_unless_it_would_be_too_strong():
+    for weaker in ({"Pb_M": 1e4}, {"S_K": 3e5}):
+        counts = {"Fe_K": 3e5, "Zn_K": 2e5, "Pb_L": 1e5} | weaker
+        spectrum = sum_spectrum(counts, 16, 0.035, channels=500, noise=0.16)
+        assert {*lines_found(spectrum, 0.035, incident_energy=16).lines} == {*counts}
+
+
+def test_a_diffraction_peak_under_a_tube_is_no_rare_element():
+    axis, tube = 0.03 * np.arange(500), {"anode": "Mo", "voltage": 15}
+    iodine = lines_of("I_L", 15)
+    spectrum = sum_spectrum(STEEL, 15, 0.03, channels=500, scatter=0)
+    spectrum += bump(axis, iodine[0][iodine[1].argmax()], 3000, sigma=0.1)
+    assert lines_found(spectrum, 0.03, tube=tube).lines == tuple(STEEL)
+
+
+@pytest.mark.parametrize(
+    ("light", "threshold", "noise", "start"),
+    [
+        ({"Na_K": 2e4, "Mg_K": 2e5, "Al_K": 1e6, "Si_K": 4e6}, 0.7, 0, (0.85, 0.92)),
+        ({"Si_K": 1e5}, 1.2, 0, (1.1, 1.4)),
+        ({"Si_K": 1e5}, 0.75, 3e7, (1.1, 1.5)),
+    ],
+    ids=["light elements", "a high threshold", "noise"],
+)
+def test_the_range_starts_where_the_detector_counts_photons(light, threshold, noise, start):
+    axis, counts = 0.02 * np.arange(500), light | {"Ca_K": 1e6, "Fe_K": 2e6}
+    spectrum = sum_spectrum(counts, 9, 0.02, channels=500) + bump(axis, 0, noise, sigma=0.3)
+    spectrum = np.random.default_rng(2).binomial(spectrum, ndtr((axis - threshold) / 0.05))
+    model = lines_found(spectrum, 0.02, incident_energy=9)
+    assert model.lines == tuple(counts)
+    assert start[0] < model.range[0] < start[1]
+
+
+def test_peaks_in_bins_are_the_sums_of_their_channels():
+    model = Model(lines=["Fe"], calibration={"gain": 0.01}, shape={"tail": 0.05})
+    iron, values = [of_entry("Fe_K", model, None)], refine.values_of(model)
+    fine = refine.render(iron, values, np.arange(1000.0))[:, 0]
+    target = Target(fine, 103, 1000, sigma=7, tolerance=0)
+    coarse = refine.render(iron, values, target.channels)[:, 0]
+    assert target.step == 4
+    np.testing.assert_allclose(
+        coarse, fine[103:999].reshape(-1, 4).sum(axis=1), atol=1e-4 * coarse.max()
+    )
 
 
 def test_a_gain_that_rests_on_two_elements_is_found_but_comes_with_a_warning():

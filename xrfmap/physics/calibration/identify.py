@@ -21,7 +21,7 @@ from xrfmap.physics.model import Layer, Model
 _TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
 # Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
-_FINAL_STRICTNESS, _FINAL_SURCHARGE = 0.75, 5.0
+_REFINED_PRICE = (0.75, 5.0)
 # An L or M group with less than this share of the peaks it lies in needs so many times the evidence.
 _PROMINENT, _HIDDEN_COST = 0.35, 3.0
 _ESCAPE_EVIDENCE = 10.0  # chi-squared
@@ -132,9 +132,7 @@ def _selected(
 ) -> dict[str, float]:
     """The counts of the groups that are called for, without any that are too strong to be such."""
     rate = _highest_pileup_rate(target, values)
-    price = (
-        (_STRICTNESS, 0.0) if target.covariance is None else (_FINAL_STRICTNESS, _FINAL_SURCHARGE)
-    )
+    price = (_STRICTNESS, 0.0) if target.covariance is None else _REFINED_PRICE
     emissions = {c.name: c.emission for c in offered}
 
     def most(candidate: Candidate, counts: dict[str, float]) -> float:

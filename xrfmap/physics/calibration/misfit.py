@@ -29,6 +29,7 @@ _WEAK_SHARE = 0.05  # of its group's counts
 # Satellites, which no table has, by their keV from the line: radiative Auger lines below Kb, and
 # above L and M lines those of atoms with a second vacancy.
 _BELOW_KB, _KB_SHARE, _ABOVE_L = (-0.06, -0.12), 0.045, (0.1, 0.02)
+# A tube's weak and strong lines, and the part of its L lines that is scattered inelastically.
 _ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.075, 0.05)
 _COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.3
 _UNEVEN = 0.003  # of the continuum
@@ -83,9 +84,8 @@ def covariance(
     near = _gaussian(apart / _STRETCH)
     # Diffraction and absorption edges leave some stretches of a continuum far rougher than others.
     uneven = _as_called_for(uneven, _MORE_UNEVEN, known + distorted, residual, near)
-    return (
-        known + uneven + _as_called_for(distorted, _MORE_DISTORTED, known + uneven, residual, near)
-    )
+    distorted = _as_called_for(distorted, _MORE_DISTORTED, known + uneven, residual, near)
+    return known + uneven + distorted
 
 
 def _as_called_for(

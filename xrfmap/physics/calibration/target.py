@@ -1,5 +1,6 @@
 """A measured spectrum made ready for fitting: a range, weights and a smooth continuum."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from scipy.optimize import nnls
 
 _SIGMAS_PER_KNOT = 18
 _BINS_PER_SIGMA, _FEWEST_BINS = 1.5, 100
+_MOST_BINS = 1600  # their covariance grows with the square
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,9 @@ class Target:
     @property
     def step(self) -> int:
         """The channels in a bin."""
-        return max(1, min(int(self.sigma / _BINS_PER_SIGMA), (self.hi - self.lo) // _FEWEST_BINS))
+        channels = self.hi - self.lo
+        step = min(int(self.sigma / _BINS_PER_SIGMA), channels // _FEWEST_BINS)
+        return max(step, math.ceil(channels / _MOST_BINS))
 
     def binned(self, spectrum: np.ndarray) -> np.ndarray:
         """The sum in each bin, of values for every channel."""

@@ -1,0 +1,36 @@
+"""The elements that are found unaided in measured spectra."""
+
+import numpy as np
+import pytest
+
+import xrfmap
+
+
+def test_a_film_shows_its_three_metals_and_its_substrate(real_data):
+    found = xrfmap.calibrate(real_data / "nsls2/scan2D_16411_1.h5", energy=12)
+    assert found.model.lines == ("Si_K", "Cr_K", "Cu_K", "Au_L", "Au_M")
+
+
+@pytest.mark.filterwarnings("ignore::xrfmap.XrfmapWarning")
+def test_steel_under_a_tube_shows_no_rare_elements(real_data):
+    text = (real_data / "bruker/steel.msa").read_text().partition("#SPECTRUM")[2]
+    counts = np.array(text.strip(" :").partition("#")[0].replace(",", " ").split(), float)
+    lines = xrfmap.calibrate(counts, energy=50, tube="Rh").model.lines
+    symbols = {name.partition("_")[0] for name in lines}
+    alloy = {"Si", "Ti", "Cr", "Mn", "Fe", "Ni", "Cu", "Mo"}
+    assert alloy <= symbols <= alloy | {"V", "Co", "Zn", "As", "W"}
+
+
+def test_a_martian_rock_is_fitted_from_sodium_on(real_data):
+    model = xrfmap.calibrate(real_data / "pixl/mars_beaujeu.h5", energy=28, tube="Rh").model
+    assert model.range[0] < 0.92
+    assert model.lines[:7] == ("Na_K", "Mg_K", "Al_K", "Si_K", "P_K", "S_K", "Cl_K")
+    assert all(name.endswith("_K") or name == "Sr_L" for name in model.lines)
+
+
+def test_the_counts_of_a_trace_are_those_of_its_map(real_data, run_cpu):
+    scan = real_data / "diamond/i18_test_data.nxs"
+    found = xrfmap.calibrate(scan)
+    maps = run_cpu(scan, {"fit": xrfmap.ops.Fit(found.model, correct=False)})["fit"]
+    assert "V_K" in found.counts
+    np.testing.assert_allclose(list(found.counts.values()), maps.sum(("y", "x")), rtol=0.01)
