@@ -21,8 +21,7 @@ def test_citrus_follows_the_stored_fit(real_data, run):
 
 def test_nsls2_from_its_energy_alone(real_data):
     lines, gain_error = real_samples.nsls2(real_data)
-    assert {"Cr_K", "Cu_K", "Au_L"} <= set(lines)
-    assert not {"Fe_K", "Ca_K"} & set(lines), "these are the escape peaks of Cu and Cr"
+    assert lines == ("Si_K", "Cr_K", "Cu_K", "Au_L", "Au_M")
     assert abs(gain_error) < 0.005
 
 

@@ -6,11 +6,6 @@ import pytest
 import xrfmap
 
 
-def test_a_film_shows_its_three_metals_and_its_substrate(real_data):
-    found = xrfmap.calibrate(real_data / "nsls2/scan2D_16411_1.h5", energy=12)
-    assert found.model.lines == ("Si_K", "Cr_K", "Cu_K", "Au_L", "Au_M")
-
-
 @pytest.mark.filterwarnings("ignore::xrfmap.XrfmapWarning")
 def test_steel_under_a_tube_shows_no_rare_elements(real_data):
     text = (real_data / "bruker/steel.msa").read_text().partition("#SPECTRUM")[2]

@@ -186,17 +186,16 @@ def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Ca
 
 def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:
     """The model with the scan's energy or its own, whichever the scatter bears out."""
-    from xrfmap.ops.fit.beam import with_true_beam
+    from xrfmap.ops.fit.beam import is_in_doubt, with_true_beam
 
+    scaled = start
+    if start.lines and is_in_doubt(start, sums.incident_energy):
+        # On a scale that is off, any peak may pass for the scatter. So the lines set that first.
+        plain = start.changed(incident_energy=None, beam=(), scatter=False)
+        scaled = start.changed(calibration=_calibrated(plain, sums).model.calibration)
     total = sums.spectra.sum(axis=0)
-    try:
-        return with_true_beam(start, sums.incident_energy, sums.calibration, total)
-    except InputError:
-        # The scatter may only seem to be at neither, on a scale that is yet to be calibrated.
-        found = _calibrated(overridden(start, None, sums.incident_energy, None), sums).model
-        rescaled = start.changed(calibration=found.calibration)
-        model, notes = with_true_beam(rescaled, sums.incident_energy, None, total)
-        return model.changed(calibration=start.calibration), notes
+    model, notes = with_true_beam(scaled, sums.incident_energy, sums.calibration, total)
+    return model.changed(calibration=start.calibration), notes
 
 
 def overridden(

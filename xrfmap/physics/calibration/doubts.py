@@ -96,7 +96,7 @@ def about_lines(model: Model, shown: dict[str, float]) -> list[str]:
 
 
 def about_fit(measured: np.ndarray, fitted: np.ndarray) -> list[str]:
-    misplaced = (np.abs(measured - fitted).sum() - np.sqrt(fitted).sum()) / measured.sum()
+    misplaced = (np.abs(measured - fitted).sum() - np.sqrt(np.abs(fitted)).sum()) / measured.sum()
     if misplaced <= _POOR_FIT:
         return []
     return [

@@ -22,7 +22,7 @@ _TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
 # Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
 _REFINED_PRICE = (0.75, 5.0)
-# An L or M group with less than this share of the peaks it lies in needs so many times the evidence.
+# An L or M group with less than this share of its peaks needs so many times the evidence.
 _PROMINENT, _HIDDEN_COST = 0.35, 3.0
 _ESCAPE_EVIDENCE = 10.0  # chi-squared
 _GERMANIUM_EDGE = 11.1

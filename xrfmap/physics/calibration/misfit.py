@@ -31,7 +31,7 @@ _WEAK_SHARE = 0.05  # of its group's counts
 _BELOW_KB, _KB_SHARE, _ABOVE_L = (-0.06, -0.12), 0.045, (0.1, 0.02)
 # A tube's weak and strong lines, and the part of its L lines that is scattered inelastically.
 _ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.075, 0.05)
-_COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.3
+_COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.5
 _UNEVEN = 0.003  # of the continuum
 # The factors that a stretch of the spectrum may call for.
 _STRETCH, _MORE_UNEVEN, _MORE_DISTORTED = 25.0, np.array([1, 3.5, 12, 40]), np.array([1, 2])

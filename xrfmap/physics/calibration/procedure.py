@@ -181,7 +181,8 @@ def _above_threshold(smooth: np.ndarray, sigma: float) -> int:
     # The level to reach is that of the next valley, since the peaks of light elements crowd.
     ahead = ndimage.minimum_filter1d(smooth, int(10 * sigma))[int(8 * sigma) :]
     lit = smooth[: len(ahead)] > 0.02 * np.percentile(smooth[smooth > 1], 25)
-    return int(np.argmax(lit & (smooth[: len(ahead)] >= 0.5 * ahead)))
+    share = lit * smooth[: len(ahead)] / np.maximum(ahead, 1e-9)
+    return 0 if (share[:1] >= 0.5).all() else int(np.argmax(share >= 0.85))
 
 
 def _rounded(values: Values, name: str) -> dict[str, float]:

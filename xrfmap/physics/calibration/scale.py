@@ -52,7 +52,7 @@ def find_scale(
     given: list[Calibration],
 ) -> Scale:
     """The likeliest calibration and resolution. Those `given` are tried too, and preferred."""
-    target = _target(counts, peaks)
+    target = _target(counts, peaks, given)
     if beam is None:
         target = _doubting_scatter(target, peaks)
     simple = [replace(c, emission=c.emission.pruned(2e-3)) for c in candidates]
@@ -88,7 +88,7 @@ def _alike(first: Values, second: Values, target: Target, sigmas: float) -> bool
     return bool(apart < sigmas * target.sigma * first["calibration.gain"])
 
 
-def _target(counts: np.ndarray, peaks: Peaks) -> Target:
+def _target(counts: np.ndarray, peaks: Peaks, given: list[Calibration]) -> Target:
     """The channels around the peaks, and their weights: the same for every guess."""
     smooth = ndimage.gaussian_filter1d(counts, peaks.sigma)
     before, after = (
@@ -96,7 +96,8 @@ def _target(counts: np.ndarray, peaks: Peaks) -> Target:
         for side in (-6, 6)
     )
     # A threshold that cuts off the falling noise leaves what looks like a peak.
-    is_cut = (before < 0.02 * after) & (peaks.heights < 0.05 * peaks.heights.max())
+    is_low = given[0].energy(peaks.channels) < 1 if given else False
+    is_cut = (before < 0.02 * after) & (is_low | (peaks.heights < 0.05 * peaks.heights.max()))
     real = peaks.channels[(peaks.channels > 12 * peaks.sigma) & ~is_cut]
     real = real if len(real) else peaks.channels
     lo = max(int(real.min() - 3 * peaks.sigma), 0)
