@@ -32,6 +32,6 @@ def test_beaujeu_follows_piquant(real_data, run_cpu):
 
 def test_axo_iron_follows_from_calcium_and_copper(real_data, run_cpu):
     # MAPS's own file does not list the film's lanthanum.
-    with pytest.warns(XrfmapWarning, match="shows .*La_L|model misses"):
+    with pytest.warns(XrfmapWarning, match="(shows|leaves out) .*La_L|model misses"):
         errors = real_samples.axo(real_data, run_cpu)
     assert max(abs(one["Fe"]) for one in errors.values()) < 0.2

@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from xrfmap.physics import shapes
+from xrfmap.physics import atoms, shapes
 from xrfmap.physics.calibration import refine
 from xrfmap.physics.calibration.nuisance import all_pileup, escape_peaks
 from xrfmap.physics.calibration.refine import Values
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.emission import Emission
-from xrfmap.physics.groups import parts
+from xrfmap.physics.groups import Group, parts
 from xrfmap.physics.model import Compton, Model, Resolution
 
 # Standard deviations, relative to the counts. Distances are in standard deviations of a peak.
@@ -150,11 +150,12 @@ def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | 
         # Those far below are escape peaks, which follow the counts and not the tube.
         own = emission.energies > 0.8 * emission.main_energy
         return [(0.0, own * np.where(weak, *_ANODE_LINES)), _BELOW_ANODE_LINE]
-    shell = parts(emission.name)[0].shell
+    group = parts(emission.name)[0]
+    shell = group.shell
     strengths = (0.0, np.where(weak, _WEAK_LINE[shell], _STRONG_LINE[shell]))
     if shell != "K":
         return [strengths, _ABOVE_L]
-    is_kb = emission.energies > 1.04 * emission.main_energy
+    is_kb = emission.energies > 1.04 * atoms.main_energy(Group(group.symbol, "K"))
     return [strengths, *((shift, _KB_SHARE * is_kb) for shift in _BELOW_KB)]
 
 
