@@ -84,6 +84,23 @@ def test_it_is_followed_through_steps_that_move_the_spectra(run):
     assert np.abs(fit["data"].sel(component="Ba_L").mean("x")).max() < 0.01 * ORE["Ti_K"]
 
 
+def test_bright_particles_on_a_blank_film_show_it_and_garbage_does_not_hide_it(run_cpu):
+    spectra, film = counted(rate({}, 30, scatter=15), (24, 30)), np.ones((24, 30), bool)
+    spectra[:, :2], film[:, :2] = drifting(DRIFTS["gain"], (24, 2)), False
+    spectra[3, 9], spectra[7, 9, 300], film[[3, 7], 9] = 2**32 - 1, 2**31, False
+    fit = run_cpu(spectra, FIT, mask=film | (np.arange(30) < 2)).dataset("fit")
+    assert np.abs(fit["data"].sel(component="Ba_L")[:, :2].mean("x")).max() < 0.02 * ORE["Ti_K"]
+
+
+def test_a_range_that_ends_far_above_the_strong_peaks_reads_only_its_channels(run_cpu, tmp_path):
+    light = {"Si_K": 60000, "S_K": 50000}
+    rows = [rate(light, scatter=0, stretch=stretch) for stretch in 0.977 + 0.046 * TIME]
+    step = ops.Fit(model([*light, "Ga_K"], range=(1, 9.6)))
+    spectra = counted(np.array(rows)[:, None], SHAPE)
+    path = scan_file(tmp_path / "scan.h5", spectra)
+    assert np.abs(run_cpu(path, {"a": step}, block=(5, 7))["a"].sel(component="Ga_K")).max() < 30
+
+
 def test_beyond_half_a_peak_width_the_fit_does_not_agree(run_cpu):
     spectra = drifting({"stretch": np.where(TIME < 0.9, 1, 1.02)})
     with pytest.warns(XrfmapWarning, match="DOES NOT MATCH"):

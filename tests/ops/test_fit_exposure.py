@@ -1,5 +1,7 @@
 """A fit brings every pixel to the scan's typical exposure, once."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -185,12 +187,12 @@ class TestDetectors:
         )
 
     def test_they_may_be_an_axis_of_one_dataset(self, run_cpu, path):
-        # With this many rows, the times too could be spectra that have their channels first.
-        spectra, live = (
-            np.stack(each, axis=2).repeat(2, 0) for each in (self.spectra(), self.live)
-        )
+        # With this many rows, the times could be spectra that have their channels first.
+        spectra, live = (np.stack(a, axis=2).repeat(2, 0) for a in (self.spectra(), self.live))
         scan = scan_file(path, spectra, live_time=live)
-        fit = run_cpu(scan, FIT).dataset("fit")
+        with pytest.raises(InputError, match="if one of them counts detectors"):
+            run_cpu(scan, FIT)
+        fit = run_cpu(scan, FIT, axes="y,x,detector,channel").dataset("fit")
         assert_true(fit, 40000 * fit.attrs["exposure"]["live_time"])
 
     def test_a_dead_one_is_left_out(self, run, path):
@@ -199,6 +201,26 @@ class TestDetectors:
         assert fit.attrs["exposure"]["dead_detectors"] == ["det2"]
         assert_true(fit, 40000 * fit.attrs["exposure"]["live_time"])
         assert not flagged(fit, "detector_missing").any()
+
+    def test_a_dead_one_is_left_out_of_scaled_spectra_too(self, run_cpu, path):
+        spectra = [1e-3 * exposed(share * ONES, seed) for seed, share in enumerate((0, 1, 1))]
+        fit = run_cpu(scan_file(path, spectra, live_time=[ONES] * 3), FIT).dataset("fit")
+        assert_true(fit, 8)
+        assert not fit["flags"].any()
+
+    def test_a_dropout_is_found_wherever_it_lies(self, run):
+        spectra = counted(rate(), (120, 40, 2))
+        spectra[3::7, 5, 1] = 0
+        fit = run(spectra, FIT, axes="y,x,detector,channel").dataset("fit")
+        assert_allclose(fit["data"].sel(component="Fe_K")[3::7, 5], 8000, rtol=0.06)
+        assert_array_equal(flagged(fit, "detector_missing"), ~spectra.any(axis=3).all(axis=2))
+
+    def test_a_live_time_that_is_nan_loses_one_detector_alone(self, run_cpu, path):
+        live = DWELL.copy()
+        live[2, 3] = np.nan
+        spectra = [exposed(10 * DWELL, seed) for seed in range(2)]
+        scan = scan_file(path, spectra, live_time=[DWELL, live], i0=1e6 * DWELL)
+        assert run_cpu(scan, FIT)["fit"][1, 2, 3] == pytest.approx(8000, rel=0.05)
 
     def test_one_without_a_live_time_borrows_the_others(self, run, path):
         spectra = [exposed(ALIVE, seed) for seed in range(2)]
@@ -295,6 +317,27 @@ class TestOnceOnly:
         spectra = (exposed(BEAM * ALIVE) / divisor[..., None]).astype(np.float32)
         scan = scan_file(path, spectra, i0=BEAM, live_time=0.1 * ALIVE, real_time=0.1 * ONES)
         assert_true(run(scan, FIT).dataset("fit"), level)
+
+    def test_nor_by_normalize(self, run_cpu, path):
+        scan = scan_file(path, exposed(BEAM) / BEAM[..., None], i0=BEAM)
+        steps = {"cube": ops.Normalize("i0"), "fit": ops.Fit(model(), input="cube")}
+        with pytest.warns(XrfmapWarning, match="not done again"):
+            assert_true(run_cpu(scan, steps).dataset("fit"), 4000)
+
+    @pytest.mark.parametrize("gap", ["mask", "step", "nan"])
+    def test_pixels_that_a_step_leaves_out_do_not_dilute_its_scalers(self, run_cpu, path, gap):
+        beam = np.where(np.arange(SHAPE[0]) == 4, 0, ONES.T).T
+        spectra = exposed(beam).astype(np.float32)
+        spectra[4] = np.nan if gap == "nan" else 0
+        steps = {
+            "total": ops.Reduce("sum", over="channel"),
+            "cube": ops.Bin(2, 1, stat="mean", mask="total" if gap == "step" else None),
+            "fit": ops.Fit(model(), input="cube"),
+        }
+        with warnings.catch_warnings(action="ignore"):
+            keys = {"mask": beam > 0} if gap == "mask" else {}
+            found = run_cpu(scan_file(path, spectra, i0=beam), steps, **keys)
+        assert_allclose(found["fit"].sel(component="Fe_K").mean("x"), 4000, rtol=0.02)
 
     @pytest.mark.parametrize(
         ("step", "level"),

@@ -190,6 +190,18 @@ class TestExposure:
         with pytest.raises(InputError, match=cause):
             quantified(of_film, of_sample, 1)
 
+    @pytest.mark.parametrize("time", ["live_time", "real_time"])
+    def test_a_time_that_jitters_does_not_make_a_counted_i0_a_rate(self, quantified, time):
+        jitter = np.random.default_rng(0).normal(1, 1e-3, (10, 10))
+        found = quantified({time: jitter, "i0": 5e5}, {time: 3 * jitter, "i0": 15e5}, 3)
+        assert found == pytest.approx(2, rel=0.01)
+
+    @pytest.mark.parametrize("diode", [0.8, 2.4], ids=["a rate", "counted"])
+    def test_another_monitor_is_treated_as_i0(self, quantified, diode):
+        scalers = {"live_time": 1, "diode": 1}, {"live_time": 3, "diode": diode}
+        found = quantified(*scalers, 2.4, between=ops.Normalize("diode"))
+        assert found == pytest.approx(2, rel=0.01)
+
     @pytest.mark.parametrize("before_the_fit", [False, True])
     def test_summed_pixels_hold_no_more_mass(self, run, tmp_path, before_the_fit):
         spectra, fit = rough.counted(rough.rate(), (10, 10)), ops.Fit(rough.model())

@@ -100,7 +100,13 @@ def fit(
 
     def calibrated_steps(source: str) -> dict[str, Op]:
         one, notes = calibrate_from(
-            Model(lines=()), source, *changes, keys, fit_follows=True, range=range
+            Model(lines=()),
+            source,
+            *changes,
+            keys,
+            fit_follows=True,
+            range=range,
+            settings=settings,
         )
         prefix = "" if batch.single else f"{source}: "
         say(f"{prefix}Calibrated; lines: {', '.join(one.model.lines)}")

@@ -1,16 +1,22 @@
 """A scan's scalers on the pixels of a cube that steps have binned, smoothed or moved."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from xrfmap.engine.scan import Scan
-from xrfmap.engine.windows import read_scaler
+from xrfmap.engine.windows import read_mask, read_scaler, read_window
 from xrfmap.grid import Window
 from xrfmap.io.source import Source
 from xrfmap.kernels.device import CPU
 from xrfmap.ops import Bin, Flip, Median, Regrid, Smooth
 from xrfmap.ops.base import Block, Op, Resampler, Stage
+
+# Where a scaler varies by less than this factor, it is not worth a second read of the spectra to
+# learn which of them are missing.
+_EVEN = 1.25
 
 
 def for_scalers(op: Op) -> Op | None:
@@ -34,12 +40,25 @@ class Lines(Source):
 
 
 class Carried(Source):
-    """A scaler after a stage, computed as it is read."""
+    """A scaler after the step `name`, computed by `stage` as it is read."""
 
-    def __init__(self, scaler: Source, stage: Stage) -> None:
-        self._scaler, self._stage, self.warnings = scaler, stage, scaler.warnings
+    def __init__(self, scaler: Source, stage: Stage, name: str) -> None:
+        self._scaler, self._stage, self._name = scaler, stage, name
         self.field = replace(stage.outputs["data"], detectors=scaler.field.detectors)
-        self.chunks = (1, 1)
+        self.chunks, self.warnings = (1, 1), scaler.warnings
+        self._masks: list[Source] = []
+        self._spectra: Source | None = None
+
+    def with_gaps(self, inputs: Callable[[str], tuple[Source, list[Source]]]) -> "Carried":
+        """This, less the pixels that the steps left out. `inputs` gives one's spectra and masks."""
+        carried = copy.copy(self)
+        if isinstance(self._scaler, Carried):
+            carried._scaler = self._scaler.with_gaps(inputs)
+        if not isinstance(self._stage, Resampler):
+            spectra, carried._masks = inputs(self._name)
+            if spectra.field.gaps or spectra.field.dtype.kind == "f":
+                carried._spectra = spectra
+        return carried
 
     def read(self, window: Window, out: np.ndarray) -> None:
         stage, (ny, nx), core = self._stage, self._scaler.field.map_shape, window
@@ -50,6 +69,14 @@ class Carried(Source):
             rows = window.y0 * tall, min(window.y1 * tall, ny)
             core = Window(*rows, window.x0 * wide, min(window.x1 * wide, nx))
             needed = core.grown(stage.halo, (ny, nx))
-        for plane, values in zip(out, read_scaler(self._scaler, needed), strict=True):
+        planes = read_scaler(self._scaler, needed)
+        for mask in self._masks:
+            planes[:, ~read_mask(mask, needed)] = np.nan
+        known = np.abs(planes[np.isfinite(planes)])
+        if self._spectra and len(known) and known.max() > _EVEN * known.min():
+            spectra, measured = read_window(self._spectra, needed)
+            valid = np.isfinite(spectra).all(axis=(0, 3)) & (True if measured is None else measured)
+            planes[:, ~valid] = np.nan
+        for plane, values in zip(out, planes, strict=True):
             results = stage.compute(Block(CPU, values, None, needed, core))
             plane[...] = stage.conclude(results, core)["data"]

@@ -285,7 +285,7 @@ class _Binder:
         if (op := for_scalers(self.ops[name])) is None:
             return source
         image = replace(self.field_of(before).image(np.float64), gaps=True)
-        return Carried(source, op.bind(_Upstream(image, {}, self, before)))
+        return Carried(source, op.bind(_Upstream(image, {}, self, before)), name)
 
     def _check_mask(self, mask: str, masked: str | None) -> None:
         if self.field_of(mask).dims != IMAGE:
@@ -340,6 +340,10 @@ class _Upstream:
 
     def scaler_values(self, name: str) -> np.ndarray:
         return read_scaler(self.source(name), Window.covering(self.field.map_shape))
+
+    def typical(self, name: str) -> float:
+        rows = self.binder.scan.sampler.scaler_rows(name)
+        return float(np.median(known)) if len(known := rows[np.isfinite(rows)]) else np.nan
 
     def result(self, store: Path, step: str) -> Any:
         steps = read_record(store)["workflow"]["steps"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xrfmap.engine.carried import Carried
 from xrfmap.engine.delivery import Delivery
 from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import CubeSampler
@@ -14,7 +15,7 @@ from xrfmap.engine.tiling import Tiling
 from xrfmap.io.arrays import ArraySource
 from xrfmap.io.source import Source
 from xrfmap.kernels.device import CPU, Device
-from xrfmap.ops.base import Arrays, Stage
+from xrfmap.ops.base import LINE, Arrays, Stage
 
 # Keys of `Work.sources`: what a source is for, and a name.
 Role = tuple[str, str]
@@ -149,6 +150,14 @@ def gather_work(
     plan: Plan, pass_: Pass, tiling: Tiling, device: Device, output: Callable[[str, str], Source]
 ) -> Work:
     """Collect a pass's sources. `output(step, array)` gives those that earlier passes made."""
+
+    def spectra_and_masks(name: str) -> tuple[Source, list[Source]]:
+        step = plan.steps[name]
+        masks = [output(step.mask, "data")] if step.mask else []
+        if step.input:
+            return output(step.input, "data"), masks
+        return plan.scan.source, masks + ([plan.scan.mask] if plan.scan.mask else [])
+
     data = output(pass_.input, "data") if pass_.input else plan.scan.source
     # On the other routes whole spectra move faster than parts of them.
     channels = pass_.channels if tiling.route == "host" else None
@@ -159,7 +168,10 @@ def gather_work(
         if step.mask:
             sources["mask", step.mask] = output(step.mask, "data")
         for name in step.stage.scalers:
-            sources[step.scaler_role(name)] = plan.scalers[step.scaler_role(name)]
+            scaler = plan.scalers[step.scaler_role(name)]
+            if isinstance(scaler, Carried) and name != LINE:
+                scaler = scaler.with_gaps(spectra_and_masks)
+            sources[step.scaler_role(name)] = scaler
         for name in step.stage.beside:
             beside = output(pass_.input, name) if pass_.input else plan.scan.beside[name]
             sources["beside", name] = beside

@@ -15,6 +15,7 @@ from xrfmap.io.progress import FOLDER, Ledger, write_atomically
 from xrfmap.io.store import RECORD_KEY, check_format, find_record
 
 _LOCK = "lock"
+_PYRAMID = "integer pyramid"
 _WHAT_DIFFERS = {
     "source": "another input, or the input has changed since or is read with other options",
     "mask": "another mask",
@@ -25,7 +26,10 @@ _WHAT_DIFFERS = {
 _CHANGED_SINCE = {
     "0.1.0": {
         "fit": "`fit` now corrects for exposure, drift and diffraction, takes the scan's beam "
-        "energy, and gives verdicts (see CHANGELOG.md)"
+        "energy, and gives verdicts",
+        "quantify": "`quantify` now brings sample and standard to one exposure",
+        "normalize": "`normalize` never applies a scaler twice, and reads some times otherwise",
+        _PYRAMID: "a pyramid of integers now keeps its mean",
     }
 }
 
@@ -59,15 +63,20 @@ def _check_free(path: Path) -> None:
         )
 
 
+def _ops_in(path: Path, record: dict[str, Any]) -> set[str]:
+    ops = {step["op"] for step in record["workflow"]["steps"].values()}
+    levels = (json.loads(level.read_bytes()) for level in path.glob("*/1/zarr.json"))
+    return ops | {_PYRAMID for level in levels if "int" in level["data_type"]}
+
+
 def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -> None:
     check_format(path, found)
-    ops = {step["op"] for step in found["workflow"]["steps"].values()}
     changes = _CHANGED_SINCE.get(found["version"], {}) if found["complete"] else {}
-    if changed := [why for op, why in changes.items() if op in ops]:
+    if changed := [why for op, why in changes.items() if op in _ops_in(path, found)]:
         raise InputError(
             f"{path} was made by xrfmap {found['version']}, and this release would give other "
-            f"values: {'; '.join(changed)}. The store still opens; to fit again, choose another "
-            "output or replace it with --overwrite"
+            f"values: {'; '.join(changed)}. See CHANGELOG.md. The store still opens; choose "
+            "another output or replace it with --overwrite"
         )
     for key, cause in _WHAT_DIFFERS.items():
         if found.get(key) != record[key]:

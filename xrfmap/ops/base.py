@@ -140,6 +140,9 @@ class Upstream(Protocol):
     def scaler_values(self, name: str) -> np.ndarray:
         """Read that value for the whole map, as `Block.scalers` would hold it."""
 
+    def typical(self, name: str) -> float:
+        """The median of that value over the whole scan, or NaN."""
+
     def result(self, store: Path, step: str) -> Any:
         """A step of another, finished job, as a lazy xarray.Dataset."""
 

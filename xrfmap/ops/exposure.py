@@ -4,15 +4,17 @@ A pixel's exposure is the product of three parts: the beam's flux, the dwell, an
 dwell in which the detector was not dead. Each part is a product of powers of the scan's scalers.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from xrfmap.errors import InputError
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Upstream
 
 FLUX, DWELL, DEAD_TIME = "flux", "dwell", "dead_time"
 I0, LIVE, REAL, FACTOR = ROLES = ("i0", "live_time", "real_time", "dead_time_factor")
@@ -62,7 +64,7 @@ class Exposure:
         record = attrs.get("exposure") or {}
         named = [name for name in attrs.get("normalized_by", ()) if name not in RANGES]
         return cls(
-            {role: record[role] for role in ROLES if record.get(role)},
+            {role: record[role] for role in (*ROLES, MONITOR) if record.get(role)},
             dict(record.get("parts", {})),
             tuple(record.get("divided_by", (name if name in ROLES else MONITOR for name in named))),
             record.get("i0_kind"),
@@ -79,7 +81,8 @@ class Exposure:
         powers = product(self.parts.values())
         return {
             "corrected_for": [role for role in ROLES if role in scalers_in(powers)],
-            **{role: self.typical.get(role) for role in ROLES},
+            **dict.fromkeys(ROLES),
+            **self.typical,
             "powers": powers,
             **keys,
         }
@@ -87,7 +90,7 @@ class Exposure:
     def divided(self, roles: Iterable[str]) -> tuple["Exposure", Powers]:
         """This after a division by scalers of these roles, and the correction that it replaces."""
         roles = tuple(roles)
-        is_counted = len(self.parts[FLUX]) > 1 if FLUX in self.parts else self.i0_kind == "counted"
+        is_counted = holds_dwell(self.parts) if FLUX in self.parts else self.i0_kind == "counted"
         replaced = parts_in(roles, is_counted) & self.parts.keys()
         kept = {part: powers for part, powers in self.parts.items() if part not in replaced}
         after = replace(self, parts=kept, divided_by=self.divided_by + roles)
@@ -114,24 +117,6 @@ def dividing_by(role: str) -> int:
     return -1 if role == FACTOR else 1
 
 
-def new_roles(upstream: Upstream, names: Iterable[str]) -> dict[str, str]:
-    """The role of each of these scalers that a step's input is not divided by yet."""
-    attrs, roles = upstream.field.attrs, dict[str, str]()
-    done = {*Exposure.of(attrs).divided_by, *attrs.get("normalized_by", ())} - {MONITOR}
-    for name in names:
-        role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
-        if not {name, role} & done:
-            roles[name] = role
-            done |= {role} - {MONITOR}
-    return roles
-
-
-def not_again(names: list[str]) -> tuple[str, ...]:
-    """The warning about scalers that are left out of a division."""
-    note = f"the input is corrected by {' and '.join(names)} already, so that is not done again"
-    return (note,) if names else ()
-
-
 def formula(start: str, names: Iterable[str]) -> str:
     """How `normalize` by these scalers is written."""
     return start + "".join(f" {'*' if name == FACTOR else '/'} {name}" for name in names)
@@ -148,10 +133,15 @@ def scalers_in(powers: Iterable[str]) -> tuple[str, ...]:
 def evaluated(powers: Powers, scalers: Mapping[str, Array]) -> Array:
     """The product, from scalers that have the detectors first. It is 1 without any."""
     return math.prod(
-        (scalers[LIVE].max(axis=0, keepdims=True) if name == LONGEST_LIVE else scalers[name])
+        (functools.reduce(np.fmax, scalers[LIVE])[None] if name == LONGEST_LIVE else scalers[name])
         ** power
         for name, power in powers.items()
     )
+
+
+def holds_dwell(parts: Mapping[str, Powers]) -> bool:
+    """Whether I0 is counted over the pixel, so that the flux is I0 over a time."""
+    return len(parts.get(FLUX, ())) > 1
 
 
 def parts_in(roles: Iterable[str], i0_is_counted: bool) -> set[str]:
@@ -163,8 +153,18 @@ def parts_in(roles: Iterable[str], i0_is_counted: bool) -> set[str]:
 
 def ratio(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
     """How many times more the sample's values are exposed than the standard's, and warnings."""
-    times, warnings = _ratio_of_pixels(sample, standard)
+    times, warnings = _ratio_of_pixels(_monitor_as_i0(sample), _monitor_as_i0(standard))
     return times * sample.pixels / standard.pixels, warnings
+
+
+def _monitor_as_i0(one: Exposure) -> Exposure:
+    """A map that is divided by another monitor owes nothing to its I0."""
+    if MONITOR not in one.typical or I0 in one.divided_by:
+        return one
+    typical = {key: value for key, value in one.typical.items() if key != MONITOR}
+    divided_by = tuple(dict.fromkeys(I0 if role == MONITOR else role for role in one.divided_by))
+    typical[I0] = one.typical[MONITOR]
+    return replace(one, typical=typical, divided_by=divided_by, i0_kind=None, i0_gain=None)
 
 
 def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:

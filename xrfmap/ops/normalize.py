@@ -18,6 +18,7 @@ from xrfmap.ops.exposure import FACTOR, RANGES, Exposure
 from xrfmap.ops.gaps import float_dtype, per_pixel
 from xrfmap.ops.planes import like
 from xrfmap.ops.reduce import finite_extremes
+from xrfmap.ops.scalers import divided
 from xrfmap.settings import fold
 
 
@@ -87,10 +88,12 @@ class _ByScalers(Stage):
 
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
         field, before = upstream.field, Exposure.of(upstream.field.attrs)
-        roles = exposure.new_roles(upstream, by)
-        self.warnings = exposure.not_again([name for name in by if name not in roles])
-        after, undone = before.divided(roles.values())
-        own = {name: exposure.dividing_by(name) for name in roles}
+        after, names, undone = divided(upstream, by)
+        if done := " and ".join(name for name in by if name not in names):
+            self.warnings = (
+                f"the input is corrected by {done} already, so that is not done again",
+            )
+        own = {name: exposure.dividing_by(name) for name in names}
         self.powers = exposure.product([own, exposure.inverse(undone)])
         self.constant, self.scalers = before.usual(undone), exposure.scalers_in(self.powers)
 
@@ -104,7 +107,7 @@ class _ByScalers(Stage):
             notes["detectors"] = f"each corrected by its own {', '.join(each)}, then summed"
         elif each:
             notes["detectors"] = f"summed, then corrected by their mean {', '.join(each)}"
-        self.outputs = _outputs(upstream, list(roles), exposure.formula("data", roles), **notes)
+        self.outputs = _outputs(upstream, names, exposure.formula("data", names), **notes)
         self.beside = beside.needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize + 32
 

@@ -61,7 +61,7 @@ class Track:
 
 
 def reach(peaks: np.ndarray) -> int:
-    """The most channels by which an end of the fit range is moved."""
+    """The channels by which an end of the fit range may follow a drift."""
     return round(2 * REACH * continuum.peak_width(peaks)) + 1
 
 

@@ -9,7 +9,8 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
 from xrfmap.ops.base import Upstream
 from xrfmap.ops.fit.templates import any_calibration
-from xrfmap.physics import columns, continuum, count_unit, shapes
+from xrfmap.ops.scalers import unit_of
+from xrfmap.physics import columns, continuum, shapes
 from xrfmap.physics.least_squares import non_negative
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import readings
@@ -43,7 +44,7 @@ def model_for(
     scale, spectrum = field.calibration or any_calibration(models[0], field), np.zeros(field.depth)
     if scan is not None:
         spectra = scan.sample().spectra
-        spectrum = spectra.sum(axis=(0, 1), dtype=np.float64) / count_unit.find(spectra[0]).value
+        spectrum = spectra.sum(axis=(0, 1), dtype=np.float64) / unit_of(scan.sample()).value
     beams = [with_true_beam(model, stated, scale, spectrum) for model in models]
     model = likeliest([model for model, _ in beams], scale, spectrum)
     return model, notes + beams[0][1]

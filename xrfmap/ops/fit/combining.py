@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from xrfmap.kernels.device import CPU, Array, Device
-from xrfmap.ops.fit.detectors import SILENT, DetectorFit, Study, in_stretches
+from xrfmap.ops.fit.detectors import DetectorFit, Study, in_stretches
 from xrfmap.ops.fit.diffraction import Diffraction
 
 # A component's own shares count once its counts in the sample are this many standard errors.
 _TRUSTED = 10
+# A detector that counts nothing where it should count this many has dropped out.
+_SILENT = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +42,10 @@ class Shares:
         """From the sample, whose pixels have these exposure `factors` and lie in these `lines`."""
         counts = study.counts()
         factors = factors * np.array([[unit.value] for unit in study.units.values()])
-        usual = np.isfinite(factors).all(axis=0) & (
-            (counts != 0).all(axis=0) | (counts.sum(axis=0) < SILENT)
-        )
-        of_all = np.abs(np.where(usual, counts * factors, 0).sum(axis=1, keepdims=True)) + 1e-100
+        expected = counts.sum(axis=1, keepdims=True) * counts.sum(axis=0) / max(counts.sum(), 1)
+        usual = (np.isfinite(factors) & ((counts != 0) | (expected < _SILENT))).all(axis=0)
+        usual, factors = usual | ~usual.any(), np.nan_to_num(factors)
+        of_all = np.abs((usual * counts * factors).sum(axis=1, keepdims=True)) + 1e-100
         of_all /= of_all.sum()
         if len(fits) == 1:
             return cls(of_all)
@@ -82,9 +84,9 @@ class Shares:
             return common, weights, (shares * weights).sum(axis=0) / shares.sum(axis=0)
 
     def silent(self, xp: Any, fitted: Array, is_empty: Array) -> Array:
-        """(detector, pixel): where one has dropped out. `fitted` is each one's counts in peaks."""
+        """(detector, pixel): where one has dropped out. `fitted` is all counts in peaks."""
         shares = xp.asarray(self.of_all)
-        return is_empty & (fitted.sum(axis=0) * shares > SILENT * (1 - shares))
+        return is_empty & (fitted * shares > _SILENT * (1 - shares))
 
     def standing_in(self, xp: Any, usable: Array) -> Array:
         """(detector, component, pixel) factors that make up for what is not `usable` there."""

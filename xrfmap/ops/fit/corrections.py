@@ -1,7 +1,7 @@
 """The factor that brings each pixel to the scan's typical exposure, and the pixels to doubt."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
 from xrfmap.ops.base import Upstream
 from xrfmap.ops.exposure import DEAD_TIME, DWELL, FLUX, I0, LIVE, Exposure, Powers
-from xrfmap.ops.fit.scalers import LEAST_FLUX, Scalers, counts_in, mended
+from xrfmap.ops.scalers import LEAST_FLUX, Scalers, counts_in, divided, mended, unit_of
 
 FLAGS = ("no_beam", "high_dead_time", "diffraction", "detector_missing")
 NO_BEAM, HIGH_DEAD_TIME, DIFFRACTION, DETECTOR_MISSING = (1 << bit for bit in range(len(FLAGS)))
@@ -93,36 +93,32 @@ def corrections_for(
     upstream: Upstream, channels: slice, wanted: Collection[str], divided_by: tuple[str, ...]
 ) -> Corrections:
     """Decide from a sample of the scan's counts in `channels`. `wanted` is the key `correct`."""
-    scan, new = upstream.scan, exposure.new_roles(upstream, divided_by)
+    scan, (before, new, _) = upstream.scan, divided(upstream, divided_by)
     divisor = {name: exposure.dividing_by(name) for name in new}
-    before = Exposure.of(upstream.field.attrs)
-    roles = (*before.divided_by, *new.values())
     detectors = scan.field.detectors if scan else ()
     alive = tuple(range(len(detectors) or 1))
     if scan is None:
-        return Corrections(Exposure(divided_by=roles, pixels=before.pixels), alive, divisor=divisor)
+        return Corrections(before, alive, divisor=divisor)
     if wanted and len(alive) > 1:
         totals = counts_in(scan.sample(), channels).sum(axis=1)
-        if totals.max() > _ENOUGH_COUNTS:
+        if totals.max() > _ENOUGH_COUNTS * unit_of(scan.sample()).value:
             alive = tuple(np.flatnonzero(totals > _DEAD * totals.max()).tolist())
     scalers = Scalers(scan, channels, alive)
-    roles += tuple(role for role in scalers.applied() if role not in roles)
-    is_counted = len(scalers.parts.get(FLUX, ())) > 1
+    roles = tuple(dict.fromkeys([*before.divided_by, *scalers.applied()]))
+    is_counted = exposure.holds_dwell(scalers.parts)
     asked = exposure.parts_in({I0, LIVE} & {*wanted}, is_counted)
-    needed = asked - exposure.parts_in(roles, is_counted)
-    found = Exposure(
-        scalers.typical,
-        {
-            part: powers
-            for part, powers in scalers.parts.items()
-            if part in needed and not (part == FLUX and I0 in scalers.not_used)
-        },
-        roles,
-        scalers.i0_kind,
-        scalers.i0_gain,
-        scalers.not_used,
-        tuple(one.name for index, one in enumerate(detectors) if index not in alive),
-        before.pixels,
+    needed = (
+        asked - exposure.parts_in(roles, is_counted) - ({FLUX} if I0 in scalers.not_used else set())
+    )
+    found = replace(
+        before,
+        typical=before.typical | scalers.typical,
+        parts={part: powers for part, powers in scalers.parts.items() if part in needed},
+        divided_by=roles,
+        i0_kind=scalers.i0_kind,
+        i0_gain=scalers.i0_gain,
+        not_used=scalers.not_used,
+        dead_detectors=tuple(one.name for i, one in enumerate(detectors) if i not in alive),
     )
     watched = {part: powers for part, powers in scalers.parts.items() if part in asked - {DWELL}}
     # Live and real times in unlike units say nothing of the dead time.

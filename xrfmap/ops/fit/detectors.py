@@ -16,17 +16,15 @@ from xrfmap.physics import count_unit, peak_shifts
 from xrfmap.physics.count_unit import CountUnit
 from xrfmap.physics.peak_shifts import STEADY
 
-# A spectrum with this many times the counts of the bright ones is no spectrum of the sample.
+# A spectrum with this many times the counts of the bright ones may be a fault of the readout.
 _ABSURD = 100
-# A detector that counts nothing where it should count this many has dropped out.
-SILENT = 25
 
 
 @dataclass(frozen=True, eq=False)
 class DetectorFit:
     """`sample` is the sum of the scan's sample, on the model's scale and in counts.
 
-    It has a `name` if it is one of several.
+    It has a `name` if it is one of several. No channel outside `loaded` may be read.
     """
 
     detectors: tuple[int, ...]
@@ -35,17 +33,24 @@ class DetectorFit:
     unit: CountUnit
     sample: np.ndarray
     name: str | None
+    loaded: tuple[int, int]
     _methods: dict[tuple[type[Method], int | None], Method] = field(default_factory=dict)
 
-    def method(self, kind: type[Method], stretch: int | None = None, depth: int = 0) -> Method:
+    def method(self, kind: type[Method], stretch: int | None = None) -> Method:
         """On the model's scale, or for a stretch of the drift. It is made where first needed."""
         stretch, columns = None if self.drift.is_steady else stretch, self.columns
         if (found := self._methods.get((kind, stretch))) is None:
             if stretch is not None:
                 move, widening = self.drift.moves[stretch], self.drift.widenings[stretch]
-                columns = columns.moved(move, widening, depth)
+                columns = columns.moved(move, widening, self._channels(stretch))
             found = self._methods.setdefault((kind, stretch), kind(columns))
         return found
+
+    def _channels(self, stretch: int) -> tuple[int, int]:
+        """Where the fit range lies in that stretch."""
+        offset, gain = self.drift.moves[stretch]
+        ends = np.round(offset + gain * np.array(self.columns.template.channels)).clip(*self.loaded)
+        return int(ends[0]), int(ends[1])
 
     def spectra(self, block: Block) -> Array:
         """(pixel, channel)"""
@@ -62,7 +67,7 @@ class DetectorFit:
         """The kernel's rows for pixels in these lines of the scan, and each stretch's total."""
         kernel, rows, totals = device.kernels(kind.name), None, {}
         for (stretch,), at in in_stretches(device, [self.drift], lines):
-            problem = self.method(kind, stretch, spectra.shape[1]).problem
+            problem = self.method(kind, stretch).problem
             part, totals[stretch] = kernel.fit(
                 problem, spectra[at], valid if valid is None else valid[at]
             )
@@ -87,7 +92,7 @@ class DetectorFit:
         if (move := self.drift.moves[stretch]) == STEADY:
             return total
         (offset, gain), (lo, hi), margin = move, self.columns.template.channels, 3
-        first = max(round(offset + gain * lo), 0)
+        first = self._channels(stretch)[0]
         moves = np.array([[offset - first + margin, gain]])
         return peak_shifts.aligned(np.pad(total, margin, "edge")[None], moves, np.arange(lo, hi))[0]
 
@@ -139,12 +144,6 @@ class Study:
             ]
         )
 
-    def drops_out(self) -> bool:
-        """Whether a detector counts nothing in some pixels where the others count much."""
-        counts = self.counts()
-        shares = counts.sum(axis=1, keepdims=True) / max(counts.sum(), 1)
-        return bool(((counts == 0) & (shares * counts.sum(axis=0) > SILENT)).any())
-
     def unit(self, detectors: tuple[int, ...]) -> CountUnit:
         if len(detectors) == 1:
             return CountUnit(self.units[detectors[0]].value, None, self.units[detectors[0]].stepped)
@@ -159,7 +158,11 @@ class Study:
         return drift.follow(self._scan, detectors, template, unit, self._lines, self._sums)
 
     def fits(
-        self, groups: dict[tuple[int, ...], Drift], background: bool, rcond: float
+        self,
+        groups: dict[tuple[int, ...], Drift],
+        background: bool,
+        rcond: float,
+        loaded: tuple[int, int],
     ) -> tuple[DetectorFit, ...]:
         """Detectors with one template learn together, so that apart they add up to their sum."""
         sums = {
@@ -183,15 +186,20 @@ class Study:
             {g: self._scan.field.detectors[g[0]].name for g in groups} if len(groups) > 1 else {}
         )
         return tuple(
-            DetectorFit(g, columns[g], one, self.unit(g), sums[g], names.get(g))
+            DetectorFit(g, columns[g], one, self.unit(g), sums[g], names.get(g), loaded)
             for g, one in groups.items()
         )
 
 
 def _absurd(sample: Sample, channels: slice, sums: np.ndarray) -> np.ndarray:
-    """Which pixels have far too many counts. The sums of their lines tell sooner that none has."""
+    """Which pixels hold huge values that are no spectrum. Their lines' sums rule most maps out."""
     sizes = np.abs(sums[..., channels]).sum(axis=(0, 2))
     if not len(sizes) or (len(sizes) > 4 and sizes.max() <= 3 * np.median(sizes)):
         return np.zeros(len(sample.y), bool)
     totals = np.abs(sample.spectra[..., channels]).sum(axis=(0, 2), dtype=np.float64)
-    return totals > _ABSURD * (np.percentile(totals, 90) or np.inf)
+    absurd = totals > _ABSURD * (np.percentile(totals, 90) or np.inf)
+    bright = np.abs(sample.spectra[:, absurd, channels]).sum(axis=0, dtype=np.float64)
+    # A particle on a blank film is as bright, but has peaks.
+    is_flat = np.median(bright, axis=1) > bright.mean(axis=1) / 2
+    absurd[absurd] = is_flat | (bright.max(axis=1) > bright.sum(axis=1) / 2)
+    return absurd

@@ -16,7 +16,8 @@ from xrfmap.physics import peak_shifts, scale_track
 from xrfmap.physics.peak_shifts import STEADY, Move
 from xrfmap.physics.scale_track import REACH, Track
 
-_LINES_READ, _MOST_STRETCHES, _MOST_HALVINGS = 96, 128, 12
+_LINES_READ, _MOST_HALVINGS = 96, 12
+_MOST_STRETCHES, _FEWEST_STRETCHES = 128, 32
 _PLACES_TRIED = 4096
 # In peak widths: neighbouring lines share a stretch until their shifts differ by this much.
 _FINEST_STEP = 0.003
@@ -108,7 +109,9 @@ def follow(
             if not track or not (middles := _amid_jumps(track, np.array(sorted(known)))):
                 break
             track = measure(middles)
-    return _in_stretches(track, count) if track else Drift()
+    # Each stretch of each detector keeps about a megabyte of columns on every worker.
+    most = max(_MOST_STRETCHES // max(len(sampler.field.detectors) // 2, 1), _FEWEST_STRETCHES)
+    return _in_stretches(track, count, most) if track else Drift()
 
 
 def _amid_jumps(track: Track, lines: np.ndarray) -> set[int]:
@@ -119,7 +122,7 @@ def _amid_jumps(track: Track, lines: np.ndarray) -> set[int]:
     return set(((low + high) // 2)[jumps & (high - low > 1)].tolist())
 
 
-def _in_stretches(track: Track, count: int) -> Drift:
+def _in_stretches(track: Track, count: int, most: int) -> Drift:
     places = np.union1d(np.linspace(0, count - 1, _PLACES_TRIED, dtype=int), track.starts)
     shifts = track.shifts(places)
     excess = np.abs(shifts).max(axis=1) / (REACH * track.width)
@@ -128,7 +131,7 @@ def _in_stretches(track: Track, count: int) -> Drift:
     moves, widenings = np.hsplit(track.moves(places), [2])
     moves = STEADY + (moves - STEADY) / np.maximum(excess, 1)[:, None]
     way = np.cumsum(np.abs(np.diff(shifts, axis=0, prepend=shifts[:1])).max(axis=1))
-    step = max(_FINEST_STEP * track.width, way[-1] / _MOST_STRETCHES)
+    step = max(_FINEST_STEP * track.width, way[-1] / most)
     firsts = np.flatnonzero(np.diff(way // step, prepend=-1))
     return Drift(
         tuple(places[firsts].tolist()),

@@ -38,20 +38,21 @@ class Columns:
     def matrix(self) -> np.ndarray:
         return np.hstack([self.template.peaks, self.continuum])
 
-    def moved(self, move: peak_shifts.Move, widening: float, depth: int) -> "Columns":
+    def moved(
+        self, move: peak_shifts.Move, widening: float, channels: tuple[int, int]
+    ) -> "Columns":
         """The same for a detector that has drifted, and adds `widening` to its peaks' variance."""
-        (offset, gain), (lo, hi), margin = move, self.template.channels, 3
-        first, stop = (min(max(round(offset + gain * end), 0), depth) for end in (lo, hi))
+        (offset, gain), lo, margin = move, self.template.channels[0], 3
         table = np.vstack(
             [_widened(self.template.peaks, widening).T, self.continuum.T, self.weights]
         )
         table = np.pad(table, ((0, 0), (margin, margin)), "edge")
         back = np.array([[margin - lo - offset / gain, 1 / gain]])
-        values = peak_shifts.aligned(table, back, np.arange(first, stop))
+        values = peak_shifts.aligned(table, back, np.arange(*channels))
         # Interpolation overshoots at the feet of peaks, and no count is negative.
         values = np.maximum(values, np.append(self.matrix.min(axis=0), 0).clip(max=0)[:, None]).T
         lines = self.template.peaks.shape[1]
-        template = replace(self.template, channels=(first, stop), peaks=values[:, :lines])
+        template = replace(self.template, channels=channels, peaks=values[:, :lines])
         return replace(
             self, template=template, continuum=values[:, lines:-1], weights=values[:, -1]
         )
@@ -124,7 +125,7 @@ class Nnls(Method):
     @staticmethod
     def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
         rows[:lines] *= factor
-        rows[lines] *= factor if factor.ndim == 1 else factor.min(axis=0)
+        rows[lines] *= factor if factor.ndim == 1 else factor.mean(axis=0)
 
     @staticmethod
     def finish_rows(rows: Array, lines: int, xp: Any) -> Array:

@@ -64,19 +64,21 @@ class PieceFit:
             signed.append(rows)
             results |= {f"total/{index}/{stretch}": total for stretch, total in totals.items()}
             if not np.isscalar(unit := self.units[index]):
-                # The last row grows with a spectrum's counts, so it weighs the pixels' units.
+                # The last row, the misfit that noise would give, grows with a spectrum's counts.
                 size = self.xp.nan_to_num(abs(rows[-1]).astype(np.float64))
                 results[f"unit_{index}"] = self.xp.stack([self.xp.nansum(size * unit), size.sum()])
-        weights = unit = None
+        weights, differ = None, self.factors is not None and len(self.factors) > 1
+        if shares and stands_in and self.block.detectors is not None:
+            self._leave_out_silent(shares, self.block.detectors, signed)
         if shares and len(self.fits) > 1:
-            self._share_out(shares, signed, stands_in)
+            self._share_out(shares)
         elif shares and self.factors is not None:
             common, weights, unit = shares.pooled(self.xp, self.factors)
             self.factors = common[None]
 
         results["rows"] = self._added(Weighted, signed)
         if kind is not Weighted:
-            if weights is not None and self.block.detectors is not None:
+            if differ and weights is not None and self.block.detectors is not None:
                 self._weigh_detectors(self.block.detectors, weights, unit)
             results["signed"] = results["rows"][: 2 * self.components]
             results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind)])
@@ -98,18 +100,24 @@ class PieceFit:
             total += cubes[index].reshape(total.shape) * weight[:, None]
         self.spectra, self.units = [total], [self.units[0] * unit]
 
-    def _share_out(self, shares: Shares, signed: list[Array], stands_in: bool) -> None:
+    def _leave_out_silent(self, shares: Shares, cubes: Array, signed: list[Array]) -> None:
+        """Take the factor from a detector that has no counts where the others have many."""
+        xp, pairs = self.xp, zip(signed, self.units, strict=True)
+        fitted = sum(rows[: self.components].sum(axis=0) / unit for rows, unit in pairs)
+        peaks = [
+            cubes[index][..., slice(*fit.columns.template.channels)].max(axis=-1).reshape(-1)
+            for fit in self.fits
+            for index in fit.detectors
+        ]
+        silent = shares.silent(xp, fitted, xp.stack(peaks) == 0)
+        self._flag(silent.any(axis=0), DETECTOR_MISSING)
+        self.factors = xp.where(silent, np.nan, 1.0 if self.factors is None else self.factors)
+
+    def _share_out(self, shares: Shares) -> None:
         """Give each component of each detector a factor, which is 0 where it cannot be used."""
         xp, shape = self.xp, (len(self.fits), len(self.lines))
         factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
-        usable = ~xp.isnan(factors)
-        if stands_in:
-            pairs = zip(signed, self.units, strict=True)
-            fitted = xp.stack([rows[: self.components].sum(axis=0) / unit for rows, unit in pairs])
-            silent = shares.silent(xp, fitted, xp.stack([rows[-1] == 0 for rows in signed]))
-            self._flag(silent.any(axis=0), DETECTOR_MISSING)
-            usable &= ~silent
-        usable = usable[:, None]
+        usable = ~xp.isnan(factors)[:, None]
         if shares.diffraction:
             counts = [
                 own if _is_one(unit) else own / xp.asarray(unit, np.float32)[..., None]

@@ -32,6 +32,7 @@ class FitStage(Stage):
     """Whatever the method, a signed fit is made too, since the verdicts need one."""
 
     sampled = True
+    channels: tuple[int, int]
     fits: tuple[DetectorFit, ...]
     shares: Shares | None = None
     judge: Judge
@@ -68,7 +69,9 @@ class FitStage(Stage):
         # Each detector's rows from two kernels, their factors, and the projections of `weighted`.
         self.bytes_per_pixel = 4 * (10 * len(setup.names) * max(len(field.detectors), 1) + 40)
         if self.per_detector:
-            self.bytes_per_pixel += 8 * field.depth
+            self.bytes_per_pixel += (
+                4 * field.depth * (2 + len(field.detectors) * ("diffraction" in correct))
+            )
         self.outputs = self._outputs(field)
 
     def _outputs(self, field: Field) -> dict[str, Field]:
@@ -100,8 +103,9 @@ class FitStage(Stage):
         study = Study(scan, self.setup.templates, self.corrections.alive)
         ready.origin, ready.slow_axis = scan.origin, scan.slow_axis
         factors = self._factors_of_sample(scan, study)
-        fits = study.fits(self._groups(study, factors), self.background, self.rcond)
-        if len(fits) > 1 or len(factors) > 1:
+        fits = study.fits(self._groups(study, factors), self.background, self.rcond, self.channels)
+        stands_in = self.per_detector and self.correct and len(self.corrections.alive) > 1
+        if len(fits) > 1 or len(factors) > 1 or stands_in:
             lines = drift.lines_of(study.sample, scan.slow_axis)
             ready.shares = Shares.found(study, fits, factors, lines, "diffraction" in self.correct)
         sums = [fit.summed(fit.sample) for fit in fits]
@@ -140,11 +144,8 @@ class FitStage(Stage):
         # A sum has the counts to show a drift that no detector shows alone.
         common = followed(alive)
         # A non-negative fit is the more biased the fewer counts it has, but a signed one is linear.
-        is_apart = (
-            (self.kind is Weighted and (len(factors) > 1 or "diffraction" in self.correct))
-            or (bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values()))
-            or (bool(self.correct) and study.drops_out())
-        )
+        is_apart = self.kind is Weighted and (len(factors) > 1 or "diffraction" in self.correct)
+        is_apart |= bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values())
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
     def compute(self, block: Block) -> dict[str, Array]:
@@ -174,7 +175,7 @@ class FitStage(Stage):
         flags = results.get("flags", np.zeros(core.pixels, np.uint8)).reshape(core.shape)
         flagged = [np.count_nonzero(flags & (1 << bit)) for bit in range(len(FLAGS))]
         quality = results[kind.quality]
-        results["timeless"] = np.isnan(quality[flags & DETECTOR_MISSING > 0]).sum()
+        results["without_time"] = np.isnan(quality[flags & DETECTOR_MISSING > 0]).sum()
         if not np.isfinite(total := quality.sum(dtype=np.float64)):
             quality = quality[np.isfinite(quality)]
             total = quality.sum(dtype=np.float64)

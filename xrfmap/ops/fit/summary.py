@@ -88,7 +88,7 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
     area = math.prod(stage.outputs["data"].map_shape)
     lost = {
         "had no beam, or no I0": attrs["flagged"]["no_beam"],
-        "have no time": merged["timeless"],
+        "have no time": merged["without_time"],
     }
     warnings += [
         f"{int(count):,} of {area:,} pixels {cause}; they are NaN, unless `correct` leaves that out"

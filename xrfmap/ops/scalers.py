@@ -1,14 +1,16 @@
 """Judge a scan's scalers against its counts: which can be used, and what they measure."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from xrfmap.errors import InputError
+from xrfmap.fields import CUBE
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Sample, Sampler
+from xrfmap.ops.base import Sample, Sampler, Upstream
 from xrfmap.ops.exposure import (
     DEAD_TIME,
     DWELL,
@@ -17,9 +19,13 @@ from xrfmap.ops.exposure import (
     I0,
     LIVE,
     LONGEST_LIVE,
+    MONITOR,
     REAL,
+    ROLES,
+    Exposure,
     Powers,
     evaluated,
+    holds_dwell,
     inverse,
     product,
     scalers_in,
@@ -36,6 +42,8 @@ _HARMLESS, _WILD = 0.01, 0.2
 # The standard error below which a slope tells 0 from 1.
 _CLEAR = 0.2
 _FEWEST_PAIRS = 6
+# A real time that changes less from pixel to pixel may only be the jitter of a clock.
+_CHANGE_OF_DWELL = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,36 @@ class _Slope:
 def counts_in(sample: Sample, channels: slice) -> np.ndarray:
     """(detector, pixel)"""
     return np.maximum(sample.spectra[..., channels].sum(axis=2, dtype=np.float64), 0)
+
+
+def unit_of(sample: Sample) -> count_unit.CountUnit:
+    """That of the detector with the most counts."""
+    if len(spectra := sample.spectra) == 1 or spectra.dtype.kind != "f":
+        return count_unit.find(spectra[0])
+    return count_unit.find(spectra[np.abs(spectra).sum(axis=(1, 2)).argmax()])
+
+
+def divided(upstream: Upstream, names: Sequence[str]) -> tuple[Exposure, list[str], Powers]:
+    """Divide a step's input by those of these scalers that it is not divided by yet.
+
+    Returns its exposure after that, their names, and the correction of a fit that they replace.
+    """
+    attrs, scan, roles = upstream.field.attrs, upstream.scan, dict[str, str]()
+    before = Exposure.of(attrs)
+    done = {*before.divided_by, *attrs.get("normalized_by", ())}
+    if names and scan and upstream.field.dims == CUBE and scan.field.dtype.kind == "f":
+        detectors = tuple(range(len(scan.field.detectors) or 1))
+        done.update(Scalers(scan, slice(None), detectors).applied())
+    for name in names:
+        role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
+        if not {name, role} & (done - {MONITOR}):
+            roles[name] = role
+            done.add(role)
+    after, replaced = before.divided(roles.values())
+    for name in (name for name, role in roles.items() if role == MONITOR):
+        if 0 < abs(level := upstream.typical(name) * after.typical.get(MONITOR, 1)) < np.inf:
+            after = replace(after, typical=after.typical | {MONITOR: level})
+    return after, list(roles), replaced
 
 
 class Scalers:
@@ -170,9 +208,13 @@ class Scalers:
         if DWELL not in self.parts:
             return False
         logs = (_log(evaluated(powers, self._rows)) for powers in (self.parts[DWELL], {I0: 1}))
-        if (slope := _Slope.of(*map(_steps, logs))).error < _CLEAR:
+        changes, of_i0 = map(_steps, logs)
+        if (slope := _Slope.of(changes, of_i0)).error < _CLEAR:
             # Whatever the file says, an I0 holds this dwell only if it follows it.
-            self.i0_kind = "counted" if slope.value > 0.5 else self.i0_kind or "rate"
+            if slope.value > 0.5:
+                self.i0_kind = "counted"
+            elif REAL in self._rows and np.nanmax(np.abs(changes)) > _CHANGE_OF_DWELL:
+                self.i0_kind = self.i0_kind or "rate"
             return slope.value > 0.5
         if self.i0_kind is None and REAL in self._rows:
             # It matters only if the dwell changes in rows that were not read.
@@ -219,7 +261,7 @@ class Scalers:
         """
         if not self.parts or self._scan.field.dtype.kind != "f":
             return []
-        if (unit := count_unit.find(self._scan.sample().spectra[self._alive[0]])).each is None:
+        if (unit := unit_of(self._scan.sample())).each is None:
             return []
         logs = {name: self._sampled(powers) for name, powers in self.parts.items() if powers}
         table = np.column_stack([np.log(unit.each), np.ones(len(unit.each)), *logs.values()])
@@ -237,7 +279,7 @@ class Scalers:
             roles, value = [I0], value * abs(self.typical[I0])
         # A dwell that is the same everywhere shows only in the size of the unit.
         is_rate = unit.value != 1 and abs(value * self.typical.get(LIVE, np.inf) - 1) < 0.05
-        if is_rate or (DWELL in found and not (roles and len(self.parts[FLUX]) > 1)):
+        if is_rate or (DWELL in found and not (roles and holds_dwell(self.parts))):
             is_real = REAL in self.typical and DEAD_TIME not in found and not is_rate
             return [*roles, REAL if is_real else LIVE]
         return roles + [FACTOR] * (DEAD_TIME in found)
