@@ -26,9 +26,10 @@ _PLACE, _WIDTH, _SKEW = 0.03, 0.02, 0.005
 _TAILS = {-20.0: 0.005, -5.0: 0.01, -1.5: 0.02, 1.5: 0.015, 4.0: 0.005}
 _STRONG_LINE, _WEAK_LINE = {"K": 0.02, "L": 0.07, "M": 0.3}, {"K": 0.1, "L": 0.4, "M": 0.5}
 _WEAK_SHARE = 0.05  # of its group's counts
-# Satellites, which no table has, by their keV from the line: radiative Auger lines below Kb, and
-# above L and M lines those of atoms with a second vacancy.
-_BELOW_KB, _KB_SHARE, _ABOVE_L = (-0.06, -0.12), 0.045, (0.1, 0.02)
+# Satellites, which no table has, by their keV from the line and their share of it: radiative Auger
+# lines below Kb, those of twice ionised atoms above L and M lines, and the multiplets of Lg.
+_BELOW_KB, _KB_SHARE = -0.11, 0.05
+_ABOVE_L, _L_SHARE, _LG_SHARE = 0.1, 0.02, 0.15
 # A tube's weak and strong lines, and the part of its L lines that is scattered inelastically.
 _ANODE_LINES, _BELOW_ANODE_LINE = (1.0, 0.4), (-0.075, 0.05)
 _COMPTON, _COMPTON_FOOT, _ESCAPE, _PILEUP, _THRESHOLD = 0.04, 0.1, 0.1, 0.3, 0.5
@@ -153,10 +154,10 @@ def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | 
     group = parts(emission.name)[0]
     shell = group.shell
     strengths = (0.0, np.where(weak, _WEAK_LINE[shell], _STRONG_LINE[shell]))
-    if shell != "K":
-        return [strengths, _ABOVE_L]
-    is_kb = emission.energies > 1.04 * atoms.main_energy(Group(group.symbol, "K"))
-    return [strengths, *((shift, _KB_SHARE * is_kb) for shift in _BELOW_KB)]
+    relative = emission.energies / atoms.main_energy(Group(group.symbol, shell))
+    if shell == "K":
+        return [strengths, (_BELOW_KB, _KB_SHARE * (relative > 1.04))]
+    return [strengths, (_ABOVE_L, np.where(relative > 1.22, _LG_SHARE, _L_SHARE))]
 
 
 def _threshold(level: np.ndarray, place: np.ndarray) -> np.ndarray:
