@@ -76,6 +76,16 @@ def test_an_unlisted_line_or_a_sum_peak_is_no_scatter(fitted, extra):
     assert fitted(rate(IRON, scatter=0) + extra, 9.9, model(IRON))[1]["incident_energy"] == 9.9
 
 
+@pytest.mark.parametrize(
+    ("stated", "own", "counts"), [(17.5, 17, 2000), (12.03, 12, 2000), (10.5, 12, 8)]
+)
+@pytest.mark.filterwarnings("ignore:.*DOES NOT MATCH")
+def test_a_lone_peak_refuses_nothing_where_it_proves_nothing(fitted, stated, own, counts):
+    keys = model(IRON, incident_energy=own, range=(1, 8))
+    used = fitted(rate(IRON, scatter=0) + counts * peak(9.3), stated, keys)[1]
+    assert used["incident_energy"] == stated
+
+
 @pytest.mark.filterwarnings("ignore:.*DOES NOT MATCH")
 def test_nnls_keeps_the_models(fitted):
     used = fitted(rate(IRON, beam=9.9), 9.9, method="nnls")[1]

@@ -105,6 +105,7 @@ def test_beyond_half_a_peak_width_the_fit_does_not_agree(run_cpu):
     spectra = drifting({"stretch": np.where(TIME < 0.9, 1, 1.02)})
     with pytest.warns(XrfmapWarning, match="DOES NOT MATCH"):
         assert not run_cpu(spectra, FIT).dataset("fit").attrs["agrees"]
+    assert run_cpu(spectra, FIT, region={"y": [0, 20]}).dataset("fit").attrs["agrees"]
 
 
 def with_tails(expected):

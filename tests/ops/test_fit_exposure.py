@@ -105,6 +105,8 @@ UNUSABLE = {
     "slight noise": RNG.normal(1, 0.05, SHAPE),
     "stops halfway": np.where(BEAM > 1, 1e5, 0),
     "changes its range": np.where(BEAM > 1, 1e5, 1e3),
+    "wanders": 1 + 0.3 * np.sin(np.arange(ONES.size) / 20).reshape(SHAPE),
+    "changes its range a little": np.where(BEAM > 1, 5e4, 1e4),
     "another shape": np.ones((5, 7)),
 }
 
@@ -112,7 +114,11 @@ UNUSABLE = {
 @pytest.mark.parametrize(
     ("role", "fault"),
     [("i0", fault) for fault in UNUSABLE]
-    + [("live_time", fault) for fault in ("zeros", "uniform noise", "another shape")],
+    + [
+        ("live_time", fault)
+        for fault in ("zeros", "uniform noise", "slight noise", "another shape")
+    ]
+    + [("dead_time_factor", "slight noise")],
 )
 def test_an_unusable_scaler_is_set_aside_and_named(run_cpu, path, role, fault):
     spectra = exposed(ONES)
@@ -141,6 +147,28 @@ def test_dead_time_that_follows_the_sample_is_corrected_and_flagged_where_high(r
     assert_true(fit, 4000 * amount * np.median(alive))
     assert_array_equal(flagged(fit, "high_dead_time"), alive < 0.5)
     assert fit.attrs["flagged"]["high_dead_time"] == (alive < 0.5).sum() > 0
+
+
+@pytest.mark.parametrize("load", [0.5, 1.0])
+@pytest.mark.parametrize("record", ["live_time", "dead_time_factor"])
+def test_dead_time_near_the_detectors_greatest_throughput_is_no_noise(run_cpu, path, load, record):
+    amount = np.random.default_rng(2).lognormal(0, 0.6, SHAPE)
+    alive = np.exp(-load * amount)
+    scalers = {record: alive if record == "live_time" else 1 / alive, "real_time": ONES}
+    fit = run_cpu(scan_file(path, exposed(amount * alive), **scalers), FIT).dataset("fit")
+    assert_true(fit, 4000 * amount * np.median(alive))
+
+
+def test_a_counted_i0_holds_the_dwell_though_the_live_time_varies_more(run_cpu, path):
+    scan = scan_file(path, exposed(10 * DWELL * ALIVE), i0=1e6 * DWELL, live_time=DWELL * ALIVE)
+    columns = run_cpu(scan, FIT)["fit"].sel(component="Fe_K").mean("y").values
+    assert columns[0] == pytest.approx(columns[1:].mean(), rel=0.1)
+
+
+def test_a_stored_cube_says_that_it_lacks_the_scans_scalers(run_cpu, path):
+    stored = run_cpu(scan_file(path, exposed(BEAM), i0=BEAM), {"cube": ops.Bin(2, 2)}).path
+    with pytest.warns(XrfmapWarning, match="stored without the scan's i0"):
+        run_cpu(f"{stored}::/cube", FIT)
 
 
 @pytest.mark.parametrize("rows", [slice(3, 5), slice(5, None)])
@@ -208,10 +236,10 @@ class TestDetectors:
         assert_true(fit, 8)
         assert not fit["flags"].any()
 
-    def test_a_dropout_is_found_wherever_it_lies(self, run):
+    def test_a_dropout_is_found_wherever_it_lies(self, run, path):
         spectra = counted(rate(), (120, 40, 2))
         spectra[3::7, 5, 1] = 0
-        fit = run(spectra, FIT, axes="y,x,detector,channel").dataset("fit")
+        fit = run(scan_file(path, spectra), FIT, axes="y,x,detector,channel").dataset("fit")
         assert_allclose(fit["data"].sel(component="Fe_K")[3::7, 5], 8000, rtol=0.06)
         assert_array_equal(flagged(fit, "detector_missing"), ~spectra.any(axis=3).all(axis=2))
 
@@ -318,9 +346,10 @@ class TestOnceOnly:
         scan = scan_file(path, spectra, i0=BEAM, live_time=0.1 * ALIVE, real_time=0.1 * ONES)
         assert_true(run(scan, FIT).dataset("fit"), level)
 
-    def test_nor_by_normalize(self, run_cpu, path):
-        scan = scan_file(path, exposed(BEAM) / BEAM[..., None], i0=BEAM)
-        steps = {"cube": ops.Normalize("i0"), "fit": ops.Fit(model(), input="cube")}
+    @pytest.mark.parametrize(("role", "scaler"), [("i0", BEAM), ("live_time", ALIVE)])
+    def test_nor_by_normalize(self, run_cpu, path, role, scaler):
+        scan = scan_file(path, exposed(scaler) / scaler[..., None], **{role: scaler})
+        steps = {"cube": ops.Normalize(role), "fit": ops.Fit(model(), input="cube")}
         with pytest.warns(XrfmapWarning, match="not done again"):
             assert_true(run_cpu(scan, steps).dataset("fit"), 4000)
 

@@ -11,7 +11,7 @@ COUNTS = counted(rate(), SHAPE)
 
 
 @pytest.mark.parametrize("method", ["weighted", "poisson"])
-@pytest.mark.parametrize("unit", [1.0, 1 / 16, 37.3])
+@pytest.mark.parametrize("unit", [1.0, 1 / 16, 37.3, 1e-9])
 def test_of_counts_that_were_scaled(run, method, unit):
     spectra = (unit * COUNTS).astype(np.float32)
     fit = run(spectra, {"fit": ops.Fit(model(), method=method)}).dataset("fit")

@@ -154,9 +154,15 @@ class TestExposure:
                 1 / 3,
             ),
             ({"i0": 5, "i0__gain": 1e8}, {"i0": 1, "i0__gain": 1e7}, 2),
+            ({"i0": 5, "i0__units": "nA"}, {"i0": 1e4, "i0__units": "pA"}, 2),
+            (
+                {"real_time": 2, "i0": 8e4, "i0__units": "counts"},
+                {"real_time": 3, "i0": 2e4, "i0__units": "counts/s"},
+                0.75,
+            ),
             ({"dwell": 1, "dead_time_factor": 1}, {"dwell": 3, "dead_time_factor": 1.5}, 2),
         ],
-        ids=["time", "a rate", "counted", "dead time", "gain", "factor"],
+        ids=["time", "a rate", "counted", "dead time", "gain", "units", "both kinds", "factor"],
     )
     def test_both_are_brought_to_one(self, quantified, of_film, of_sample, times):
         assert quantified(of_film, of_sample, times) == pytest.approx(2, rel=0.01)
@@ -211,6 +217,10 @@ class TestExposure:
         steps = {"a": first, "b": second.model_copy(update={"input": "a"})}
         mass = run(scan, steps | {"mass": ops.Quantify(input="b", **keys)})["mass"]
         np.testing.assert_allclose(mass.sel(component="Fe_K"), 1, rtol=0.04)
+
+    def test_an_i0_that_could_be_of_either_kind_is_named(self, quantified):
+        with pytest.warns(XrfmapWarning, match="counted or a rate.*4 times off"):
+            quantified({"live_time": 1, "i0": 10}, {"live_time": 4, "i0": 19}, 2)
 
     def test_a_speck_on_the_film_moves_nothing(self, quantified):
         found = quantified({"live_time": 1}, {"live_time": 1}, 1, speck=60000)

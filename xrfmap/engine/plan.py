@@ -252,6 +252,11 @@ class _Binder:
             self.samplers[name] = None
         elif isinstance(op, Bin) and upstream.scan:
             self.samplers[name] = upstream.scan.binned(op.channel)
+        if self.samplers[name] and (roles := self.scan.sampler.scaler_roles):
+            # A later job that fits this cube can then say what it lacks.
+            cube = stage.outputs["data"]
+            attrs = {**cube.attrs, "scalers_not_kept": list(roles)}
+            stage.outputs = {**stage.outputs, "data": replace(cube, attrs=attrs)}
         grid = self.grid_of(op.input)
         if isinstance(stage, Resampler) or stage.shrink != (1, 1):
             unlinked = op.model_copy(update={"input": None, "mask": None})

@@ -6,6 +6,7 @@ dwell in which the detector was not dead. Each part is a product of powers of th
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -24,6 +25,9 @@ LONGEST_LIVE = "longest_live_time"
 MONITOR = "monitor"
 # What `normalize` can divide by that is no scaler.
 RANGES = ("max", "minmax")
+
+_PREFIXES = {"f": -15, "p": -12, "n": -9, "u": -6, "µ": -6, "μ": -6, "m": -3, "k": 3, "M": 6}
+_SAME_DWELL = 0.02
 
 Powers = dict[str, int]
 
@@ -57,6 +61,7 @@ class Exposure:
     not_used: dict[str, str] = field(default_factory=dict)
     dead_detectors: tuple[str, ...] = ()
     pixels: int = 1
+    i0_units: str | None = None
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Exposure":
@@ -72,6 +77,7 @@ class Exposure:
             dict(record.get("not_used", {})),
             tuple(record.get("dead_detectors", ())),
             record.get("pixels", 1),
+            record.get("i0_units"),
         )
 
     def record(self) -> dict[str, Any]:
@@ -164,7 +170,9 @@ def _monitor_as_i0(one: Exposure) -> Exposure:
     typical = {key: value for key, value in one.typical.items() if key != MONITOR}
     divided_by = tuple(dict.fromkeys(I0 if role == MONITOR else role for role in one.divided_by))
     typical[I0] = one.typical[MONITOR]
-    return replace(one, typical=typical, divided_by=divided_by, i0_kind=None, i0_gain=None)
+    return replace(
+        one, typical=typical, divided_by=divided_by, i0_kind=None, i0_gain=None, i0_units=None
+    )
 
 
 def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
@@ -182,13 +190,15 @@ def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[
     elif not (sample.typical or standard.typical):
         return 1.0, ["neither sample nor standard has an exposure, so they count as equal"]
 
-    uses_i0 = I0 in sample.typical and I0 in standard.typical
-    kind = (
-        sample.i0_kind or standard.i0_kind or (_likelier_kind(sample, standard) if uses_i0 else "")
-    )
-    ours, theirs = (
-        _measures(one, uses_i0 and (one.i0_kind or kind) == "counted") for one in both.values()
-    )
+    kinds, beams, warnings = ["", ""], 1.0, list[str]()
+    if I0 in sample.typical and I0 in standard.typical:
+        beams, warnings = _amplification(standard, sample)
+        kind = sample.i0_kind or standard.i0_kind
+        if not kind:
+            kind, doubt = _likelier_kind(sample, standard, beams)
+            warnings += doubt
+        kinds = [one.i0_kind or kind for one in both.values()]
+    ours, theirs = (_measures(one, kinds[0] == kinds[1] == "counted") for one in both.values())
     for name, has, lacks in (("sample", ours, theirs), ("standard", theirs, ours)):
         if only := " and ".join(key for key in has if key not in lacks):
             other = standard if name == "sample" else sample
@@ -198,12 +208,27 @@ def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[
                 "fit both with this release from files that record it, or normalize both alike"
             )
     times = math.prod(ours[key] / theirs[key] for key in ours) * _rest(sample) / _rest(standard)
-    if uses_i0 and sample.i0_gain and standard.i0_gain:
-        return times * standard.i0_gain / sample.i0_gain, []
-    lone_gain = uses_i0 and bool(sample.i0_gain or standard.i0_gain)
-    return times, [
-        "only one file holds the I0 amplifier's gain; both are taken to share it"
-    ] * lone_gain
+    if kinds[0] != kinds[1]:
+        # The one that is counted holds its dwell already.
+        times *= 1 / (_dwell(sample) or 1) if kinds[0] == "counted" else _dwell(standard) or 1
+    return times * beams, warnings
+
+
+def _amplification(one: Exposure, other: Exposure) -> tuple[float, list[str]]:
+    """How many times larger one's I0 reads than the other's in the same beam, and warnings."""
+    times = 1.0
+    if one.i0_units and other.i0_units:
+        times = 10.0 ** (_exponent(other.i0_units) - _exponent(one.i0_units))
+    if one.i0_gain and other.i0_gain:
+        return times * one.i0_gain / other.i0_gain, []
+    lone = "only one file holds the I0 amplifier's gain; both are taken to share it"
+    return times, [lone] if one.i0_gain or other.i0_gain else []
+
+
+def _exponent(units: str) -> int:
+    """Of the prefix of a current, a voltage, a charge or a frequency."""
+    found = re.fullmatch(r"(.)(A|V|C|Hz|cps)", units.strip())
+    return _PREFIXES.get(found[1], 0) if found else 0
 
 
 def _dwell(one: Exposure) -> float | None:
@@ -224,9 +249,16 @@ def _measures(one: Exposure, i0_is_counted: bool) -> dict[str, float]:
     return {key: value for key, value in found.items() if value}
 
 
-def _likelier_kind(sample: Exposure, standard: Exposure) -> str:
+def _likelier_kind(sample: Exposure, standard: Exposure, scale: float) -> tuple[str, list[str]]:
     """At one dwell a scan cannot tell, but two can: the beam changes less than the dwell does."""
-    times = (_dwell(sample) or 1.0) / (_dwell(standard) or 1.0)
-    i0 = [abs(one.typical[I0]) / (one.i0_gain or 1.0) for one in (sample, standard)]
-    change = math.log(i0[0] / i0[1])
-    return "counted" if abs(change - math.log(times)) < abs(change) else "rate"
+    dwells = math.log((_dwell(sample) or 1.0) / (_dwell(standard) or 1.0))
+    change = math.log(abs(scale * sample.typical[I0] / standard.typical[I0]))
+    beams = {"rate": abs(change), "counted": abs(change - dwells)}
+    kind, other = sorted(beams, key=lambda kind: beams[kind])
+    if abs(dwells) < _SAME_DWELL or beams[kind] < beams[other] / 2:
+        return kind, []
+    doubt = (
+        f"neither file says whether I0 is counted or a rate, and their dwells differ; as {kind!r} "
+        f"it gives results that may be {math.exp(abs(dwells)):.3g} times off. Give I0 its `units`"
+    )
+    return kind, [doubt]

@@ -24,9 +24,11 @@ from xrfmap.ops.exposure import (
     ROLES,
     Exposure,
     Powers,
+    dividing_by,
     evaluated,
     holds_dwell,
     inverse,
+    parts_in,
     product,
     scalers_in,
 )
@@ -42,6 +44,8 @@ _HARMLESS, _WILD = 0.01, 0.2
 # The standard error below which a slope tells 0 from 1.
 _CLEAR = 0.2
 _FEWEST_PAIRS = 6
+# The chi-squared of the counts that a scaler must explain.
+_RELATED = 25
 # A real time that changes less from pixel to pixel may only be the jitter of a clock.
 _CHANGE_OF_DWELL = 0.1
 
@@ -86,7 +90,7 @@ def divided(upstream: Upstream, names: Sequence[str]) -> tuple[Exposure, list[st
     done = {*before.divided_by, *attrs.get("normalized_by", ())}
     if names and scan and upstream.field.dims == CUBE and scan.field.dtype.kind == "f":
         detectors = tuple(range(len(scan.field.detectors) or 1))
-        done.update(Scalers(scan, slice(None), detectors).applied())
+        done.update(Scalers(scan, slice(None), detectors).applied)
     for name in names:
         role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
         if not {name, role} & (done - {MONITOR}):
@@ -110,12 +114,15 @@ class Scalers:
         How each part of the exposure that the scan records is computed.
     trusted
         For a scaler that each detector has, the detectors whose values are usable.
+    applied
+        The roles that the spectra were corrected by before they were saved.
     """
 
     def __init__(self, scan: Sampler, channels: slice, alive: tuple[int, ...]) -> None:
         self._scan, self._channels, self._alive = scan, channels, alive
         self.not_used: dict[str, str] = {}
         self.trusted: dict[str, tuple[int, ...]] = {}
+        self.typical: dict[str, float] = {}
         # Some rows of each, with NaN for what is no reading.
         self._rows: dict[str, np.ndarray] = {}
         for role in scan.scaler_roles:
@@ -123,13 +130,22 @@ class Scalers:
                 self._read(role)
             except InputError as error:
                 self.not_used[role] = f"cannot be used: {error}"
-        self._sift_times()
-        self.parts = self._time_parts()
         attrs = scan.scaler(I0).attrs if I0 in self._rows else {}
-        self.i0_kind, self.i0_gain = attrs.get("kind"), attrs.get("gain")
-        if I0 in self._rows:
-            self._add_flux()
-        self.typical = {role: float(np.nanmedian(rows)) for role, rows in self._rows.items()}
+        self.i0_kind, self.i0_gain, self.i0_units = map(attrs.get, ("kind", "gain", "units"))
+        for role in [role for role in self._rows if role != I0 and _counts_up(self._rows[role][0])]:
+            self._drop(role, "counts up through the scan")
+        self.parts = self._parts()
+        self.applied = self._applied()
+        # Counts that are corrected by a scaler no longer follow it.
+        if not {*self.applied} - {I0} and self._drop_noisy_times():
+            self.parts = self._parts()
+        if I0 in self._rows and (reason := self._fault_of_i0()):
+            self._drop(I0, reason)
+            del self.parts[FLUX]
+        self.typical |= {role: self._median(role) for role in self._rows}
+
+    def _median(self, role: str) -> float:
+        return float(np.nanmedian(self._rows[role]))
 
     @cached_property
     def _counts(self) -> np.ndarray:
@@ -175,22 +191,36 @@ class Scalers:
         self.not_used[role] = reason
         del self._rows[role]
 
-    def _sift_times(self) -> None:
-        rows = self._rows
-        for role in [role for role in (LIVE, REAL, FACTOR) if role in rows]:
-            if _counts_up(rows[role][0]):
-                self._drop(role, "counts up through the scan")
-            elif _white(_log(rows[role])) > _WILD and not self._is_bounded(role):
-                # Dead time makes the counts fall as the live time rises, which is no noise either.
-                slope = self._followed({role: 1}, {})
-                if abs(slope.value) + 2 * slope.error < 0.5:
-                    self._drop(role, "is only noise")
+    def _drop_noisy_times(self) -> bool:
+        """Returns whether there was one."""
+        rows, before = self._rows, len(self._rows)
+        for role in [role for role in (LIVE, FACTOR, REAL) if role in rows]:
+            # Beside a live time, the counts need not follow the real time.
+            if not (role == REAL and LIVE in rows) and self._is_noise(role):
+                if _white(_log(rows[role])) < _WILD:
+                    self.typical[role] = self._median(role)
+                self._drop(role, "is only noise")
+        return len(rows) < before
 
-    def _is_bounded(self, role: str) -> bool:
-        """Whether live and real time bear each other out."""
-        if role == FACTOR or not {LIVE, REAL} <= self._rows.keys():
+    def _is_noise(self, time: str) -> bool:
+        if _white(_log(self._rows[time])) < _HARMLESS:
             return False
-        return bool(_white(_log(self._rows[LIVE]) - _log(self._rows[REAL])) < _WILD)
+        slope = self._followed({time: dividing_by(time)}, {})
+        if slope.value + 2 * slope.error > 0.5:
+            return False
+        # With dead time, the counts may rise, fall or peak as the live time falls.
+        values, rate = self._sampled({time: 1}), self._rate({})
+        values, rate = values[np.isfinite(values)], rate[np.isfinite(values)]
+        curve = np.polynomial.polynomial.polyvander(values - values.mean(), 4)
+        explained = np.var(curve @ np.linalg.lstsq(curve, rate)[0])
+        return bool(len(rate) * explained < _RELATED * np.var(rate))
+
+    def _parts(self) -> dict[str, Powers]:
+        parts = self._time_parts()
+        if I0 in self._rows:
+            dwell = parts[DWELL] if DWELL in parts and self._holds(parts[DWELL]) else {}
+            parts[FLUX] = product([{I0: 1}, inverse(dwell)])
+        return parts
 
     def _time_parts(self) -> dict[str, Powers]:
         known = self._rows
@@ -203,12 +233,14 @@ class Scalers:
             return parts | {DEAD_TIME: product([{LIVE: 1}, {dwell: -1}])}
         return parts | ({DEAD_TIME: {FACTOR: -1}} if FACTOR in known else {})
 
-    def _holds_the_dwell(self) -> bool:
+    def _holds(self, dwell: Powers) -> bool:
         """Whether I0 must be divided by the dwell to give the flux. It may settle `i0_kind`."""
-        if DWELL not in self.parts:
-            return False
-        logs = (_log(evaluated(powers, self._rows)) for powers in (self.parts[DWELL], {I0: 1}))
+        logs = (_log(evaluated(powers, self._rows)) for powers in (dwell, {I0: 1}))
         changes, of_i0 = map(_steps, logs)
+        # A live time changes with the dead time too, but wherever a counted I0 does, so must it.
+        if (back := _Slope.of(of_i0, changes)).error < _CLEAR / 2 and abs(back.value - 1) < 0.3:
+            self.i0_kind = "counted"
+            return True
         if (slope := _Slope.of(changes, of_i0)).error < _CLEAR:
             # Whatever the file says, an I0 holds this dwell only if it follows it.
             if slope.value > 0.5:
@@ -221,8 +253,9 @@ class Scalers:
             return not np.nansum(self._rows[I0] % 1)
         return self.i0_kind == "counted"
 
-    def _add_flux(self) -> None:
-        flux = product([{I0: 1}, inverse(self.parts[DWELL]) if self._holds_the_dwell() else {}])
+    def _fault_of_i0(self) -> str | None:
+        """Why it cannot be used. Otherwise its rows lose the pixels that had no beam."""
+        flux = self.parts[FLUX]
         rows = _log(evaluated(flux, self._rows))
         least = np.nanmax(rows, initial=-np.inf) + np.log(LEAST_FLUX)
         if (rows < least).any():
@@ -232,33 +265,56 @@ class Scalers:
                 keys: dict[str, Any] = {"weights": counts[known], "method": "inverted_cdf"}
                 least = np.quantile(sampled[known], 0.8, **keys) + np.log(LEAST_FLUX)
             if counts[sampled < least].sum() > _MOST_IN_THE_DARK * counts.sum():
-                return self._drop(I0, "reads no beam where there are counts")
+                return "reads no beam where there are counts"
         if not (lit := rows >= least).any():
-            return self._drop(I0, "is dead: it reads nothing in most of the scan")
+            return "is dead: it reads nothing in most of the scan"
         self._rows[I0], rows = np.where(lit, self._rows[I0], np.nan), np.where(lit, rows, np.nan)
 
+        if I0 in self.applied:
+            return None
+        done = parts_in(self.applied, False) | {FLUX}
+        times = product(powers for part, powers in self.parts.items() if part not in done)
         if (white := _white(rows)) > _HARMLESS:
-            slope = self._followed(flux, product(self.parts.values()))
+            slope = self._followed(flux, times)
             if white > _WILD and slope.value - 2 * slope.error < 0.5:
-                return self._drop(I0, "is only noise")
-            # Its level still tells the beam from a dump, and from that of a standard.
+                return "is only noise"
             if 2 * white**2 > np.nanvar(rows) and slope.value + 2 * slope.error < 0.5:
+                # Its level still tells the beam from a dump, and from that of a standard.
                 self.not_used[I0] = "varies only by its own noise"
-        self.parts[FLUX] = flux
-        return None
+                return None
+        is_ignored = np.nanstd(rows) > _HARMLESS and self._is_ignored(flux, times)
+        return "changes while the counts stay level" if is_ignored else None
+
+    def _rate(self, besides: Powers) -> np.ndarray:
+        """The logarithm of the sample's counts, corrected for a product."""
+        counts = self._counts.sum(axis=0)
+        floor = min(0.5, 0.01 * counts.mean()) or 1
+        return np.log(counts + floor) - (self._sampled(besides) if besides else 0)
+
+    @cached_property
+    def _neighbours(self) -> np.ndarray:
+        """Which of the sample's pixels lie beside the next."""
+        sample = self._scan.sample()
+        return np.abs(np.diff(sample.y)) + np.abs(np.diff(sample.x)) == 1
 
     def _followed(self, powers: Powers, besides: Powers) -> _Slope:
         """How the counts, corrected for `besides`, change with a product between neighbours."""
-        sample = self._scan.sample()
-        neighbours = np.abs(np.diff(sample.y)) + np.abs(np.diff(sample.x)) == 1
-        rate = np.log(self._counts.sum(axis=0) + 0.5) - (self._sampled(besides) if besides else 0)
-        return _Slope.of(np.diff(self._sampled(powers))[neighbours], np.diff(rate)[neighbours])
+        logs = self._sampled(powers), self._rate(besides)
+        return _Slope.of(*(np.diff(values)[self._neighbours] for values in logs))
 
-    def applied(self) -> list[str]:
-        """The roles that the spectra were corrected by before they were saved.
+    def _is_ignored(self, flux: Powers, times: Powers) -> bool:
+        """Whether the counts are far more level than the flux, apart from the noise of both."""
+        logs = np.array([self._sampled(flux), self._rate(times)])
+        known = np.isfinite(logs).all(axis=0)
+        if np.count_nonzero(pairs := self._neighbours & known[1:] & known[:-1]) < _RELATED:
+            return False
+        logs -= logs[:, known].mean(axis=1, keepdims=True)
+        of_flux, of_counts = (logs[:, 1:] * logs[:, :-1])[:, pairs]
+        most = of_counts.mean() + 3 * of_counts.std() / np.sqrt(len(of_counts))
+        return bool(max(most, _HARMLESS**2 / 4) < of_flux.mean() / 4)
 
-        The value of one count then varies with them from pixel to pixel.
-        """
+    def _applied(self) -> list[str]:
+        """The value of one count varies from pixel to pixel with what has been divided out."""
         if not self.parts or self._scan.field.dtype.kind != "f":
             return []
         if (unit := unit_of(self._scan.sample())).each is None:
@@ -276,11 +332,14 @@ class Scalers:
         found = {name for name, slope, error in tests if slope < -0.5 and error < _CLEAR}
         roles, value = [], unit.value
         if FLUX in found:
-            roles, value = [I0], value * abs(self.typical[I0])
+            roles, value = [I0], value * abs(self._median(I0))
         # A dwell that is the same everywhere shows only in the size of the unit.
-        is_rate = unit.value != 1 and abs(value * self.typical.get(LIVE, np.inf) - 1) < 0.05
+        is_rate = (
+            unit.value != 1
+            and abs(value * (self._median(LIVE) if LIVE in self._rows else np.inf) - 1) < 0.05
+        )
         if is_rate or (DWELL in found and not (roles and holds_dwell(self.parts))):
-            is_real = REAL in self.typical and DEAD_TIME not in found and not is_rate
+            is_real = REAL in self._rows and DEAD_TIME not in found and not is_rate
             return [*roles, REAL if is_real else LIVE]
         return roles + [FACTOR] * (DEAD_TIME in found)
 

@@ -90,7 +90,8 @@ def with_true_beam(
             f"model's {ours:g} keV, which is used"
         )
         return model, () if is_near else (note,)
-    if not (at_ours or at_theirs) and (elsewhere := fit.lone_peak()):
+    in_sight = max(ours, theirs) < scale.energy(len(spectrum))
+    if in_sight and not (at_ours or at_theirs or is_near) and (elsewhere := fit.lone_peak()):
         raise InputError(
             f"the input says that the beam had {theirs:g} keV and the model {ours:g} keV, but the "
             f"scatter peak lies at {elsewhere:.2f} keV; give the true `energy` (--energy)"
@@ -188,5 +189,11 @@ class _Scatter:
         is_sum = (np.abs(np.add.outer(energies[strong], energies[strong]) - energy) < width).any()
         # An element's other lines lie further off than a Compton peak does.
         apart = np.abs(np.log(energies[unfitted[tops]] / energy))
+        # Nor is it alone if a K-beta line would be lost in the noise, or beyond the last channel.
+        beta = np.searchsorted(axis, 1.1 * energy)
+        if beta == len(axis) or 0.1 * heights[strong][-1] < 10 * np.sqrt(
+            summed[beta] + 0.1 * heights[strong][-1]
+        ):
+            return None
         has_partner = ((apart > 0.07) & (apart < 0.19)).any()
         return energy if unfitted[top] and not (is_sum or has_partner) else None

@@ -104,7 +104,7 @@ def corrections_for(
         if totals.max() > _ENOUGH_COUNTS * unit_of(scan.sample()).value:
             alive = tuple(np.flatnonzero(totals > _DEAD * totals.max()).tolist())
     scalers = Scalers(scan, channels, alive)
-    roles = tuple(dict.fromkeys([*before.divided_by, *scalers.applied()]))
+    roles = tuple(dict.fromkeys([*before.divided_by, *scalers.applied]))
     is_counted = exposure.holds_dwell(scalers.parts)
     asked = exposure.parts_in({I0, LIVE} & {*wanted}, is_counted)
     needed = (
@@ -117,6 +117,7 @@ def corrections_for(
         divided_by=roles,
         i0_kind=scalers.i0_kind,
         i0_gain=scalers.i0_gain,
+        i0_units=scalers.i0_units,
         not_used=scalers.not_used,
         dead_detectors=tuple(one.name for i, one in enumerate(detectors) if i not in alive),
     )

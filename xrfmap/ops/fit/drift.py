@@ -28,15 +28,15 @@ _JUMP = 0.02
 class Drift:
     """Stretches of the scan: the line at which each `starts`, its move, and its peaks' widening.
 
-    `largest` is the largest shift of a strong peak, in channels. It `overruns` if some lie further
-    off than can be followed.
+    `largest` is the largest shift of a strong peak, in channels. In the stretches listed in
+    `overruns`, some lie further off than can be followed.
     """
 
     starts: tuple[int, ...] = (0,)
     moves: tuple[Move, ...] = (STEADY,)
     widenings: tuple[float, ...] = (0.0,)
     largest: float = 0.0
-    overruns: bool = False
+    overruns: tuple[int, ...] = ()
 
     @property
     def is_steady(self) -> bool:
@@ -127,7 +127,7 @@ def _in_stretches(track: Track, count: int, most: int) -> Drift:
     shifts = track.shifts(places)
     excess = np.abs(shifts).max(axis=1) / (REACH * track.width)
     if excess.min() > 1:
-        return Drift(overruns=True)
+        return Drift(overruns=(0,))
     moves, widenings = np.hsplit(track.moves(places), [2])
     moves = STEADY + (moves - STEADY) / np.maximum(excess, 1)[:, None]
     way = np.cumsum(np.abs(np.diff(shifts, axis=0, prepend=shifts[:1])).max(axis=1))
@@ -138,5 +138,5 @@ def _in_stretches(track: Track, count: int, most: int) -> Drift:
         tuple(tuple(part.mean(axis=0).tolist()) for part in np.split(moves, firsts[1:])),
         tuple(float(part.mean()) for part in np.split(widenings, firsts[1:])),
         min(float(excess.max()), 1) * REACH * track.width,
-        bool(excess.max() > 1),
+        tuple(np.flatnonzero(np.maximum.reduceat(excess, firsts) > 1).tolist()),
     )

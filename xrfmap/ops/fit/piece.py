@@ -10,7 +10,7 @@ from xrfmap.ops.fit import combining
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, DIFFRACTION, NO_BEAM, Corrections
 from xrfmap.ops.fit.detectors import DetectorFit
-from xrfmap.ops.fit.methods import Method, Weighted
+from xrfmap.ops.fit.methods import Method, Poisson, Weighted
 from xrfmap.physics import count_unit
 
 
@@ -59,10 +59,9 @@ class PieceFit:
 
         If the fit `stands_in`, the other detectors make up for one that has dropped out.
         """
-        results, signed = dict[str, Array](), []
-        for index, (rows, totals) in enumerate(self._run(Weighted)):
-            signed.append(rows)
-            results |= {f"total/{index}/{stretch}": total for stretch, total in totals.items()}
+        runs = self._run(Weighted, self.valid)
+        results, signed = _totals("total", runs), [rows for rows, _ in runs]
+        for index, rows in enumerate(signed):
             if not np.isscalar(unit := self.units[index]):
                 # The last row, the misfit that noise would give, grows with a spectrum's counts.
                 size = self.xp.nan_to_num(abs(rows[-1]).astype(np.float64))
@@ -72,6 +71,9 @@ class PieceFit:
             self._leave_out_silent(shares, self.block.detectors, signed)
         if shares and len(self.fits) > 1:
             self._share_out(shares)
+            if shares.diffraction and self.flags is not None:
+                # Their peaks are no element's, so the verdicts must not see them.
+                results |= _totals("diffracted", self._run(Weighted, self.flags & DIFFRACTION > 0))
         elif shares and self.factors is not None:
             common, weights, unit = shares.pooled(self.xp, self.factors)
             self.factors = common[None]
@@ -80,16 +82,18 @@ class PieceFit:
         if kind is not Weighted:
             if differ and weights is not None and self.block.detectors is not None:
                 self._weigh_detectors(self.block.detectors, weights, unit)
+            if kind is Poisson and not all(map(_is_one, self.units)):
+                self._into_counts()
             results["signed"] = results["rows"][: 2 * self.components]
-            results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind)])
+            results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind, self.valid)])
         if self.flags is not None:
             kept = self.block.valid
             results["flags"] = self.flags if kept is None else self.flags * kept.reshape(-1)
         return results
 
-    def _run(self, kind: type[Method]) -> list[tuple[Array, dict[int, Array]]]:
+    def _run(self, kind: type[Method], valid: Array | None) -> list[tuple[Array, dict[int, Array]]]:
         return [
-            fit.run(self.block.device, kind, own, self.valid, self.lines)
+            fit.run(self.block.device, kind, own, valid, self.lines)
             for fit, own in zip(self.fits, self.spectra, strict=True)
         ]
 
@@ -99,6 +103,18 @@ class PieceFit:
         for index, weight in zip(self.fits[0].detectors, weights.astype(np.float32), strict=True):
             total += cubes[index].reshape(total.shape) * weight[:, None]
         self.spectra, self.units = [total], [self.units[0] * unit]
+
+    def _counts(self) -> list[Array]:
+        return [
+            own if _is_one(unit) else own / self.xp.asarray(unit, np.float32)[..., None]
+            for own, unit in zip(self.spectra, self.units, strict=True)
+        ]
+
+    def _into_counts(self) -> None:
+        """The likelihood's kernels take a value of 1 for one count."""
+        factors = [self.xp.ones(1)] * len(self.fits) if self.factors is None else self.factors
+        self.factors = [factor * unit for factor, unit in zip(factors, self.units, strict=True)]
+        self.spectra, self.units = self._counts(), [1.0] * len(self.fits)
 
     def _leave_out_silent(self, shares: Shares, cubes: Array, signed: list[Array]) -> None:
         """Take the factor from a detector that has no counts where the others have many."""
@@ -119,13 +135,9 @@ class PieceFit:
         factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
         usable = ~xp.isnan(factors)[:, None]
         if shares.diffraction:
-            counts = [
-                own if _is_one(unit) else own / xp.asarray(unit, np.float32)[..., None]
-                for own, unit in zip(self.spectra, self.units, strict=True)
-            ]
             device = self.block.device
             touched, found = combining.touched(
-                shares.diffraction, device, self.fits, counts, self.lines
+                shares.diffraction, device, self.fits, self._counts(), self.lines
             )
             self._flag(found if self.valid is None else found & self.valid, DIFFRACTION)
             spared = usable & ~touched
@@ -140,6 +152,14 @@ class PieceFit:
             elif not _is_one(unit):
                 kind.scale(rows, self.components, self.xp.ones(1), unit)
         return kind.finish_rows(sum(fitted[1:], fitted[0]), self.components, self.xp)
+
+
+def _totals(name: str, runs: list[tuple[Array, dict[int, Array]]]) -> dict[str, Array]:
+    return {
+        f"{name}/{index}/{stretch}": total
+        for index, (_, totals) in enumerate(runs)
+        for stretch, total in totals.items()
+    }
 
 
 def _is_one(unit: Array) -> bool:

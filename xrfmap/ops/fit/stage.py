@@ -16,7 +16,7 @@ from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
 from xrfmap.ops.fit.detectors import DetectorFit, Study
 from xrfmap.ops.fit.drift import Drift
-from xrfmap.ops.fit.methods import METHODS, Weighted
+from xrfmap.ops.fit.methods import METHODS, Poisson, Weighted
 from xrfmap.ops.fit.piece import PieceFit
 from xrfmap.ops.fit.summary import SPECTRA, lost_in_continuum, summary
 from xrfmap.ops.fit.templates import Setup
@@ -60,6 +60,9 @@ class FitStage(Stage):
         if "drift" in correct and upstream.scan and not self.is_scan:
             self.scalers += (LINE,)
         self.resolved, self.warnings = setup.resolved, setup.warnings
+        self.warnings += (
+            _without_scalers(field) if self.is_scan and {"live_time", "i0"} & {*correct} else ()
+        )
         if background and method != "nnls":
             self.warnings += lost_in_continuum(setup.names, setup.templates[0].peaks)
 
@@ -68,6 +71,8 @@ class FitStage(Stage):
         self.channels = (max(min(starts) - reach, 0), min(max(stops) + reach, field.depth))
         # Each detector's rows from two kernels, their factors, and the projections of `weighted`.
         self.bytes_per_pixel = 4 * (10 * len(setup.names) * max(len(field.detectors), 1) + 40)
+        if field.dtype.kind == "f" and self.kind is Poisson:
+            self.bytes_per_pixel += 4 * field.depth * max(len(field.detectors), 1)
         if self.per_detector:
             self.bytes_per_pixel += (
                 4 * field.depth * (2 + len(field.detectors) * ("diffraction" in correct))
@@ -144,7 +149,10 @@ class FitStage(Stage):
         # A sum has the counts to show a drift that no detector shows alone.
         common = followed(alive)
         # A non-negative fit is the more biased the fewer counts it has, but a signed one is linear.
-        is_apart = self.kind is Weighted and (len(factors) > 1 or "diffraction" in self.correct)
+        model, is_signed = self.setup.model, self.kind is Weighted
+        is_broad = bool(model and (model.tube or model.beam))
+        is_apart = is_signed and len(factors) > 1
+        is_apart |= "diffraction" in self.correct and (is_signed or is_broad)
         is_apart |= bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values())
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
@@ -168,10 +176,13 @@ class FitStage(Stage):
         if self.pixels_per_error > 1:
             sigma = sigma * np.float32(self.pixels_per_error**0.5)
         results |= kind.maps(rows, count) | self.judge.tally(signed[:count], sigma, core)
-        for key in [key for key in results if key.startswith("total/")]:
-            index, stretch = map(int, key.split("/")[1:])
-            total = self.fits[index].aligned(stretch, results.pop(key))
-            results[f"total_{index}"] = results.get(f"total_{index}", 0) + total
+        results["overruns"] = np.zeros((), int)
+        for key in [key for key in results if "/" in key]:
+            name, index, stretch = key.split("/")
+            fit, total = self.fits[int(index)], results.pop(key)
+            results["overruns"] += int(stretch) in fit.drift.overruns and total.any()
+            total = fit.aligned(int(stretch), total)
+            results[f"{name}_{index}"] = results.get(f"{name}_{index}", 0) + total
         flags = results.get("flags", np.zeros(core.pixels, np.uint8)).reshape(core.shape)
         flagged = [np.count_nonzero(flags & (1 << bit)) for bit in range(len(FLAGS))]
         quality = results[kind.quality]
@@ -189,3 +200,13 @@ class FitStage(Stage):
     @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
         return summary(self, merged)
+
+
+def _without_scalers(field: Field) -> tuple[str, ...]:
+    """A warning about a cube that an earlier job made from a scan with scalers."""
+    if "normalized_by" in field.attrs or not (lost := field.attrs.get("scalers_not_kept")):
+        return ()
+    return (
+        f"these spectra were stored without the scan's {' and '.join(lost)}, so they are not "
+        "corrected for exposure; fit them in the workflow that makes them, or normalize them there",
+    )

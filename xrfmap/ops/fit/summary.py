@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 # A column with less than this share of its squared length outside the continuum is part of it.
 _SMOOTH = 0.01
+_FEW = 0.1
 
 
 def fitted_sums(
@@ -49,10 +50,13 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
     totals = [merged[f"total_{index}"] for index in range(len(fits))]
     units = [_unit(fit, merged.get(f"unit_{index}")) for index, fit in enumerate(fits)]
     lit = [index for index, total in enumerate(totals) if total.any()]
-    # Smoothing keeps the noise of a sum over the map, though not that of a pixel.
+    clean = [total - merged.get(f"diffracted_{index}", 0) for index, total in enumerate(totals)]
+    # Where nearly all pixels diffract, the rest are too few to judge by.
+    clean = clean if sum(map(np.sum, clean)) > _FEW * sum(map(np.sum, totals)) else totals
+    # Smoothing lowers the noise of a pixel, but not that of a sum over the map.
     noise = stage.pixels_per_error
     judged, warnings = stage.judge.finish(
-        merged, [fits[i].summed(totals[i] / (units[i] * noise)) for i in lit]
+        merged, [fits[i].summed(clean[i] / (units[i] * noise)) for i in lit]
     )
     attrs: dict[str, Any] = {
         "method": kind.name,
@@ -71,7 +75,7 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
     }
     for peak in attrs["unfitted_peaks"]:
         peak["counts"] = round(peak["counts"] * noise)
-    if any(fits[index].drift.overruns for index in lit) and attrs["agrees"]:
+    if merged["overruns"] and attrs["agrees"]:
         attrs["agrees"] = False
         warnings.append(
             "THE FIT DOES NOT MATCH THE SUM SPECTRUM: in some or all of the scan the peaks lie "
