@@ -130,6 +130,8 @@ def _finished(
     idle = {
         k: v for k, v in neutral.items() if abs(full.values[k] - v) < _SIGNIFICANT * full.errors[k]
     }
+    if "shape.step" not in idle and not _step_matters(target, columns, full):
+        idle["shape.step"] = 0.0
     if "shape.tail" in idle and not _tail_matters(target, columns, full):
         idle["shape.tail_slope"] = model.shape.tail_slope
     else:
@@ -144,6 +146,14 @@ def _finished(
         before = adjust.get(name := key.removeprefix("adjust."), Adjustment())
         adjust[name] = before.model_copy(update={"ratio": round(before.ratio * values[key], 3)})
     return Contents(model.changed(adjust=adjust), values, columns, counts)
+
+
+def _step_matters(target: Target, columns: list[Column], full: refine.Refined) -> bool:
+    """A step's counts go into the maps, so it must not be one that only bends the continuum."""
+    supple = replace(target, sigmas_per_knot=target.sigmas_per_knot / 2)
+    free, extra = ("shape.tail", "shape.tail_slope", "shape.step"), all_pileup(target, full.values)
+    again = refine.refine(supple, columns, full.values, free, extra=extra, trials=5)
+    return again.values["shape.step"] > _SIGNIFICANT * again.errors["shape.step"]
 
 
 def _tail_matters(target: Target, columns: list[Column], full: refine.Refined) -> bool:

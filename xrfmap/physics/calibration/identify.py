@@ -81,6 +81,8 @@ def with_likeliest_escape(target: Target, model: Model, beam: Beam | None, value
     for one in trials[1:]:
         same = [replace(c, emission=of_entry(c.name, one, beam)) for c in usual.chosen]
         scores.append(_unrefined(target, one, beam, values, same).score)
+    # Without strong lines above its edge, germanium is no different from no escape at all.
+    scores[2:] = [score + usual.score - scores[0] for score in scores[2:]]
     return trials[int(np.argmin(scores))]
 
 

@@ -10,7 +10,6 @@ from scipy.interpolate import BSpline
 from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 
-_SIGMAS_PER_KNOT = 18
 _BINS_PER_SIGMA, _FEWEST_BINS = 1.5, 100
 _MOST_BINS = 1600  # their covariance grows with the square
 
@@ -36,6 +35,7 @@ class Target:
     play: float = 0.0
     doubt: np.ndarray | float = 0.0
     covariance: np.ndarray | None = None
+    sigmas_per_knot: float = 18
 
     @property
     def step(self) -> int:
@@ -92,7 +92,7 @@ class Target:
     @cached_property
     def continuum(self) -> np.ndarray:
         """(bin, spline): too stiff to follow a peak."""
-        pieces = max(1, round((self.hi - self.lo) / (_SIGMAS_PER_KNOT * self.sigma)))
+        pieces = max(1, round((self.hi - self.lo) / (self.sigmas_per_knot * self.sigma)))
         knots = np.pad(np.linspace(self.lo, self.hi, pieces + 1), 3, mode="edge")
         return BSpline.design_matrix(self.channels, knots, 3).toarray()
 
