@@ -1,4 +1,4 @@
-# Element maps, corrected for the beam's intensity and the detector's live time.
+# Element maps in counts, and in counts for each unit of I0 and second of live time.
 # Put your own model in place of model.yaml; `xrfmap info` lists the scalers that a file has.
 steps:
   counts:     {op: reduce, stat: sum, over: channel}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from xrfmap import ops
 from xrfmap.api.simulation import simulate
 from xrfmap.grid import Window
 from xrfmap.physics.phantom import Phantom
@@ -38,8 +39,9 @@ def test_quick_look(run_cpu, scan):
 
 def test_element_maps(run_cpu, scan):
     result = run_cpu(scan, WORKFLOWS / "element_maps.yaml")
+    raw = run_cpu(scan, {"elements": ops.Fit(WORKFLOWS / "model.yaml", correct=False)})
     for array in ("data", "sigma"):
-        expected = result[f"elements/{array}"] / I0 / 0.01
+        expected = raw[f"elements/{array}"] / I0 / 0.01
         assert_allclose(result[f"normalized/{array}"], expected, rtol=1e-5)
 
 

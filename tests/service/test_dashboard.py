@@ -56,13 +56,13 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
         assert activities == ["read", "upload", "compute", "write"]
         gate.touch()
         until(lambda: "done" in tab.text(row) and rows_drawn(picture()) == ROWS)
-        assert tab.evaluate("document.querySelectorAll('tr.warned').length") == 0
+        assert tab.evaluate(f"document.querySelectorAll('{row}.warned').length") == 0
 
         spoilt = np.array([[[1.0, np.nan], [1.0, 2.0]]])
         np.save(tmp_path / "spoilt.npy", spoilt)
         sums = {"sums": ops.Reduce("sum", "channel")}
-        service.client.submit(tmp_path / "spoilt.npy", sums, tmp_path / "warned.zarr")
-        until(lambda: "1 warning" in tab.text("tr.warned"))
+        warned = service.client.submit(tmp_path / "spoilt.npy", sums, tmp_path / "warned.zarr")
+        until(lambda: "1 warning" in tab.text(f'tr.warned:has(a[href="#{warned.id}"])'))
 
         tab.evaluate(f"""document.querySelector('a[href="#{failed.id}"]').click()""")
         until(lambda: tab.text("h2") == name)

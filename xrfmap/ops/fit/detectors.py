@@ -34,7 +34,9 @@ class DetectorFit:
     sample: np.ndarray
     name: str | None
     loaded: tuple[int, int]
-    _methods: dict[tuple[type[Method], int | None], Method] = field(default_factory=dict)
+    _methods: dict[tuple[type[Method], int | None], Method] = field(
+        default_factory=dict, init=False
+    )
 
     def method(self, kind: type[Method], stretch: int | None = None) -> Method:
         """On the model's scale, or for a stretch of the drift. It is made where first needed."""

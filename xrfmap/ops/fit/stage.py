@@ -121,11 +121,11 @@ class FitStage(Stage):
             # Steps have changed what a count is worth.
             unit = count_unit.find(survey.sampler.sample().spectra[0])
             fits = (replace(fits[0], unit=replace(unit, each=None)),)
-        for fit in fits:
-            # Made here, they are made once for all workers.
-            fit.method(Weighted)
-            fit.method(self.kind)
-        ready.fits = fits
+        if len(fits) == 1:
+            # Made here, they are made once for all workers. Those of many are too large to send.
+            fits[0].method(Weighted)
+            fits[0].method(self.kind)
+        ready.fits = fits if len(fits) == 1 else tuple(replace(fit) for fit in fits)
         return ready
 
     def _factors_of_sample(self, scan: Sampler, study: Study) -> np.ndarray:

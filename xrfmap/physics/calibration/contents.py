@@ -1,5 +1,6 @@
 """With the energy scale known: which lines a spectrum holds, and the shapes of its peaks."""
 
+import math
 from dataclasses import dataclass, replace
 
 from xrfmap.physics.calibration import refine
@@ -153,7 +154,9 @@ def _step_matters(target: Target, columns: list[Column], full: refine.Refined) -
     supple = replace(target, sigmas_per_knot=target.sigmas_per_knot / 2)
     free, extra = ("shape.tail", "shape.tail_slope", "shape.step"), all_pileup(target, full.values)
     again = refine.refine(supple, columns, full.values, free, extra=extra, trials=5)
-    return again.values["shape.step"] > _SIGNIFICANT * again.errors["shape.step"]
+    # Its misfit is smooth, so it does not average out over the channels of a bin.
+    error = again.errors["shape.step"] * math.sqrt(target.step)
+    return again.values["shape.step"] > _SIGNIFICANT * error
 
 
 def _tail_matters(target: Target, columns: list[Column], full: refine.Refined) -> bool:
@@ -167,6 +170,4 @@ def _tail_matters(target: Target, columns: list[Column], full: refine.Refined) -
         extra=all_pileup(target, without),
         trials=5,
     )
-    return best.misfit - full.misfit > _SIGNIFICANT**2 * 2 * max(
-        full.misfit / len(target.counts), 1
-    )
+    return best.misfit - full.misfit > _SIGNIFICANT**2 * 2 * target.per_channel(full.misfit)

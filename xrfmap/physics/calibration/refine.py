@@ -165,7 +165,7 @@ def refine(
     residual = best.fun[: -len(free)]
     refined = np.clip(start + (best.x - 1) * spread, low, high)
     chi2 = float(residual @ residual)
-    variances = np.diag(np.linalg.pinv(best.jac.T @ best.jac)) * max(chi2 / len(residual), 1)
+    variances = np.diag(np.linalg.pinv(best.jac.T @ best.jac)) * target.per_channel(chi2)
     return Refined(
         values | dict(zip(free, refined.tolist(), strict=True)),
         dict(zip(free, (spread * np.sqrt(variances)).tolist(), strict=True)),

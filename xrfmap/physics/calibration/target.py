@@ -49,6 +49,10 @@ class Target:
         bins = (self.hi - self.lo) // self.step
         return spectrum[self.lo : self.lo + bins * self.step].reshape(bins, -1).sum(axis=1)
 
+    def per_channel(self, misfit: float) -> float:
+        """The reduced chi-squared that single channels would give, and at least 1."""
+        return 1 + max(misfit / len(self.counts) - 1, 0) / self.step
+
     def smoothed(self, sigmas: float) -> np.ndarray:
         return self.binned(ndimage.gaussian_filter1d(self.spectrum, sigmas * self.sigma))
 
