@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xraylib
 
 from tests.physics.spectra import sum_spectrum
 from xrfmap import ops
@@ -64,6 +65,18 @@ def test_a_small_unlisted_peak_is_named_and_the_fit_still_agrees(run_cpu):
     attrs = judged(run_cpu, counted(expected({"Fe_K": 9000, "Zn_K": 20})), model("Fe_K"))
     assert attrs["agrees"]
     assert list(named(attrs)) == ["Zn_K"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "hidden", "counts"),
+    [("Fe_K", "Co_K", 330), ("Ti_K", "V_K", 500), ("Ti_K", "Ba_L", 1500)],
+)
+def test_a_group_whose_main_line_a_fitted_one_hides_counts_whole(run_cpu, listed, hidden, counts):
+    spectra = counted(expected({listed: 10_000, "Zn_K": 5000, hidden: counts}))
+    with pytest.warns(XrfmapWarning, match=f"{LOUD}.*keV .{hidden}"):
+        (peak,) = judged(run_cpu, spectra, model(listed, "Zn_K"))["unfitted_peaks"]
+    assert peak["candidates"][0] == hidden
+    assert peak["counts"] == pytest.approx(256 * counts, rel=0.2)
 
 
 @pytest.mark.parametrize("level", [0.002, 1, 300])
@@ -147,6 +160,19 @@ def test_a_strong_look_alike_does_not_pass_for_the_listed_element(run_cpu, there
         attrs = judged(run_cpu, counts, model("Fe_K", listed, beam=beam))
     assert attrs["verdicts"][listed] == "doubtful"
     assert there in attrs["look_alikes"][listed]
+
+
+@pytest.mark.filterwarnings("ignore:.*THE FIT:xrfmap.errors.XrfmapWarning")
+@pytest.mark.parametrize("counts", [5, 10, 30, 300])
+def test_a_look_alike_is_named_though_its_lines_differ_from_the_tables(run_cpu, counts):
+    lead = np.zeros(CHANNELS)
+    for line in (xraylib.M5N7_LINE, xraylib.M5N6_LINE, xraylib.M4N6_LINE, xraylib.M3N5_LINE):
+        distances = (GAIN * np.arange(CHANNELS) - xraylib.LineEnergy(82, line)) / 0.057
+        lead += xraylib.CS_FluorLine_Kissel(82, line, 12) * np.exp(-0.5 * distances**2)
+    spectrum = expected({"Ca_K": 2000, "Fe_K": 9000}, continuum=0.05) + counts * lead / lead.sum()
+    attrs = judged(run_cpu, counted(spectrum), model("S_K", "Ca_K", "Fe_K"))
+    assert attrs["verdicts"]["S_K"] == "doubtful"
+    assert "Pb_M" in attrs["look_alikes"]["S_K"]
 
 
 @pytest.mark.parametrize(("there", "other"), [("As_K", "Pb_L"), ("Pb_L", "As_K"), ("S_K", "Mo_L")])

@@ -16,13 +16,19 @@ from xrfmap.physics.model import Model
 
 # Main lines within this many FWHM of each other are one peak.
 ALIKE = 0.45
-# The lightest element of each shell, and the shell's two strongest lines.
-_SHELLS = {"K": ("Na", "KL3", "KM3"), "L": ("Ni", "L3M5", "L2M4"), "M": ("Hf", "M5N7", "M4N6")}
+# The lightest element of each shell, and its main, second and minor lines.
+_SHELLS = {
+    "K": ("Na", "KL3", "KM3", ""),
+    "L": ("Ni", "L3M5", "L2M4", "L3N5 L2N4"),
+    "M": ("Hf", "M5N7", "M4N6", "M3N5"),
+}
 _DEEPER = {"L": "K", "M": "L"}
 # Absorption favours a deeper shell's lines, but a thin detector may miss all but this share.
 _LEAST_SEEN = 0.2
 # The deviations by which a component must outlast a look-alike that is no rarer, or a rank rarer.
 _OUTLASTS = (3.0, 2.0)
+# What an absent component may keep of a look-alike's peak, with both in the fit.
+_LEFT_OVER = 0.3
 
 
 class Groups:
@@ -49,10 +55,10 @@ class Groups:
             self._columns[group] = seen * curve.reshape(-1, self._step).sum(axis=1)
         return self._columns[group]
 
-    def near(self, energy: float, width: float, line: int = 0) -> list[Group]:
-        """The groups whose strongest line, or `line` 1, makes one peak with `energy`."""
-        groups, energies = _strongest_lines()
-        return [groups[i] for i in np.flatnonzero(abs(energies[:, line] - energy) < ALIKE * width)]
+    def near(self, energy: float, width: float, rank: int = 0) -> list[Group]:
+        """The groups whose main, second or minor line (`rank` 0, 1 or 2) is at `energy`."""
+        groups, energies = _lines(rank)
+        return [groups[i] for i in np.flatnonzero(abs(energies - energy) < ALIKE * width)]
 
     def rivals(self, group: Group) -> list[Group]:
         """Other elements' groups with the same main peak, the commonest first."""
@@ -121,14 +127,25 @@ def unlisted(
     columns = np.array([groups.column(rival) for _, rival in pairs])
     for (index, rival), amount, sigma, replaced in zip(pairs, *fit.added(columns), strict=True):
         share, whole = replaced[index], fit.amounts[index]
+        if share <= 0:
+            continue
         needed = _OUTLASTS[rarity(rival) > rarity(own[index])]
-        if (
-            share > 0
-            and whole - amount * share < needed * math.hypot(fit.sigma[index], sigma * share)
-            and not groups.lacks_deeper_shell(rival, whole / share, fit, names)
-        ):
+        gives_way = whole - amount * share < needed * math.hypot(fit.sigma[index], sigma * share)
+        if not gives_way and rival.shell != "K" and abs(amount) > needed * sigma:
+            gives_way = displaced(fit, fit.plus(groups.column(rival), rival.shell))[index]
+        if gives_way and not groups.lacks_deeper_shell(rival, whole / share, fit, names):
             found.setdefault(names[index], []).append(str(rival))
     return found
+
+
+def displaced(before: Fit, after: Fit) -> np.ndarray:
+    """Which components lose their peak to the one more that `after` has.
+
+    Measured L and M lines differ from the tables. Unlike `Fit.added`, a new fit allows for that.
+    """
+    lost = before.amounts - after.amounts[:-1]
+    is_most = lost > (1 - _LEFT_OVER) * before.amounts
+    return is_most & (before.amounts > 3 * before.sigma) & (after.amounts[-1] > lost / 2)
 
 
 def at_main_peaks(peaks: np.ndarray) -> np.ndarray:
@@ -147,13 +164,14 @@ def deviations_without(fit: Fit, index: int, others: np.ndarray) -> float:
 
 
 @cache
-def _strongest_lines() -> tuple[list[Group], np.ndarray]:
+def _lines(rank: int) -> tuple[list[Group], np.ndarray]:
     groups, energies = [], []
     for shell, (lightest, *lines) in _SHELLS.items():
         for symbol in SYMBOLS[SYMBOLS.index(lightest) : SYMBOLS.index("U") + 1]:
             if symbol not in ("Tc", "Pm", "Po", "At", "Rn", "Fr", "Ra", "Ac", "Pa"):
-                groups.append(group := Group(symbol, shell))
-                energies.append([_energy(group.z, line) for line in lines])
+                for line in lines[rank].split():
+                    groups.append(group := Group(symbol, shell))
+                    energies.append(_energy(group.z, line))
     return groups, np.array(energies)
 
 

@@ -187,6 +187,8 @@ class Fit:
         The amounts in a plain non-negative fit.
     error, roughness
         The misfit that is left, as a share of the peaks and of the continuum.
+    loss
+        -2 log of the chance of the counts.
     """
 
     def __init__(self, components: Components, counts: np.ndarray) -> None:
@@ -209,7 +211,9 @@ class Fit:
         self._level, self.error, self.roughness, self._doubt = level, 0.0, 0.0, 1.0
         trusting = copy.copy(self)
         trusting._doubt = _TRUSTED
-        if trusting._weigh() < self._weigh() - _CONVINCING:
+        trusting._weigh()
+        self._weigh()
+        if trusting.loss < self.loss - _CONVINCING:
             vars(self).update(vars(trusting))
             return
         for _ in range(2):
@@ -246,8 +250,8 @@ class Fit:
         ways = np.concatenate([np.arange(len(_OWN)), self._ways])
         return np.concatenate([[True], ways == len(_OWN) - 1])
 
-    def _weigh(self) -> float:
-        """Solve with the present errors. Returns -2 log of the chance of the counts under them."""
+    def _weigh(self) -> None:
+        """Solve with the present errors."""
         variance = self._noise + self._unsure @ self.sizes**2 + (self.roughness * self._level) ** 2
         self._weights = 1 / variance
         weighed = self._matrix * np.sqrt(self._weights)[:, None]
@@ -259,7 +263,7 @@ class Fit:
         self._solve()
         widths = np.log(variance).sum() - 2 * np.log(np.diag(self._root)).sum()
         widths -= np.log(prior[free:]).sum()
-        return self.residual**2 @ self._weights + self._x**2 @ prior + widths
+        self.loss = self.residual**2 @ self._weights + self._x**2 @ prior + widths
 
     def _solve(self) -> None:
         count = len(self.sizes)
@@ -268,6 +272,10 @@ class Fit:
         self.amounts, self.covariance = self._x[:count], root[:, :count].T @ root[:, :count]
         self.sigma = np.sqrt(np.diag(self.covariance))
         self.residual = self.counts - self._matrix @ self._x
+
+    def plus(self, column: np.ndarray, kind: str) -> "Fit":
+        """With one more component, whose amount is its counts."""
+        return Fit(self.components.plus(column / column.sum(), kind), self.counts)
 
     def without_satellites(self) -> "Fit":
         """The same fit, but with the escape and sum peaks that no component has in its residual."""

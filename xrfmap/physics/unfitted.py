@@ -6,21 +6,23 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from xrfmap.physics.groups import parts
-from xrfmap.physics.look_alikes import ALIKE, Groups, rarity
+from xrfmap.physics.look_alikes import ALIKE, Groups, displaced, rarity
 from xrfmap.physics.misfit import Fit
 from xrfmap.physics.shapes import FWHM_PER_SIGMA
 
 SIGNIFICANT = 5.0
 _MOST_PEAKS, _MOST_CANDIDATES = 16, 4
 # What an explanation must take off chi-squared beyond another's: by the element's rarity, for a
-# group's second line, for a peak that has no name, and for a hump of each width in FWHM.
-_BY_RARITY, _SECOND_LINE, _NAMELESS = (2.0, 7.0, 15.0), 8.0, 30.0
+# group's main, second or minor line, for a nameless peak, and for a hump of each width in FWHM.
+_BY_RARITY, _BY_LINE, _NAMELESS = (2.0, 7.0, 15.0), (0.0, 8.0, 30.0), 30.0
 _HUMPS, _HUMP = (1.8, 3.0), 6.0
 # Rarity counts this many times on the flank of a fitted peak, where some rare line always fits.
 _WARY = 3.0
 # However many counts a peak has, its shape is worth no more chi-squared than this.
 _BEST_EVIDENCE = 200.0
 _RUNNER_UP = 20.0
+# The least share of its group that a line must have to give it away.
+_WEAKEST_LINE = 0.02
 # A peak must have this share of the fitted counts under it, and more if the fitted peaks are
 # distorted. One without a name must equal them, and be seen in the residual.
 _BESIDE = 0.1
@@ -79,7 +81,7 @@ def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak
         is_alone = min(amounts[at], 2 * (trials @ plain.residual / squares)[at]) > under[at]
         peak = _explained(plain, energy, width, is_alone, names, groups)
         found, names = [*found, peak], [*names, peak.name]
-        fit = Fit(components.plus(peak.column, peak.kind), fit.counts)
+        fit = fit.plus(peak.column, peak.kind)
     return found, fit
 
 
@@ -112,10 +114,28 @@ def _explained(
     if gains[1:3].max() < gains[0] + _HUMP:
         losses[1:3] = np.inf
     ranked = [options[i] for i in np.argsort(losses) if losses[i] < losses.min() + _RUNNER_UP]
+    if (hidden := _under_a_component(fit, options, ranked[0])) is not ranked[0]:
+        ranked = [hidden]
     best = ranked[0]
     named = [option.name for option in ranked if option.name and best.share]
     column = best.column / best.column.sum()
     return Peak(energy, column, tuple(named[:_MOST_CANDIDATES]), float(best.share), best.kind)
+
+
+def _under_a_component(fit: Fit, options: list[_Explanation], best: _Explanation) -> _Explanation:
+    """`best`, unless an L or M group does better in the place of a fitted component."""
+    bins, components = fit.bins, fit.components
+    losses = {}
+    for option in options:
+        distances = np.abs(bins.energy[option.column.argmax()] - components.energies)
+        at_main = (distances < components.widths) & np.isin(components.kinds, list("KLM"))
+        if option.kind in ("L", "M") and option is not best and at_main.any():
+            other = fit.plus(option.column, option.kind)
+            if (displaced(fit, other) & at_main).any():
+                losses[option] = other.loss + option.cost
+    if losses and best.name:
+        losses[best] = fit.plus(best.column, best.kind).loss + best.cost
+    return min(losses, key=losses.__getitem__, default=best)
 
 
 def _omitted(fit: Fit, names: list[str], groups: Groups) -> np.ndarray:
@@ -140,10 +160,10 @@ def _elements(
 ) -> list[_Explanation]:
     options = {}
     here = np.abs(fit.bins.energy - energy) < width
-    for line in (1, 0):
-        for group in groups.near(energy, width, line):
+    for rank in (2, 1, 0):
+        for group in groups.near(energy, width, rank):
             column = groups.column(group)
-            if str(group) in names or not column[here].sum() > 0.05 * column.sum():
+            if str(group) in names or not column[here].sum() > _WEAKEST_LINE * column.sum():
                 continue
             if any(name.startswith(str(group)) and not {"+", "-"} & set(name) for name in names):
                 # Some of its lines are listed by themselves.
@@ -151,10 +171,8 @@ def _elements(
             if groups.lacks_deeper_shell(group, counts / column[here].sum(), fit, names):
                 continue
             known = any(name.startswith(f"{group.symbol}_") for name in names)
-            cost = wary * _BY_RARITY[0 if known else rarity(group)] + line * _SECOND_LINE
-            # A second line is left over only where a fitted component has taken the first.
-            share = column[here].sum() / column.sum() if line else 1.0
-            options[group] = _Explanation(str(group), column, cost, group.shell, share)
+            cost = wary * _BY_RARITY[0 if known else rarity(group)] + _BY_LINE[rank]
+            options[group] = _Explanation(str(group), column, cost, group.shell)
     return list(options.values())
 
 

@@ -23,6 +23,8 @@ _LARGE_PEAK = 0.005
 _MEAN_STANDS_OUT, _BY_CHANCE = 4.0, 1e-3
 # An unfitted or sum peak has no map. A patch is taken to hold up to this many times its share.
 _CONCENTRATED = 50.0
+# This share of an unfitted group's counts may go to an absent component at its main peak.
+_LEFT_OVER = 0.1
 _BINS_IN_FWHM, _FEWEST_BINS = 3.5, 16
 
 
@@ -120,14 +122,16 @@ class Judge:
         if (is_sum := np.array(fit.components.kinds) == "sum").any():
             # A sum peak is not judged against the pile-up that the fit allows for.
             deviations[is_sum] = fit.without_satellites().deviations()[is_sum]
-        in_sum = deviations[:count] > _MEAN_STANDS_OUT
+        overlaps = look_alikes.at_main_peaks(fit.components.peaks)
+        named = fit.amounts[count:] * [bool(peak.name) for peak in found]
+        left_over = _LEFT_OVER * overlaps[:count, count:] @ named
+        in_sum = (deviations[:count] > _MEAN_STANDS_OUT) & (fit.amounts[:count] > left_over)
         in_mean = in_sum & (total > 2 * np.sqrt(variance))
         stands_out = in_mean | self._in_patches(tally, responses, fit)
 
         names, alike = [*self.names, *(peak.name for peak in found)], {}
         if binned.groups:
             alike = look_alikes.unlisted(fit, names, binned.groups, stands_out, in_sum)
-        overlaps = look_alikes.at_main_peaks(fit.components.peaks)
         unsure = np.array([*~stands_out, *map(bool, names[count:])], bool)
         for index in np.flatnonzero(~stands_out).tolist():
             rivals = unsure & overlaps[index]
@@ -263,14 +267,15 @@ def _agreement(total: Summed) -> agreement.Agreement:
 def _listed(found: list[unfitted.Peak], fit: misfit.Fit) -> list[dict[str, Any]]:
     """The peaks that are still significant beside each other, the largest first."""
     first = len(fit.amounts) - len(found)
+    deviations = fit.deviations()[first:]
     peaks: list[dict[str, Any]] = [
         {
             "energy": round(peak.energy, 3),
             "counts": round(amount * peak.share),
             "candidates": list(peak.candidates),
         }
-        for peak, amount, sigma in zip(found, fit.amounts[first:], fit.sigma[first:], strict=True)
-        if peak.share and amount > unfitted.SIGNIFICANT * sigma
+        for peak, amount, deviation in zip(found, fit.amounts[first:], deviations, strict=True)
+        if peak.share and deviation > unfitted.SIGNIFICANT
     ]
     return sorted(peaks, key=lambda peak: -peak["counts"])
 
