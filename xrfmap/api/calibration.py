@@ -209,15 +209,14 @@ def overridden(
     """`model` with what was given beside it. A bare symbol gets the shell that the beam excites."""
     if range is not None:
         model = model.changed(range=_ends(range), channels=None)
-    if tube is not None or (model.tube and energy is not None):
+    if tube is not None:
         given = {"anode": tube, "voltage": energy}
         keys = dict(model.tube or {}) | {k: v for k, v in given.items() if v is not None}
         if "voltage" not in keys:
             raise InputError("give the tube's voltage in kV with --energy")
         model = model.changed(tube=keys, incident_energy=None, beam=())
     elif energy is not None:
-        scatter = bool(model.scatter)
-        model = model.changed(incident_energy=energy, beam=(), scatter=scatter)
+        model = model.with_energy(energy)
     if lines is None:
         return model
     names = [

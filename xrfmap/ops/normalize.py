@@ -14,11 +14,11 @@ from xrfmap.fields import CUBE, STACK, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops import beside, exposure
 from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
-from xrfmap.ops.exposure import FACTOR, RANGES, Exposure
+from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, ROLES, Exposure, Powers
 from xrfmap.ops.gaps import float_dtype, per_pixel
 from xrfmap.ops.planes import like
 from xrfmap.ops.reduce import finite_extremes
-from xrfmap.ops.scalers import divided
+from xrfmap.ops.scalers import Scalers
 from xrfmap.settings import fold
 
 
@@ -60,6 +60,29 @@ class Normalize(Op):
         )
 
 
+def divided(upstream: Upstream, names: Sequence[str]) -> tuple[Exposure, list[str], Powers]:
+    """Divide a step's input by those of these scalers that it is not divided by yet.
+
+    Returns its exposure after that, their names, and the correction of a fit that they replace.
+    """
+    attrs, scan, roles = upstream.field.attrs, upstream.scan, dict[str, str]()
+    before = Exposure.of(attrs)
+    done = {*before.divided_by, *attrs.get("normalized_by", ())}
+    if names and scan and upstream.field.dims == CUBE and scan.field.dtype.kind == "f":
+        detectors = tuple(range(len(scan.field.detectors) or 1))
+        done.update(Scalers(scan, slice(None), detectors).applied)
+    for name in names:
+        role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
+        if not {name, role} & (done - {MONITOR}):
+            roles[name] = role
+            done.add(role)
+    after, replaced = before.divided(roles.values())
+    for name in (name for name, role in roles.items() if role == MONITOR):
+        if 0 < abs(level := upstream.typical(name) * after.typical.get(MONITOR, 1)) < np.inf:
+            after = replace(after, typical=after.typical | {MONITOR: level})
+    return after, list(roles), replaced
+
+
 def _outputs(upstream: Upstream, by: Sequence[str], formula: str, **notes: Any) -> dict[str, Field]:
     field = upstream.field
     attrs = {**field.attrs, "formula": formula, **notes}
@@ -74,7 +97,7 @@ def _outputs(upstream: Upstream, by: Sequence[str], formula: str, **notes: Any) 
     return beside.with_flags(upstream, beside.with_errors(upstream, data))
 
 
-def _divided(values: Array, divisor: Array, dtype: np.dtype) -> Array:
+def _quotient(values: Array, divisor: Array, dtype: np.dtype) -> Array:
     values = values.astype(dtype)
     values /= divisor.astype(dtype, copy=False)
     return values
@@ -125,9 +148,9 @@ class _ByScalers(Stage):
             divisors = xp.where(kept[None], divisors, np.nan)
             parts: Array = block.detectors if self.per_detector else [block.data]
             spread = per_pixel(divisors, field)
-            results = {"data": _divided(parts[0], spread[0], field.dtype)}
+            results = {"data": _quotient(parts[0], spread[0], field.dtype)}
             for part, divisor in zip(parts[1:], spread[1:], strict=True):
-                results["data"] += _divided(part, divisor, field.dtype)
+                results["data"] += _quotient(part, divisor, field.dtype)
             if self.per_detector and "count_unit" in self.outputs:
                 # Each detector's counts have a value of their own, and make up a share of the sum.
                 totals = xp.stack([beside.pixel_totals(replace(block, data=p)) for p in parts])
@@ -162,7 +185,7 @@ def _beside_divided(block: Block, outputs: Mapping[str, Field], divisor: Array) 
     flags = {"flags": errors.pop("flags")} if "flags" in errors else {}
     if "count_unit" in outputs:
         errors["count_unit"] = beside.count_units(block)
-    divided = {name: _divided(v, abs(divisor), outputs[name].dtype) for name, v in errors.items()}
+    divided = {name: _quotient(v, abs(divisor), outputs[name].dtype) for name, v in errors.items()}
     return flags | divided
 
 

@@ -12,9 +12,10 @@ from pydantic import field_validator
 from xrfmap.errors import InputError
 from xrfmap.fields import STACK
 from xrfmap.kernels.device import Array
-from xrfmap.ops import beside, exposure
+from xrfmap.ops import beside
 from xrfmap.ops.base import Block, Op, Stage, Upstream
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, Exposure
+from xrfmap.ops.exposure_ratio import ratio
 from xrfmap.ops.gaps import float_dtype
 from xrfmap.physics.groups import parse_group
 
@@ -64,7 +65,7 @@ class Quantify(Op):
         if maps.dims != STACK:
             raise InputError(f"the step {step!r} of {self.standard} holds no element maps")
         _check_comparable(field.attrs, maps.attrs)
-        times, notes = exposure.ratio(Exposure.of(field.attrs), Exposure.of(maps.attrs))
+        times, notes = ratio(Exposure.of(field.attrs), Exposure.of(maps.attrs))
 
         if "pixels" in standard and (summed := standard["pixels"].attrs.get("summed")):
             whole = standard["pixels"] == summed

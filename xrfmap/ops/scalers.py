@@ -1,16 +1,14 @@
 """Judge a scan's scalers against its counts: which can be used, and what they measure."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from xrfmap.errors import InputError
-from xrfmap.fields import CUBE
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Sample, Sampler, Upstream
+from xrfmap.ops.base import Sample, Sampler
 from xrfmap.ops.exposure import (
     DEAD_TIME,
     DWELL,
@@ -19,10 +17,7 @@ from xrfmap.ops.exposure import (
     I0,
     LIVE,
     LONGEST_LIVE,
-    MONITOR,
     REAL,
-    ROLES,
-    Exposure,
     Powers,
     dividing_by,
     evaluated,
@@ -78,29 +73,6 @@ def unit_of(sample: Sample) -> count_unit.CountUnit:
     if len(spectra := sample.spectra) == 1 or spectra.dtype.kind != "f":
         return count_unit.find(spectra[0])
     return count_unit.find(spectra[np.abs(spectra).sum(axis=(1, 2)).argmax()])
-
-
-def divided(upstream: Upstream, names: Sequence[str]) -> tuple[Exposure, list[str], Powers]:
-    """Divide a step's input by those of these scalers that it is not divided by yet.
-
-    Returns its exposure after that, their names, and the correction of a fit that they replace.
-    """
-    attrs, scan, roles = upstream.field.attrs, upstream.scan, dict[str, str]()
-    before = Exposure.of(attrs)
-    done = {*before.divided_by, *attrs.get("normalized_by", ())}
-    if names and scan and upstream.field.dims == CUBE and scan.field.dtype.kind == "f":
-        detectors = tuple(range(len(scan.field.detectors) or 1))
-        done.update(Scalers(scan, slice(None), detectors).applied)
-    for name in names:
-        role = name if name in ROLES else upstream.scaler(name).attrs.get("role", MONITOR)
-        if not {name, role} & (done - {MONITOR}):
-            roles[name] = role
-            done.add(role)
-    after, replaced = before.divided(roles.values())
-    for name in (name for name, role in roles.items() if role == MONITOR):
-        if 0 < abs(level := upstream.typical(name) * after.typical.get(MONITOR, 1)) < np.inf:
-            after = replace(after, typical=after.typical | {MONITOR: level})
-    return after, list(roles), replaced
 
 
 class Scalers:

@@ -223,3 +223,9 @@ class Model(_Keys):
     def changed(self, **keys: Any) -> "Model":
         """This model with other values for some keys, checked like a new one."""
         return Model(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
+
+    def with_energy(self, energy: float | str) -> "Model":
+        """This model with another keV of its beam, or kV of its tube. Its scatter peaks follow."""
+        if self.tube:
+            return self.changed(tube=dict(self.tube) | {"voltage": energy})
+        return self.changed(incident_energy=energy, beam=(), scatter=bool(self.scatter))

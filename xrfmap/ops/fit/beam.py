@@ -38,7 +38,7 @@ def model_for(
     field, scan = upstream.field, upstream.scan
     stated = None if energy or keeps_beam else field.incident_energy
     if energy:
-        models = [with_energy(model, energy) for model in models]
+        models = [model.with_energy(energy) for model in models]
     if len(models) == 1 and not is_in_doubt(models[0], stated):
         return models[0], notes
     scale, spectrum = field.calibration or any_calibration(models[0], field), np.zeros(field.depth)
@@ -60,13 +60,6 @@ def _energy_of(model: Model) -> float | None:
     return model.beam[0][0] if len(model.beam) == 1 else model.incident_energy
 
 
-def with_energy(model: Model, energy: float) -> Model:
-    """The model with this keV of its beam, or kV of its tube. Its scatter peaks follow."""
-    if model.tube:
-        return model.changed(tube=dict(model.tube) | {"voltage": energy})
-    return model.changed(incident_energy=energy, beam=(), scatter=bool(model.scatter))
-
-
 def with_true_beam(
     model: Model, scan_energy: float | None, calibration: Calibration | None, spectrum: np.ndarray
 ) -> tuple[Model, tuple[str, ...]]:
@@ -77,7 +70,7 @@ def with_true_beam(
     ours, theirs = _energy_of(model), scan_energy
     if not (ours and theirs and is_in_doubt(model, theirs)):
         return model, ()
-    moved = with_energy(model, theirs)
+    moved = model.with_energy(theirs)
     scale = model.calibration.calibration() if model.calibration else calibration
     if scale is None or not spectrum.any():
         return moved, ()

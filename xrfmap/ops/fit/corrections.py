@@ -10,7 +10,8 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
 from xrfmap.ops.base import Upstream
 from xrfmap.ops.exposure import DEAD_TIME, DWELL, FLUX, I0, LIVE, Exposure, Powers
-from xrfmap.ops.scalers import LEAST_FLUX, Scalers, counts_in, divided, mended, unit_of
+from xrfmap.ops.normalize import divided
+from xrfmap.ops.scalers import LEAST_FLUX, Scalers, counts_in, mended, unit_of
 
 FLAGS = ("no_beam", "high_dead_time", "diffraction", "detector_missing")
 NO_BEAM, HIGH_DEAD_TIME, DIFFRACTION, DETECTOR_MISSING = (1 << bit for bit in range(len(FLAGS)))
