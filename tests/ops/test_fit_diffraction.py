@@ -123,6 +123,32 @@ def test_what_a_peak_leaves_untouched_keeps_its_value(rng, kev):
     assert np.abs(error / noise * ~components[0, :, :8].T).mean(axis=0).max() < 1.5
 
 
+@pytest.mark.parametrize(
+    ("symbol", "kev", "trace"),
+    [("Ti", 4.51, 0), ("Ti", 4.51, 100), ("Mn", 5.895, 0), ("Zn", 8.63, 50)],
+)
+def test_a_peak_right_on_the_line_of_a_scarce_element_is_not_that(device, rng, symbol, kev, trace):
+    amounts, index = uniform(40), list(ROCK).index(symbol)
+    amounts[:, index] = trace
+    spectra = [rng.poisson(expected(amounts, k)) for k in range(2)]
+    spectra[0][:8] += rng.poisson(1000 * peak(kev), (8, CHANNELS))
+    # Grains of the element, partly in the second detector's shadow.
+    amounts[:, index] = 1000
+    spectra[0][8:16] = rng.poisson(expected(amounts[:8], 0))
+    spectra[1][8:16] = rng.poisson(expected(amounts[:8], 1, depth=0.01))
+    components, flagged = touched(spectra, device)
+    assert_flagged(flagged, range(8))
+    assert_flagged(components[0, index], range(8))
+
+
+def test_a_grain_that_one_detector_sees_with_its_other_lines_is_kept(device, rng):
+    amounts, index = uniform(40), list(ROCK).index("Ti")
+    amounts[:, index] = 0
+    hidden = rng.poisson(expected(amounts, 1))
+    amounts[:8, index] = 3000
+    assert not touched([rng.poisson(expected(amounts, 0)), hidden], device)[1].any()
+
+
 def test_a_weak_peak_is_found_in_a_shadow_too(rng):
     spectra = [rng.poisson(expected(uniform(40), k)) for k in range(2)]
     spectra[0][:8] = rng.poisson(expected(uniform(8), 0, depth=0.003) + 500 * peak(9.8))

@@ -3,7 +3,8 @@
 Counts are summed in overlapping windows, on an energy grid that all detectors share. A window
 holds a diffraction peak if the detector's own fit needs one more peak there, which rules out whole
 line groups, and if the detector's share of the counts is larger there than in both flanks, which
-rules out shadows and their absorption edges.
+rules out shadows and their absorption edges. A fit takes most of a peak that lies right on a line,
+so a tall one is judged by that group's other lines.
 """
 
 from collections.abc import Sequence
@@ -35,6 +36,13 @@ _LEVEL_ERROR, _SLOPE_ERROR, _CURVATURE_ERROR = 0.03, 0.16, 0.08
 _MOST_USUAL = 1.5
 # The least share of a peak that the model's lines must leave over.
 _UNEXPLAINED = 0.6
+# A peak right on a line is tried if it raises the detector's share by this factor.
+_TALL = 2.0
+# Below this many standard errors, a line counts as not seen.
+_FAINT = 2.5
+# A peak whose group's other lines would be hidden needs these counts, and these keV, below which
+# a shadow may take a line from a detector altogether.
+_LEAST_COUNTS, _LEAST_KEV = 100, 3.0
 _MOST_SAMPLED = 256
 # The windows that are summed in one product, and that are held at a time on a CPU and a GPU.
 _BAND, _CPU_BATCH, _GPU_BATCH = 16, 2**17, 2**21
@@ -83,7 +91,7 @@ class Diffraction:
         totals = counts.sum(axis=(1, 2), dtype=np.float64) + 1
         self.shares = totals / (totals.sum() - totals + 1)
 
-        filters, effects, squares = [], [], []
+        filters, loose_filters, effects, squares = [], [], [], []
         for k, (template, response) in enumerate(zip(templates, responses, strict=True)):
             windows = self._windows(np, k, self.edges[k], slice(None))
             energies = (self.edges[k][1:] + self.edges[k][:-1])[:, None] / 2
@@ -91,12 +99,14 @@ class Diffraction:
             # Each peak puts one count in its own window.
             peaks /= (peaks * windows).sum(axis=0)
             mean = counts[k].mean(axis=0, dtype=np.float64)
-            filters.append(_filters(windows.T @ template.peaks, windows.T @ peaks, mean))
+            lines, slopes = windows.T @ template.peaks, peaks * (energies - self.centres)
+            filters.append(_filters(lines, windows.T @ peaks, mean))
+            loose_filters.append(_filters(lines, windows.T @ peaks, mean, windows.T @ slopes))
             effects.append(peaks.T @ response)
             squares.append((windows / windows.sum(axis=1, keepdims=True)).T @ response**2)
             squares[-1] /= windows.sum(axis=0)[:, None]
-        self.filters, self.effects, self.squares = (
-            np.array(matrices, np.float32) for matrices in (filters, effects, squares)
+        self.filters, self.loose_filters, self.effects, self.squares = (
+            np.array(each, np.float32) for each in (filters, loose_filters, effects, squares)
         )
 
     def touched(
@@ -118,6 +128,10 @@ class Diffraction:
             counts = xp.stack([_in_windows(xp, *pair) for pair in zip(parts, bands, strict=True)])
             heights = counts @ filters
             peaks = self._over_flanks(xp, counts, _are_lone(xp, heights, counts, filters))
+            if len(tall := xp.flatnonzero(_stand_out(xp, counts, _TALL).any(axis=(0, 2)))):
+                on_lines = self._on_lines(xp, counts[:, tall])
+                for each in (peaks, heights):
+                    each[:, tall] = xp.where(on_lines > 0, on_lines, each[:, tall])
             found = xp.flatnonzero(_unexplained(peaks, heights).any(axis=(0, 2)))
             if not len(found):
                 continue
@@ -133,6 +147,23 @@ class Diffraction:
             touched[:, :, start + found] = replaced.transpose(0, 2, 1)
             flagged[start + found] = True
         return touched, flagged
+
+    def _on_lines(self, xp: Any, counts: Array) -> Array:
+        """The tall peaks that may have a line's place and shape, but lack its group's other lines.
+
+        Where those would be hidden, as Mn Kb is by iron, the other detectors must have no peak.
+        """
+        peaks = self._over_flanks(xp, counts, _stand_out(xp, counts, _TALL))
+        filters = xp.asarray(self.loose_filters)
+        heights, sigmas = counts @ filters, _sigmas(xp, counts, filters)
+        lacking = (heights > _IN_FIT * sigmas) & (heights > _UNEXPLAINED * peaks)
+        near, others = _FLANK[0], counts.sum(axis=0) - counts
+        beside = xp.minimum(xp.roll(others, near, axis=2), xp.roll(others, -near, axis=2))
+        unseen = others - beside < _FAINT * xp.sqrt(xp.abs(others + beside))
+        hidden = (peaks - heights < _FAINT * sigmas) & (peaks > _LEAST_COUNTS)
+        hidden &= xp.asarray(self.centres > _LEAST_KEV)
+        # The share also rises in the dip between two lines that only another detector has.
+        return peaks * (lacking | (hidden & unseen)) * (counts > _TALL * (counts - peaks))
 
     def _over_flanks(self, xp: Any, counts: Array, where: Array) -> Array:
         """Of the windows `where`, each peak's top gets its counts beyond the flanks' share."""
@@ -226,12 +257,21 @@ def _errors(xp: Any, counts: Array) -> Array:
     return errors
 
 
-def _filters(lines: np.ndarray, peaks: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """(window, peak): takes counts to the height of each of `peaks`, fitted beside the `lines`."""
+def _filters(
+    lines: np.ndarray, peaks: np.ndarray, mean: np.ndarray, slopes: np.ndarray | None = None
+) -> np.ndarray:
+    """(window, peak): takes counts to the height of each of `peaks`, fitted beside the `lines`.
+
+    With their `slopes` the peaks may shift, so that their place does not tell them from a line.
+    """
     scale = (mean + 0.01 * mean.mean() + 0.1 + _errors(np, mean) ** 2)[:, None] ** -0.5
     smooth = continuum.splines(len(mean), len(mean) // _KNOT_SPACING + 3)
     model, peaks = np.hstack([lines, smooth]) * scale, peaks * scale
-    own = peaks - model @ np.linalg.lstsq(model, peaks, rcond=1e-6)[0]
+    inverse = np.linalg.pinv(model, 1e-6)
+    own = peaks - model @ (inverse @ peaks)
+    if slopes is not None:
+        shifts = slopes * scale - model @ (inverse @ (slopes * scale))
+        own -= shifts * (shifts * own).sum(axis=0) / ((shifts**2).sum(axis=0) + 1e-30)
     return scale * own / ((own**2).sum(axis=0) + 1e-6 * (peaks**2).sum(axis=0))
 
 
@@ -249,11 +289,16 @@ def _usual_excess(counts: np.ndarray) -> np.ndarray:
     return median.clip(1, _MOST_USUAL)
 
 
-def _are_lone(xp: Any, heights: Array, counts: Array, filters: Array) -> Array:
-    """(detector, pixel, window): where one detector's fit needs one more peak, of `heights`."""
+def _sigmas(xp: Any, counts: Array, filters: Array) -> Array:
+    """The standard errors of `counts @ filters`."""
     noise = 2 * _VARIANCE * (counts + 0.5)
     # `_errors` are bounds, which count as two standard errors.
-    sigmas = xp.sqrt((noise + (_errors(xp, counts) / 2) ** 2) @ filters**2)
+    return xp.sqrt((noise + (_errors(xp, counts) / 2) ** 2) @ filters**2)
+
+
+def _are_lone(xp: Any, heights: Array, counts: Array, filters: Array) -> Array:
+    """(detector, pixel, window): where one detector's fit needs one more peak, of `heights`."""
+    sigmas = _sigmas(xp, counts, filters)
     # A misfit is no evidence if the other detectors have half as much of it for their counts.
     sure = heights - sigmas
     alone = heights * (counts.sum(axis=0) - counts) > 2 * (sure.sum(axis=0) - sure) * counts
@@ -265,12 +310,12 @@ def _unexplained(peaks: Array, heights: Array) -> Array:
     return peaks * (heights > _UNEXPLAINED * peaks)
 
 
-def _stand_out(xp: Any, counts: Array) -> Array:
-    """(detector, pixel, window): where a share is clearly above that at the start of each flank."""
+def _stand_out(xp: Any, counts: Array, factor: float = 1.0) -> Array:
+    """(detector, pixel, window): where a share is clearly over `factor` times each flank's."""
     near, others = _FLANK[0], counts.sum(axis=0) - counts
     ratios = (counts + 1) / (others + 1)
     beside = xp.maximum(xp.roll(ratios, near, axis=2), xp.roll(ratios, -near, axis=2))
-    return counts - beside * others > _IN_FIT * xp.sqrt(counts)
+    return counts - factor * beside * others > _IN_FIT * xp.sqrt(counts)
 
 
 def _deviance(xp: Any, a: Array, b: Array, c: Array, d: Array) -> Array:
