@@ -42,7 +42,7 @@ class Sample:
     significance: dict[str, float]
 
 
-class _Detector:
+class Detector:
     """A silicon drift detector behind a window and some air."""
 
     def __init__(self, random: np.random.Generator, highest: float) -> None:
@@ -52,9 +52,9 @@ class _Detector:
         straight = self.offset + self.gain * channels
         self.axis = straight + random.normal(0, 0.004) * (straight / highest) ** 2
         self.noise, self.fano = random.uniform(0.06, 0.15), random.uniform(0.1, 0.13)
-        self.tail, self.slope = _log_uniform(random, 0.005, 0.05), random.uniform(1, 3)
-        self.shelf, self.escape = _log_uniform(random, 0.002, 0.02), random.uniform(0.92, 1.08)
-        self.air, self.threshold = _log_uniform(random, 0.05, 3), random.uniform(0.3, 0.9)
+        self.tail, self.slope = log_uniform(random, 0.005, 0.05), random.uniform(1, 3)
+        self.shelf, self.escape = log_uniform(random, 0.002, 0.02), random.uniform(0.92, 1.08)
+        self.air, self.threshold = log_uniform(random, 0.05, 3), random.uniform(0.3, 0.9)
 
     def sigma(self, energy: np.ndarray) -> np.ndarray:
         return np.sqrt((self.noise / 2.355) ** 2 + 0.00365 * self.fano * energy)
@@ -83,36 +83,36 @@ def sample(seed: int) -> Sample:
     random = np.random.default_rng(seed)
     tube = random.random() < 0.25
     highest = float(random.choice([30, 40, 50])) if tube else round(random.uniform(7.5, 21), 2)
-    detector = _Detector(random, highest)
-    beam, sharp = _rhodium_tube(highest) if tube else ((np.array([highest]), np.ones(1)),) * 2
-    thickness = _log_uniform(random, 1e-5, 1e-1)  # g/cm²
+    detector = Detector(random, highest)
+    beam, sharp = rhodium_tube(highest) if tube else ((np.array([highest]), np.ones(1)),) * 2
+    thickness = log_uniform(random, 1e-5, 1e-1)  # g/cm²
 
     elements: dict[str, np.ndarray] = {}  # (shell, channel)
     symbols = " ".join(_SHARES).split()
     odds = [share / len(some.split()) for some, share in _SHARES.items() for _ in some.split()]
     wanted = random.integers(3, 13)
     for symbol in random.choice(symbols, len(symbols), replace=False, p=odds):
-        energy, photons, shells = _fluorescence(symbol, beam, thickness, random)
+        energy, photons, shells = fluorescence(symbol, beam, thickness, random)
         # An element must have a line that a beamline would choose this beam for.
         if len(elements) < wanted and (energy > (1.0 if symbol in "Na Mg Al Si" else 2)).any():
             seen = photons * detector.seen(energy)
             each = [shells == shell for shell in np.unique(shells)]
             curves = np.array([detector.response(energy[one], seen[one]) for one in each])
-            level = _log_uniform(random, 3e-4 if len(elements) > 1 else 0.1, 1)
+            level = log_uniform(random, 3e-4 if len(elements) > 1 else 0.1, 1)
             elements[str(symbol)] = level * curves / curves.sum()
 
     lines = np.vstack([*elements.values()]).sum(axis=0)
-    scatter = _scatter(detector, sharp, random) * lines.sum() * _log_uniform(random, 0.003, 1)
-    continuum = _continuum(detector, highest, tube) * lines.sum()
-    single = lines + scatter.sum(axis=0) + continuum * _log_uniform(random, 0.01, 0.3)
-    sums = np.convolve(single, single) / single.sum() * _log_uniform(random, 2e-4, 0.02)
+    scatter = scatter_of(detector, sharp, random) * lines.sum() * log_uniform(random, 0.003, 1)
+    continuum = continuum_of(detector, highest, tube) * lines.sum()
+    single = lines + scatter.sum(axis=0) + continuum * log_uniform(random, 0.01, 0.3)
+    sums = np.convolve(single, single) / single.sum() * log_uniform(random, 2e-4, 0.02)
     piled = np.interp(
         detector.axis, 2 * detector.offset + detector.gain * np.arange(len(sums)), sums
     )
     noise_peak = np.exp(-0.5 * (detector.axis / random.uniform(0.1, 0.3)) ** 2) * single.max()
     passed = special.ndtr((detector.axis - detector.threshold) / random.uniform(0.03, 0.12))
-    scale = passed * _log_uniform(random, 1e5, 3e7) / single.sum()
-    expected = (single + piled + noise_peak * _log_uniform(random, 1e-3, 3)) * scale
+    scale = passed * log_uniform(random, 1e5, 3e7) / single.sum()
+    expected = (single + piled + noise_peak * log_uniform(random, 1e-3, 3)) * scale
 
     known = np.vstack([*elements.values(), *scatter, piled]) * scale
     of_shells = iter(_significance(known, expected, detector.axis, highest).tolist())
@@ -126,7 +126,7 @@ def sample(seed: int) -> Sample:
     )
 
 
-def _log_uniform(random: np.random.Generator, low: float, high: float) -> float:
+def log_uniform(random: np.random.Generator, low: float, high: float) -> float:
     return float(np.exp(random.uniform(np.log(low), np.log(high))))
 
 
@@ -134,7 +134,7 @@ def _attenuation(formula: str, energies: np.ndarray) -> np.ndarray:
     return np.array([xraylib.CS_Total_CP(formula, energy) for energy in energies])
 
 
-def _rhodium_tube(voltage: float) -> tuple[Photons, Photons]:
+def rhodium_tube(voltage: float) -> tuple[Photons, Photons]:
     """All its photons, by Kramers's law with the anode's lines, and those lines alone."""
     smooth = np.linspace(2, voltage, 24, endpoint=False)
     photons = (voltage / smooth - 1) * np.exp(-0.03 * _attenuation("Be", smooth))
@@ -143,7 +143,7 @@ def _rhodium_tube(voltage: float) -> tuple[Photons, Photons]:
     return (np.append(smooth, energy), np.append(photons, lines)), (energy, lines)
 
 
-def _fluorescence(
+def fluorescence(
     symbol: str, beam: Photons, thickness: float, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The keV, photons and shells of what leaves a sample of silica. Subshells are a tenth off."""
@@ -174,7 +174,7 @@ def _fluorescence(
     return energy[strong], photons[strong], shells[strong]
 
 
-def _scatter(detector: _Detector, sharp: Photons, random: np.random.Generator) -> np.ndarray:
+def scatter_of(detector: Detector, sharp: Photons, random: np.random.Generator) -> np.ndarray:
     """The elastic peaks, and the Compton peaks over a spread of angles and electrons' momenta."""
     energy, photons = sharp[0], sharp[1] * detector.seen(sharp[0])
     angle = np.radians(random.uniform(85, 145) + random.normal(0, 6, 40))
@@ -182,14 +182,14 @@ def _scatter(detector: _Detector, sharp: Photons, random: np.random.Generator) -
     moved = stats.exponnorm.ppf((np.arange(40) + 0.5) / 40, random.uniform(0.5, 2))
     doppler = shifted * (1 - random.uniform(0.004, 0.008) * (moved - np.median(moved)))
     inelastic = np.repeat(photons * np.minimum(energy / 10, 1) ** 2, 40) / 40
-    compton = detector.response(doppler.ravel(), inelastic * _log_uniform(random, 0.3, 4))
+    compton = detector.response(doppler.ravel(), inelastic * log_uniform(random, 0.3, 4))
     # No fit knows how a tube's L lines compare with its K lines.
     elastic = [detector.response(energy, photons * part) for part in (energy < 5, energy >= 5)]
     curves = np.array([*elastic, ndimage.gaussian_filter1d(compton, 4)])
     return curves / curves.sum()
 
 
-def _continuum(detector: _Detector, highest: float, tube: bool) -> np.ndarray:
+def continuum_of(detector: Detector, highest: float, tube: bool) -> np.ndarray:
     """A tube's scattered bremsstrahlung, or that of the photoelectrons in the sample."""
     energy = np.maximum(detector.axis, 0.3)
     coarse = np.geomspace(0.3, energy[-1], 200)

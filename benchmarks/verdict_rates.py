@@ -75,21 +75,21 @@ def sample(seed: int) -> Sample:
     random = np.random.default_rng(seed)
     tube = random.random() < 0.25
     highest = 30.0 if tube else round(random.uniform(7.5, 21), 2)
-    detector, energies = spectra._Detector(random, highest), main_lines(highest)
+    detector, energies = spectra.Detector(random, highest), main_lines(highest)
     beam, sharp = (
-        spectra._rhodium_tube(highest) if tube else ((np.array([highest]), np.ones(1)),) * 2
+        spectra.rhodium_tube(highest) if tube else ((np.array([highest]), np.ones(1)),) * 2
     )
-    thickness = spectra._log_uniform(random, 1e-5, 1e-1)
+    thickness = spectra.log_uniform(random, 1e-5, 1e-1)
     symbols = sorted({name.split("_")[0] for name in energies})
     odds = np.array([4 if symbol in spectra.COMMON.split() else 1 for symbol in symbols])
     present = random.choice(symbols, random.integers(3, 11), replace=False, p=odds / odds.sum())
 
     curves, truth = {}, {}
     for index, symbol in enumerate(present):
-        energy, photons, shells = spectra._fluorescence(symbol, beam, thickness, random)
+        energy, photons, shells = spectra.fluorescence(symbol, beam, thickness, random)
         photons = photons * detector.seen(energy)
         particles = index > 1 and random.random() < 0.25
-        level = spectra._log_uniform(random, *((1e-4, 1) if index > 1 else (0.1, 1)))
+        level = spectra.log_uniform(random, *((1e-4, 1) if index > 1 else (0.1, 1)))
         amounts = level * (0.003 if particles else 1) * pattern(random, particles) / photons.sum()
         for number, shell in enumerate("KLM"):
             if (own := shells == number).any():
@@ -99,11 +99,11 @@ def sample(seed: int) -> Sample:
 
     lines = np.tensordot([*truth.values()], [*curves.values()], (0, 0))
     mean = lines.sum(axis=2).mean()
-    scatter = spectra._scatter(detector, sharp, random).sum(axis=0)
-    under = scatter * spectra._log_uniform(random, 0.003, 1)
-    under += spectra._continuum(detector, highest, tube) * spectra._log_uniform(random, 0.01, 0.3)
+    scatter = spectra.scatter_of(detector, sharp, random).sum(axis=0)
+    under = scatter * spectra.log_uniform(random, 0.003, 1)
+    under += spectra.continuum_of(detector, highest, tube) * spectra.log_uniform(random, 0.01, 0.3)
     expected = lines + mean * (0.5 + 0.5 * pattern(random, False))[..., None] * under
-    scale = spectra._log_uniform(random, 1e2, 1e5) / expected.sum(axis=2).mean()
+    scale = spectra.log_uniform(random, 1e2, 1e5) / expected.sum(axis=2).mean()
     counts = random.poisson(scale * _as_measured(expected, detector.axis, random))
 
     listed = [name for name in truth if name in energies]
@@ -144,7 +144,7 @@ def _as_measured(expected: np.ndarray, axis: np.ndarray, random: np.random.Gener
     broadening = rate * random.uniform(0, 0.008) ** 2 / 2 * np.gradient(slope, axis, axis=2)
     doubled = np.fft.irfft(np.fft.rfft(expected, 2 * len(axis)) ** 2)
     at = np.round((axis - 2 * axis[0]) / (axis[1] - axis[0])).astype(int).clip(0)
-    piled = doubled[..., at] / totals * rate * spectra._log_uniform(random, 2e-4, 0.01)
+    piled = doubled[..., at] / totals * rate * spectra.log_uniform(random, 2e-4, 0.01)
     return (expected - shift * slope + broadening + piled).clip(0)
 
 
