@@ -1,5 +1,6 @@
 """Every release reads what the first one wrote. Mend the reader, never the archive."""
 
+import contextlib
 import json
 import shutil
 
@@ -68,6 +69,16 @@ def test_a_fit_onto_the_store_says_why_it_would_differ_and_leaves_it(result, run
     with pytest.raises(InputError, match=r"made by xrfmap 0\.1\.0.*now corrects for exposure"):
         run_cpu(CUBE, {"elements": ops.Fit(model=MODEL)}, result.path)
     np.testing.assert_array_equal(xrfmap.open(result.path)["counts"], COUNTS)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+def test_only_an_earlier_pyramid_of_integers_is_said_to_differ(run_cpu, dtype):
+    image, steps = np.ones((2, 1100), dtype), {"flipped": ops.Flip("x")}
+    root = run_cpu(image, steps).path / "zarr.json"
+    root.write_text(root.read_text().replace(f'"{xrfmap.__version__}"', '"0.1.0"'))
+    refusal = pytest.raises(InputError, match="pyramid of integers")
+    with refusal if dtype == "u2" else contextlib.nullcontext():
+        assert run_cpu(image, steps, root.parent).attrs["version"] == "0.1.0"
 
 
 def test_the_job_record_gives_its_status(folder):

@@ -65,7 +65,7 @@ def _check_free(path: Path) -> None:
 
 def _ops_in(path: Path, record: dict[str, Any]) -> set[str]:
     ops = {step["op"] for step in record["workflow"]["steps"].values()}
-    levels = (json.loads(level.read_bytes()) for level in path.glob("*/1/zarr.json"))
+    levels = (json.loads(level.read_bytes()) for level in path.glob("*/1/data/zarr.json"))
     return ops | {_PYRAMID for level in levels if "int" in level["data_type"]}
 
 
