@@ -29,7 +29,7 @@ NO_POSITIONS = "`position_unit` has no effect, as the map has no positions; set 
 def unit_named(text: str) -> str | None:
     """The usual spelling of a unit of length; None for any other text."""
     word = text.strip().casefold().replace("metre", "meter")
-    return _UNITS.get(word.removesuffix("s") if len(word) > 4 else word)
+    return _UNITS.get(word.removesuffix("s") if len(word) > 2 else word)
 
 
 def parse_unit(text: str) -> str:

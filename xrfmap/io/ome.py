@@ -8,6 +8,7 @@ import numpy as np
 
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Window
+from xrfmap.io.lengths import unit_named
 from xrfmap.io.verdicts import DETECTED, NOT_DETECTED, noise_limit
 
 _METRES = {
@@ -17,17 +18,6 @@ _METRES = {
     "micrometer": 1e-6,
     "nanometer": 1e-9,
     "angstrom": 1e-10,
-}
-# Casefolded, which makes the micro sign a Greek mu.
-_SYMBOLS = {
-    "m": "meter",
-    "cm": "centimeter",
-    "mm": "millimeter",
-    "um": "micrometer",
-    "μm": "micrometer",
-    "micron": "micrometer",
-    "nm": "nanometer",
-    "å": "angstrom",
 }
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
 _CHANNELS_SHOWN_AT_FIRST = 3
@@ -139,9 +129,7 @@ def _placement(field: Field, dim: str) -> _Placement:
 
 def _unit(text: str) -> str | None:
     """OME's name for a unit of length."""
-    word = text.strip().casefold().replace("metre", "meter")
-    word = word.removesuffix("s") if len(word) > 2 else word
-    return word if word in _METRES else _SYMBOLS.get(word)
+    return next((name for name in _METRES if unit_named(name) == unit_named(text)), None)
 
 
 def _window(values: np.ndarray, is_noise: bool) -> dict[str, Any]:
