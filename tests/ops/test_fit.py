@@ -7,8 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import nnls
 
 import xrfmap
+from tests.ops.rough import scan_file
 from tests.ops.stages import cube
 from xrfmap import ops
+from xrfmap.engine.plan import make_plan
+from xrfmap.engine.workflow import as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import Calibration
 from xrfmap.ops.fit.templates import from_model
@@ -321,6 +324,17 @@ def test_a_store_is_not_resumed_after_its_model_or_basis_file_changed(run_cpu, t
 def test_bad_keys_are_refused(keys, cause):
     with pytest.raises(InputError, match=cause):
         xrfmap.lazy(measured(), {"fit": ops.Fit(**keys)})
+
+
+def test_the_stage_asks_for_the_channels_of_every_detectors_range(tmp_path):
+    def channels(model):
+        workflow = as_workflow({"fit": ops.Fit(model, correct=False)})
+        return make_plan(scan, workflow).steps["fit"].stage.channels
+
+    scan = scan_file(tmp_path / "scan.h5", [measured(), measured()])
+    own = {"det0": {}, "det1": {"calibration": {"gain": 0.025}}}
+    assert channels(MODEL) == (75, 576)
+    assert channels(MODEL.changed(detectors=own)) == (60, 576)
 
 
 def test_columns_are_reused_only_for_the_same_model_and_input():

@@ -110,8 +110,10 @@ def test_both_must_be_normalised_alike(run_cpu, real_data, tmp_path):
     }
     with pytest.warns(XrfmapWarning, match="Si_K, Ar_K lie below"):  # the model has no air
         mass = run_cpu(scan, fit | {"mass": ops.Quantify(input="per_i0", **keys)})["mass"]
-    found = mass.sel(component=["Ca_K", "Fe_K", "Cu_K"]).mean(("y", "x"))
-    np.testing.assert_allclose(found, [1.931, 0.504, 0.284], rtol=2e-3)
+    calcium, iron, copper = (mass.sel(component=n).values for n in ("Ca_K", "Fe_K", "Cu_K"))
+    # The film's brightest pixel of calcium is a speck.
+    found = np.sort(calcium.ravel())[:-1].mean(), iron.mean(), copper.mean()
+    np.testing.assert_allclose(found, [1.931, 0.504, 0.284], rtol=1e-5)
     with pytest.raises(InputError, match="by nothing, but the standard by i0 and live_time"):
         run_cpu(scan, fit | {"mass": ops.Quantify(input="elements", step="per_i0", **keys)})
 
