@@ -20,11 +20,11 @@ from measuring import card, median_seconds, print_table, processor
 from workload import CHANNELS, COLUMNS, COUNTS, ROWS
 
 from xrfmap.grid import Window
-from xrfmap.io.hdf5.decode import decode
-from xrfmap.io.hdf5.filters import GZIP, SHUFFLE
 from xrfmap.kernels.device import GPU
 from xrfmap.kernels.gpu import inflate
 from xrfmap.physics.phantom import Phantom
+from xrfmap.readers.hdf5.decode import decode
+from xrfmap.readers.hdf5.filters import GZIP, SHUFFLE
 
 MAP = (ROWS, COLUMNS, CHANNELS)
 STRIP_ROWS, STREAMS, CORES = 16, 16, dask.system.CPU_COUNT

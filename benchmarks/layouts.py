@@ -21,10 +21,10 @@ from measuring import print_table, processor
 from workload import CHANNELS, COLUMNS, DATASET, ROWS, standard_map, standard_steps, time_job
 
 import xrfmap
+from xrfmap.boxes import chunks_in, whole
 from xrfmap.engine.cluster import connected
 from xrfmap.grid import Grid, Window
-from xrfmap.io.opening import open_source
-from xrfmap.io.readers.base import chunks_in, whole
+from xrfmap.sources.opening import open_source
 
 MAPS_DATASET = "/MAPS/Spectra/mca_arr"
 PIXELS_A_READ = 512

@@ -18,7 +18,7 @@ import numpy as np
 import xrfmap
 from xrfmap import ops
 from xrfmap.engine.cluster import connected
-from xrfmap.io.spectrum_file import read_spectrum
+from xrfmap.formats.spectrum_file import read_spectrum
 from xrfmap.ops.base import Op
 
 METHODS = ("weighted", "poisson", "nnls")

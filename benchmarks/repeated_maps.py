@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 from workload import CHANNELS, COLUMNS, COUNTS
 
+from xrfmap.boxes import chunks_in, whole
 from xrfmap.grid import Window
-from xrfmap.io.readers.base import chunks_in, whole
 from xrfmap.physics.phantom import Phantom
 
 PATCH = (16, 64)

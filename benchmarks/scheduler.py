@@ -48,7 +48,7 @@ def repeat_first_block() -> None:
             return run_block(assignment, block, parts)
         if not reports:
             reports.append(run_block(assignment, 1, parts))
-        assignment.ledger.mark(0, block, reports[0].partials)
+        assignment.checkpoint.mark(0, block, reports[0].partials)
         return replace(reports[0], block=block)
 
     dispatch.run_block = repeated

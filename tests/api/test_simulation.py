@@ -4,7 +4,7 @@ import sys
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.io.reading import opened, summed
+from tests.reading import opened, summed
 from xrfmap.api.simulation import simulate
 from xrfmap.errors import InputError
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 import xrfmap
-from tests.io.reading import write
 from tests.ops import rough
+from tests.reading import write
 
 BEAM = np.linspace(1.3, 0.7, 8)[:, None] * np.ones(8)
 

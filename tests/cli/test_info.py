@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from tests.io.reading import counts, write
+from tests.reading import counts, write
 
 
 def scan(path):

@@ -14,7 +14,7 @@ import numpy as np
 
 from tests.service.harness import running
 from xrfmap import ops
-from xrfmap.io.store import FORMAT_VERSION
+from xrfmap.store.record import FORMAT_VERSION
 
 ENERGY = 0.04 * np.arange(256)
 IRON = 20_000.0 + 1_000 * np.arange(12).reshape(3, 4)

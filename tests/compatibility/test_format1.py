@@ -12,9 +12,9 @@ import xrfmap
 from tests.compatibility.sample import COPPER, CUBE, ENERGY, IRON, MASK, MODEL, archive
 from xrfmap import ops
 from xrfmap.errors import InputError
-from xrfmap.io.store import FORMAT_VERSION
 from xrfmap.service.records import RECORD_FORMAT
 from xrfmap.service.state import StateDirectory
+from xrfmap.store.record import FORMAT_VERSION
 
 STEPS = ["counts", "spectrum", "total", "elements"]
 COUNTS = np.where(MASK, CUBE.sum(axis=2), np.nan)

@@ -10,14 +10,14 @@ import pytest
 from xrfmap import ops
 from xrfmap.engine import memory
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.lanes import LANES_TO_THE_CARD
 from xrfmap.engine.plan import make_plan
 from xrfmap.engine.task import compute_block
 from xrfmap.engine.tiling import MB, tile_passes
 from xrfmap.engine.work import gather_work
 from xrfmap.engine.workflow import as_workflow
-from xrfmap.io.readers import mapped
+from xrfmap.engine.workspaces import GPU_PIECES_AT_ONCE
 from xrfmap.kernels.device import CPU, GPU
+from xrfmap.readers.native import mapped
 
 SHAPE = (16, 256, 1024)
 SUM = {"counts": ops.Reduce("sum", over="channel")}
@@ -83,7 +83,7 @@ def test_pieces_that_go_straight_to_the_card_count_only_there(tmp_path, storage,
     plan, block = planned(tmp_path, (256, 256, 1024), written=False, **storage), (8, 256)
     one, many = (estimated(plan, Capacity(GPU, 1, n, 2**33), block) for n in (1, 16))
     piece = 8 * 256 * 1024 * 2
-    more = (LANES_TO_THE_CARD - 1) * copies * piece
+    more = (GPU_PIECES_AT_ONCE - 1) * copies * piece
     assert more <= many.card - one.card <= 1.2 * more
     assert many.host - one.host < 15 * (memory._THREAD_BYTES + piece / 10)
 

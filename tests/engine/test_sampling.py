@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.io.reading import opened, write
+from tests.reading import opened, write
 from xrfmap.engine import sampling
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.grid import Window
-from xrfmap.io.arrays import open_array
-from xrfmap.io.region import cropped
+from xrfmap.sources.arrays import open_array
+from xrfmap.sources.region import cropped
 
 CUBE = np.random.default_rng(0).integers(0, 900, (70, 75, 12), dtype=np.uint16)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.io.reading import write
+from tests.reading import write
 from xrfmap import InputError, ops
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.plan import make_plan
@@ -12,8 +12,8 @@ from xrfmap.engine.tiling import MB, tile_passes
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.io.store_writer import chunk_shape
 from xrfmap.kernels.device import CPU, GPU
+from xrfmap.store.writer import chunk_shape
 
 COUNTS = {"counts": ops.Reduce("sum", over="channel")}
 LAPTOP = Capacity(CPU, workers=1, threads=4, thread_bytes=2048 * MB)
@@ -71,9 +71,9 @@ def test_a_long_job_on_the_card_takes_half_as_many_pieces_of_twice_the_size(tmp_
         return tile_passes(plan, Capacity(GPU, 1, 16, 5000 * MB), block)[0]
 
     short, long = tiled(448), tiled(512)
-    assert (short.piece, short.shared_lanes) == ((64, 1024), 8)
-    assert (long.piece, long.shared_lanes) == ((128, 1024), 4)
-    assert tiled(5120, block=(16, 1024)).shared_lanes == 8
+    assert (short.piece, short.pieces_at_once) == ((64, 1024), 8)
+    assert (long.piece, long.pieces_at_once) == ((128, 1024), 4)
+    assert tiled(5120, block=(16, 1024)).pieces_at_once == 8
 
 
 def test_more_workers_get_more_blocks():

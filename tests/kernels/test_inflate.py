@@ -95,10 +95,10 @@ def test_any_box_lands_in_any_view_and_nowhere_else(cupy, file, rank):
         view = tuple(map(slice, margin, margin + (stop - first) * step, step))
         order = rng.permutation(rank) if seed % 2 else np.arange(rank)
         whole = np.full((2 * margin + (stop - first) * step)[order], UNTOUCHED, values.dtype)
-        on_card, axes = cupy.asarray(whole), np.argsort(order).tolist()
-        assert not read(cupy, dataset, on_card.transpose(axes)[view], first).any()
+        on_gpu, axes = cupy.asarray(whole), np.argsort(order).tolist()
+        assert not read(cupy, dataset, on_gpu.transpose(axes)[view], first).any()
         whole.transpose(axes)[view] = values[tuple(map(slice, first, stop))]
-        np.testing.assert_array_equal(on_card.get(), whole)
+        np.testing.assert_array_equal(on_gpu.get(), whole)
 
 
 def test_chunks_may_skip_any_of_the_filters(cupy, file):

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from tests.io.reading import write
 from tests.physics.spectra import lines_of
+from tests.reading import write
 
 GAIN, CHANNELS, BEAM = 0.02, 660, 12.0
 SAMPLE = {"Ca_K": 2000, "Fe_K": 4000, "Cu_K": 500}

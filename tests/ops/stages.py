@@ -7,7 +7,7 @@ import numpy as np
 
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.ops.base import Block, Resampler
+from xrfmap.ops.base import Piece, Resampler
 
 
 @dataclass
@@ -100,4 +100,4 @@ def _block(source, device, core, window, stage):
         name: device.xp.array(source.arrays_beside[name][..., *window.slices], order="C")
         for name in stage.beside
     }
-    return Block(device, data, valid, window, core, beside=beside)
+    return Piece(device, data, valid, window, core, beside=beside)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.io.reading import write
 from tests.ops.rough import assert_true, counted, model, peak, rate
+from tests.reading import write
 from xrfmap import ops
 from xrfmap.errors import InputError, XrfmapWarning
 

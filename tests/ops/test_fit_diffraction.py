@@ -8,13 +8,13 @@ import pytest
 import xraylib
 from scipy import ndimage
 
-from xrfmap.io.opening import open_source
-from xrfmap.io.options import ReadOptions
+from xrfmap.formats.options import ReadOptions
 from xrfmap.kernels.device import CPU
 from xrfmap.ops.fit.diffraction import Diffraction
 from xrfmap.ops.fit.templates import Template, from_model
 from xrfmap.physics import columns, continuum
 from xrfmap.physics.model import Model
+from xrfmap.sources.opening import open_source
 
 ROCK = {"Si": 8000, "K": 800, "Ca": 5000, "Ti": 700, "Mn": 300, "Fe": 12000, "Ni": 500, "Zn": 200}
 NI = list(ROCK).index("Ni")

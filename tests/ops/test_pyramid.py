@@ -13,7 +13,7 @@ from xrfmap.engine.workflow import as_workflow
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import CPU
-from xrfmap.ops.base import Block
+from xrfmap.ops.base import Piece
 from xrfmap.ops.pyramid import HalfSize
 
 
@@ -30,7 +30,7 @@ def assert_rounded_means(level, above):
 def computed(image, window=None):
     window = window or Window.covering(image.shape)
     stage = HalfSize(Field(IMAGE, image.shape, image.dtype))
-    return stage.compute(Block(CPU, image[window.slices], None, window, window))["data"]
+    return stage.compute(Piece(CPU, image[window.slices], None, window, window))["data"]
 
 
 def levels(result):
@@ -117,7 +117,7 @@ def test_no_integer_overflows(image):
 def test_no_float_overflows(stack):
     window, limits = Window.covering(stack.shape[1:]), np.finfo(stack.dtype)
     stage = HalfSize(Field(STACK, stack.shape, stack.dtype))
-    means = stage.compute(Block(CPU, stack, None, window, window))["data"]
+    means = stage.compute(Piece(CPU, stack, None, window, window))["data"]
     assert means.dtype == stack.dtype
     rounding = 4 * limits.eps * np.abs(stack[np.isfinite(stack)]).max(initial=1)
     assert_allclose(means / 4, halved(stack / 4), atol=rounding)

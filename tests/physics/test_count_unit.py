@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import ndimage
 
-from tests.io.reading import by_detector, opened
+from tests.reading import by_detector, opened
 from xrfmap.physics.count_unit import find, of_each
 
 ENERGY = 0.02 * np.arange(700)

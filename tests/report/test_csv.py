@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from tests.report.conftest import AWKWARD_NAMES
 from xrfmap import XrfmapWarning
-from xrfmap.report import stored
+from xrfmap.report import result_reader
 from xrfmap.report.exports import csv as csv_export
 
 
@@ -60,7 +60,7 @@ def test_every_summary_has_a_table(everything, tables):
 
 @pytest.mark.parametrize("piece_bytes", [1000, 10_000])
 def test_small_pieces_give_the_same_file(everything, tables, tmp_path, monkeypatch, piece_bytes):
-    monkeypatch.setattr(stored, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(result_reader, "PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(csv_export, "_CELLS_AT_ONCE", 200)
     for file in everything.export(tmp_path, "csv", steps=["elements", "histograms"]):
         np.testing.assert_equal(columns(file), tables[file.stem])

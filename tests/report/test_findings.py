@@ -18,10 +18,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.report.test_csv import assert_column, columns
 from tests.report.test_page import Page
 from xrfmap import ops
-from xrfmap.io.verdicts import Verdict
 from xrfmap.report import findings, style
 from xrfmap.service.dashboard.preview import preview
 from xrfmap.service.records import Record
+from xrfmap.store.verdicts import Verdict
 
 pytestmark = pytest.mark.filterwarnings("ignore::xrfmap.XrfmapWarning")
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.report.conftest import AWKWARD_NAMES
-from xrfmap.report import stored
+from xrfmap.report import result_reader
 
 nxdata = pytest.importorskip("silx.io.nxdata")
 
@@ -18,10 +18,10 @@ def plots(file):
     return parsed
 
 
-@pytest.fixture(scope="module", params=[1, stored.PIECE_BYTES])
+@pytest.fixture(scope="module", params=[1, result_reader.PIECE_BYTES])
 def file(everything, tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored, "PIECE_BYTES", request.param)
+        patch.setattr(result_reader, "PIECE_BYTES", request.param)
         (path,) = everything.export(tmp_path_factory.mktemp("nexus") / "maps.nxs")
     with h5py.File(path) as opened:
         yield opened

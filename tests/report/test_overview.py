@@ -5,10 +5,10 @@ from numpy.testing import assert_allclose
 
 from xrfmap import ops
 from xrfmap.report import overview as module
-from xrfmap.report import stored
+from xrfmap.report import result_reader
 from xrfmap.report.composite import most_telling, scaled
 from xrfmap.report.overview import overview
-from xrfmap.report.stored import StoredResult
+from xrfmap.report.result_reader import StoredResult
 
 
 def view_of(result, step, pixels=10**6):
@@ -27,7 +27,7 @@ def stack_view(make_result):
 
 @pytest.mark.parametrize("pixels", [10**6, 70, 30, 9])
 def test_pieces_give_the_whole_array_means_and_statistics(everything, monkeypatch, pixels):
-    monkeypatch.setattr(stored, "PIECE_BYTES", 1)
+    monkeypatch.setattr(result_reader, "PIECE_BYTES", 1)
     view, whole = (
         view_of(everything, "elements", pixels),
         everything["elements"].load().astype(float),
@@ -42,7 +42,7 @@ def test_pieces_give_the_whole_array_means_and_statistics(everything, monkeypatc
 
 
 def test_a_cube_gives_its_two_sums(everything, monkeypatch):
-    monkeypatch.setattr(stored, "PIECE_BYTES", 1)
+    monkeypatch.setattr(result_reader, "PIECE_BYTES", 1)
     view, cube = view_of(everything, "cube"), everything["cube"].values
     assert_allclose(view.planes[0], cube.sum(axis=2))
     assert_allclose(view.spectrum, np.nansum(cube, axis=(0, 1)))

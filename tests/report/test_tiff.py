@@ -9,15 +9,15 @@ from PIL import Image
 
 from tests.report.conftest import AWKWARD_NAMES
 from xrfmap import InputError, XrfmapWarning, ops
-from xrfmap.report import stored
+from xrfmap.report import result_reader
 from xrfmap.report.exports import tiff
 
 
-@pytest.mark.parametrize("piece_bytes", [1, stored.PIECE_BYTES])
+@pytest.mark.parametrize("piece_bytes", [1, result_reader.PIECE_BYTES])
 def test_every_plane_is_a_float32_file_named_after_it(
     everything, tmp_path, monkeypatch, piece_bytes
 ):
-    monkeypatch.setattr(stored, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(result_reader, "PIECE_BYTES", piece_bytes)
     written = everything.export(tmp_path / "out", "tiff", steps=["counts", "elements", "total"])
     fit = everything.dataset("elements").load()
     expected = {"counts/counts.tif": everything["counts"], "elements/chi2.tif": fit["chi2"]}
@@ -55,9 +55,9 @@ def test_steps_of_no_known_unit_give_the_shape_of_a_pixel(make_result, tmp_path)
         assert (across / down, opened.pages[0].resolutionunit) == (4, tifffile.RESUNIT.NONE)
 
 
-@pytest.mark.parametrize("piece_bytes", [1, stored.PIECE_BYTES])
+@pytest.mark.parametrize("piece_bytes", [1, result_reader.PIECE_BYTES])
 def test_a_cube_has_a_page_for_each_channel(everything, tmp_path, monkeypatch, piece_bytes):
-    monkeypatch.setattr(stored, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(result_reader, "PIECE_BYTES", piece_bytes)
     everything.export(tmp_path, "tiff", steps="cube")
     with tifffile.TiffFile(tmp_path / "cube/cube.tif") as file:
         pages = np.stack([page.asarray() for page in file.pages], axis=-1)

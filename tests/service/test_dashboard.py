@@ -17,9 +17,9 @@ from tests.service.browser import opened
 from tests.service.harness import ROW_BLOCKS, ROWS, calling, until, wait_for_blocks
 from xrfmap import RunError, ops
 from xrfmap.fields import STACK, Coordinate, Field
-from xrfmap.io.store_writer import StoreWriter
 from xrfmap.service.dashboard.preview import preview
 from xrfmap.service.records import Record
+from xrfmap.store.writer import StoreWriter
 
 
 def decoded(data_url):

@@ -11,7 +11,7 @@ from xrfmap import InputError
 from xrfmap.engine.tls import secured
 from xrfmap.service.certificates import make_certificates
 from xrfmap.service.listening import check_exposure
-from xrfmap.service.workers import Crew, WorkerSettings
+from xrfmap.service.workers import WorkerPool, WorkerSettings
 
 # Reserved for documentation. It is refused before anything is bound or contacted.
 ELSEWHERE = "192.0.2.1"
@@ -59,7 +59,9 @@ def test_what_counts_as_open(host, caplog):
 def test_a_worker_keeps_the_same_rule(where):
     scheduler, host = where
     with pytest.raises(InputError, match="open to other machines"):
-        WorkerSettings(scheduler, Crew(False, 1, 1), host, None, security=None, insecure=False)
+        WorkerSettings(
+            scheduler, WorkerPool(False, 1, 1), host, None, security=None, insecure=False
+        )
 
 
 def test_certs_keeps_the_key_private_and_replaces_nothing(cli, tmp_path):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xrfmap.errors import InputError, unknown
-from xrfmap.io.store import open_group, read_record
 from xrfmap.settings import absolute_path
+from xrfmap.store.record import open_group, read_record
 
 if TYPE_CHECKING:
     import xarray

@@ -19,8 +19,8 @@ from xrfmap.engine.plan import make_plan
 from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.grid import Shape, parse_shape
-from xrfmap.io.store_claim import check_output
 from xrfmap.report.destination import target_path
+from xrfmap.store.ownership import check_output
 
 if TYPE_CHECKING:
     import xarray

@@ -17,9 +17,9 @@ from dask.utils import format_bytes
 
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window
-from xrfmap.io import limits
 from xrfmap.physics.phantom import Phantom
 from xrfmap.physics.reading import save_model
+from xrfmap.readers import limits
 
 _CHUNK_PIXELS = 64
 _BATCH_PIXELS = 1024

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.scan import open_scan
+from xrfmap.engine.job_input import open_input
 from xrfmap.engine.sums import summed
 from xrfmap.engine.workflow import InputSettings
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
-from xrfmap.io.spectrum_file import holds_spectrum, read_spectrum
+from xrfmap.formats.spectrum_file import holds_spectrum, read_spectrum
 from xrfmap.settings import absolute_path
 
 
@@ -38,7 +38,7 @@ def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     if named and holds_spectrum(path := absolute_path(source)):
         counts, calibration = read_spectrum(path)
         return Sums(counts[None], path.name, calibration=calibration)
-    scan = open_scan(source, InputSettings(**keys).relative_to(Path.cwd()))
+    scan = open_input(source, InputSettings(**keys).relative_to(Path.cwd()))
     field = scan.field
     if field.dims != CUBE:
         raise InputError(f"calibrating needs spectra, but the input's axes are {list(field.dims)}")

@@ -50,8 +50,8 @@ def calibrate(
 ) -> None:
     """Refine a model on the sum spectrum. Given no lines, it identifies the elements."""
     from xrfmap.api import calibration
-    from xrfmap.io.opening import split_location
     from xrfmap.report.destination import target_path
+    from xrfmap.sources.opening import split_location
 
     paths = calibration.outputs_of(output)
     for path in paths:

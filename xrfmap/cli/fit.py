@@ -125,8 +125,8 @@ def fit(
 
 def _keep_beside(found: "CalibratedModel", store: Path, overwrite: bool) -> None:
     """The store records its model; this copy is for looking at, editing and the next scan."""
-    from xrfmap.io.store import find_record
     from xrfmap.physics.reading import model_keys
+    from xrfmap.store.record import find_record
 
     path = store.with_name(f"{store.name.removesuffix('.zarr')}.calibrated.yaml")
     try:

@@ -27,15 +27,16 @@ def info(
     position_unit: options.PositionUnit = None,
 ) -> None:
     """Show what xrfmap finds in a file, and where."""
-    from xrfmap.io.opening import open_source
-    from xrfmap.io.options import ReadOptions
-    from xrfmap.io.scan import Undecided
+    from xrfmap.formats.description import Undecided
+    from xrfmap.formats.options import ReadOptions
+    from xrfmap.sources.info import describe
+    from xrfmap.sources.opening import open_source
 
     keys = options.input_keys(
         dataset, axes, shape, snake, detectors, False, pixel_size, position_unit
     )
     try:
-        found = open_source(input, ReadOptions(**keys)).describe()
+        found = describe(open_source(input, ReadOptions(**keys)))
     except Undecided as error:
         if as_json:
             print(json.dumps({"error": str(error), "candidates": error.candidates}, indent=2))

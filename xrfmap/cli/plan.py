@@ -64,8 +64,8 @@ def plan(
             if not step.stored:
                 print(f"  a statistic for {step.name.partition('/')[0]}")
     memory = worker_memory(planned, tilings, capacity)
-    on_card = f", and {format_bytes(memory.card)} on its GPU" if memory.card else ""
-    print(f"Memory: up to {format_bytes(memory.host)} a worker{on_card}")
+    on_gpu = f", and {format_bytes(memory.card)} on its GPU" if memory.card else ""
+    print(f"Memory: up to {format_bytes(memory.host)} a worker{on_gpu}")
 
 
 def _size(shape: tuple[int, ...]) -> str:

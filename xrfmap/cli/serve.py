@@ -65,13 +65,13 @@ def serve(
 ) -> None:
     """Start the service on this machine: scheduler, workers and dashboard."""
     from xrfmap.service.hosting import host_scheduler
-    from xrfmap.service.workers import Crew
+    from xrfmap.service.workers import WorkerPool
 
     dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
     settings = _settings(
         state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root
     )
-    host_scheduler(settings, Crew.sized(device, workers, threads))
+    host_scheduler(settings, WorkerPool.sized(device, workers, threads))
 
 
 def scheduler(
@@ -135,11 +135,11 @@ def worker(
     """Keep this machine's workers joined to a scheduler, through its restarts and theirs."""
     from xrfmap.engine.tls import secured
     from xrfmap.service.hosting import host_workers
-    from xrfmap.service.workers import Crew, WorkerSettings
+    from xrfmap.service.workers import WorkerPool, WorkerSettings
 
     address, security = secured(scheduler, tls_dir)
-    crew = Crew.sized(device, workers, threads)
-    host_workers(WorkerSettings(address, crew, host, port or None, security, insecure))
+    pool = WorkerPool.sized(device, workers, threads)
+    host_workers(WorkerSettings(address, pool, host, port or None, security, insecure))
 
 
 def certs(

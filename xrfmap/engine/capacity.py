@@ -85,12 +85,12 @@ def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity
         raise InputError(f"{workers} workers were asked for, one a GPU, but {there}")
     # The threads spend their time reading and inflating, so each gets a core.
     threads = workers * min(max(cores // workers, 2), _MOST_THREADS_A_GPU)
-    name, card_memory = _first_card()
-    return Capacity(GPU, workers, threads, min(memory, card_memory * workers) // threads, name)
+    name, gpu_memory = _first_gpu()
+    return Capacity(GPU, workers, threads, min(memory, gpu_memory * workers) // threads, name)
 
 
 @functools.cache
-def _first_card() -> tuple[str, int]:
+def _first_gpu() -> tuple[str, int]:
     """Its name and memory. The driver is slow to tell, and every job asks."""
     card = GPU.xp.cuda.runtime.getDeviceProperties(0)
     return card["name"].decode(), card["totalGlobalMem"]
@@ -106,7 +106,7 @@ def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
     gpus, report["no_gpu"] = local_gpus() if look_for_gpu else (0, "")
     if gpus:
         try:
-            report["gpu"], report["gpu_memory"] = _first_card()
+            report["gpu"], report["gpu_memory"] = _first_gpu()
         except RuntimeError as error:
             report["no_gpu"] = str(error)
     return report

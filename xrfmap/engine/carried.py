@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from xrfmap.engine.scan import Scan
+from xrfmap.engine.job_input import JobInput
 from xrfmap.engine.windows import read_mask, read_scaler, read_window
 from xrfmap.grid import Window
-from xrfmap.io.source import Source
 from xrfmap.kernels.device import CPU
 from xrfmap.ops import Bin, Flip, Median, Regrid, Smooth
-from xrfmap.ops.base import Block, Op, Resampler, Stage
+from xrfmap.ops.base import Op, Piece, Resampler, Stage
+from xrfmap.sources.base import Source
 
 # Where a scaler varies by less than this factor, it is not worth a second read of the spectra to
 # learn which of them are missing.
@@ -31,7 +31,7 @@ def for_scalers(op: Op) -> Op | None:
 class Lines(Source):
     """The line of the whole scan that each pixel of the region lies in."""
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: JobInput) -> None:
         self.field, self.chunks = scan.source.field.image(np.float64), (1, 1)
         self._origin, self._axis = scan.sampler.origin, "yx".index(scan.sampler.slow_axis)
 
@@ -78,5 +78,5 @@ class Carried(Source):
             valid = np.isfinite(spectra).all(axis=(0, 3)) & (True if measured is None else measured)
             planes[:, ~valid] = np.nan
         for plane, values in zip(out, planes, strict=True):
-            results = stage.compute(Block(CPU, values, None, needed, core))
+            results = stage.compute(Piece(CPU, values, None, needed, core))
             plane[...] = stage.conclude(results, core)["data"]

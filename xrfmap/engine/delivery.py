@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import cloudpickle
 import distributed
 
-from xrfmap.io.readers.base import PerProcess
+from xrfmap.readers.base import PerProcess
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 1.0

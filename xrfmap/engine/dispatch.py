@@ -72,7 +72,7 @@ def _run_or_give_up(assignment: Assignment, block: int, parts: Any) -> BlockRepo
         return run_block(assignment, block, parts)
     except RunError as error:
         try:
-            assignment.ledger.check_current()
+            assignment.checkpoint.check_current()
         except RunError:
             return error
         raise
@@ -91,7 +91,7 @@ class _Dispatcher:
         self, client: distributed.Client, assignment: Assignment, blocks: Iterable[int]
     ) -> None:
         self._client, self._slots = client, Slots.of(client)
-        self._work, self._ledger = assignment.work, assignment.ledger
+        self._work, self._checkpoint = assignment.work, assignment.checkpoint
         self._packed = cloudpickle.dumps(replace(assignment, work=self._work.without_arrays()))
         self._unpacked: distributed.Future | None = None
         self._untried = iter(blocks)
@@ -102,7 +102,7 @@ class _Dispatcher:
         self._ended: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         # Dask's panels show the first part of a key, up to any hyphen.
         self._name = self._work.pass_.label.replace("-", "_")
-        self._run = f"{self._ledger.run_id}-{self._work.pass_.number}"
+        self._run = f"{self._checkpoint.run_id}-{self._work.pass_.number}"
         self._attempts = itertools.count()
         self._recount = not self._slots.threads
 
@@ -270,7 +270,7 @@ class _Dispatcher:
         """Dask cannot stop a running task; a task that finds its run over gives up by itself."""
         deadline = time.monotonic() + _LONGEST_DRAIN_SECONDS
         with contextlib.suppress(OSError, RunError):
-            self._ledger.end()
+            self._checkpoint.end()
             while self._in_flight and self._slots.threads and time.monotonic() < deadline:
                 self._landed()
                 self._count_workers()

@@ -20,11 +20,11 @@ from xrfmap.engine.tiling import Tiling, tile_passes
 from xrfmap.engine.work import Partials, Work, gather_work
 from xrfmap.errors import InputError, RunError
 from xrfmap.grid import Shape
-from xrfmap.io.progress import Ledger
-from xrfmap.io.steps import StepSource
-from xrfmap.io.store import find_record
-from xrfmap.io.store_claim import claimed, write_root
-from xrfmap.io.store_writer import StoreWriter
+from xrfmap.sources.step_output import StepSource
+from xrfmap.store.checkpoint import Checkpoint
+from xrfmap.store.ownership import locked, write_root
+from xrfmap.store.record import find_record
+from xrfmap.store.writer import StoreWriter
 
 _MOST_PARTIALS_HELD = 256
 
@@ -62,11 +62,11 @@ def drive(
     """
     plan.check_apart_from_inputs(output)
     tilings = tile_passes(plan, capacity, block)
-    with claimed(output, plan.record, overwrite) as ledger:
-        if ledger is None:
+    with locked(output, plan.record, overwrite) as checkpoint:
+        if checkpoint is None:
             return
         store = StoreWriter(output)
-        if (earlier := ledger.block_shapes()) is not None:
+        if (earlier := checkpoint.block_shapes()) is not None:
             if len(earlier) != len(plan.passes):
                 raise InputError(
                     f"{output} was begun by a build of xrfmap that takes other passes; "
@@ -75,8 +75,8 @@ def drive(
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
         else:
-            _make_folders(plan, tilings, store, ledger)
-        run = _Run(plan, tilings, store, ledger, client, capacity, on_progress)
+            _make_folders(plan, tilings, store, checkpoint)
+        run = _Run(plan, tilings, store, checkpoint, client, capacity, on_progress)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
@@ -91,14 +91,16 @@ def _refused_if_unwritable(store: StoreWriter) -> Iterator[None]:
         raise InputError(f"cannot write {store.path}: {error.strerror}") from None
 
 
-def _make_folders(plan: Plan, tilings: list[Tiling], store: StoreWriter, ledger: Ledger) -> None:
+def _make_folders(
+    plan: Plan, tilings: list[Tiling], store: StoreWriter, checkpoint: Checkpoint
+) -> None:
     with _refused_if_unwritable(store):
         for pass_, tiling in zip(plan.passes, tilings, strict=True):
             for step in pass_.steps_and_levels:
                 if step.stored:
                     owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
                     store.create_group(step.name, step.stage.outputs, owned)
-        ledger.make_folders(len(tilings))
+        checkpoint.make_folders(len(tilings))
 
 
 @dataclass
@@ -106,13 +108,13 @@ class _Run:
     plan: Plan
     tilings: list[Tiling]
     store: StoreWriter
-    ledger: Ledger
+    checkpoint: Checkpoint
     client: distributed.Client
     capacity: Capacity
     on_progress: Callable[[Progress], None]
 
     def to_the_end(self, stop: threading.Event) -> None:
-        self.done = [self.ledger.done(pass_.number) for pass_ in self.plan.passes]
+        self.done = [self.checkpoint.done(pass_.number) for pass_ in self.plan.passes]
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
         self.record = self.plan.record | self._devices()
@@ -126,7 +128,7 @@ class _Run:
     def _while_blocks_start(self, work: Work) -> None:
         """Whatever they do not need in order to begin."""
         is_first = work.pass_.number == 0
-        is_new = is_first and self.ledger.block_shapes() is None
+        is_new = is_first and self.checkpoint.block_shapes() is None
         # After the sample, the layout would keep the GIL from the thread that sends it.
         with ThreadPoolExecutor(1) as aside:
             layout = aside.submit(self.store.write_layout) if is_new else None
@@ -135,7 +137,7 @@ class _Run:
         if layout:
             with _refused_if_unwritable(self.store):
                 layout.result()
-                self.ledger.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
+                self.checkpoint.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
         if is_first:
             write_root(self.store.path, self.record)
 
@@ -171,9 +173,9 @@ class _Run:
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map
         }
-        assignment = Assignment(work, arrays, self.ledger)
+        assignment = Assignment(work, arrays, self.checkpoint)
         blocks, done = work.tiling.blocks, self.done[work.pass_.number]
-        merger = _Merger(work, self.ledger, done)
+        merger = _Merger(work, self.checkpoint, done)
         missing = (index for index in range(len(blocks)) if index not in done)
         meanwhile = functools.partial(self._while_blocks_start, work)
         reports = run_blocks(self.client, assignment, missing, stop, meanwhile)
@@ -191,8 +193,8 @@ class _Run:
 class _Merger:
     """Merges partial results in block order, so that sums of floats round alike in every run."""
 
-    def __init__(self, work: Work, ledger: Ledger, done: set[int]) -> None:
-        self._work, self._ledger, self._done = work, ledger, done
+    def __init__(self, work: Work, checkpoint: Checkpoint, done: set[int]) -> None:
+        self._work, self._checkpoint, self._done = work, checkpoint, done
         self._held: dict[int, Partials] = {}
         self._merged: Partials = {}
         self._next = 0
@@ -206,7 +208,7 @@ class _Merger:
     def total(self) -> Partials:
         """Of the blocks before the first that is still missing."""
         while self._next in self._done:
-            partials = self._held.pop(self._next, None) or self._ledger.partials(
+            partials = self._held.pop(self._next, None) or self._checkpoint.partials(
                 self._work.pass_.number, self._next
             )
             self._merged = self._work.merged(self._merged, partials)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from xrfmap.engine.plan import Plan
-from xrfmap.engine.work import SWATCHES, TALLY, Partials, Work
-from xrfmap.io import ome
-from xrfmap.io.store_writer import StoreWriter
+from xrfmap.engine.work import DISPLAY_SAMPLES, LEFT_OUT, Partials, Work
 from xrfmap.ops.base import Arrays, Summary
+from xrfmap.store import ome
+from xrfmap.store.writer import StoreWriter
 
 
 def summarize(work: Work, merged: Partials) -> dict[str, Summary]:
@@ -21,7 +21,7 @@ class Findings:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._summaries: dict[str, Summary] = {}
-        self._swatches: Arrays = {}
+        self._display_samples: Arrays = {}
         self._left_out: dict[str, int] = {}
 
     @property
@@ -30,10 +30,10 @@ class Findings:
 
     def add(self, work: Work, merged: Partials) -> None:
         self._summaries |= summarize(work, merged)
-        self._swatches |= merged[SWATCHES]
+        self._display_samples |= merged[DISPLAY_SAMPLES]
         # A resampler may read a pixel twice or never, so any other pass counts better.
         if work.pass_.input is None and not (self._left_out and work.pass_.resampler):
-            self._left_out = {cause: int(count) for cause, count in merged[TALLY].items()}
+            self._left_out = {cause: int(count) for cause, count in merged[LEFT_OUT].items()}
 
     def write(self, store: StoreWriter, record: dict[str, Any]) -> None:
         stored = {
@@ -50,11 +50,13 @@ class Findings:
         store.seal(record | {"pixels_left_out": self._left_out, "warnings": warnings}, stored)
 
     def _ome(self, name: str) -> dict[str, Any]:
-        if name not in self._swatches:
+        if name not in self._display_samples:
             return {}
         data, levels = self._plan.steps[name].stage.outputs["data"], self._plan.lower_levels(name)
         verdicts = self._verdicts(name)
-        return {"ome": ome.ome_attributes(name, data, levels, self._swatches[name], verdicts)}
+        return {
+            "ome": ome.ome_attributes(name, data, levels, self._display_samples[name], verdicts)
+        }
 
     def _verdicts(self, name: str | None) -> dict[str, str]:
         """Those of the fit that a step is or comes from."""

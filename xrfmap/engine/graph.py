@@ -19,8 +19,8 @@ from xrfmap.engine.work import Partials, Role, Work, gather_work
 from xrfmap.errors import XrfmapWarning
 from xrfmap.fields import Field
 from xrfmap.grid import Grid, Shape
-from xrfmap.io.arrays import ArraySource
 from xrfmap.ops.base import Arrays
+from xrfmap.sources.arrays import ArraySource
 
 _PARTIALS_MERGED_BY_ONE_TASK = 16
 

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.lanes import BLOCKS_BEYOND_THE_LANES
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.tiling import MB, Tiling
+from xrfmap.engine.workspaces import BLOCKS_BEING_WRITTEN
 from xrfmap.grid import Shape, ceil_div, rounded_up
-from xrfmap.io.placement import Placement
-from xrfmap.io.readers import unpacked
-from xrfmap.io.source import Source
-from xrfmap.io.store_writer import chunk_shape
 from xrfmap.kernels.device import GPU
+from xrfmap.readers import large_chunks
+from xrfmap.sources.base import Source
+from xrfmap.sources.geometry.placement import Placement
+from xrfmap.store.writer import chunk_shape
 
 # Python, the libraries, and the compilers while they make the kernels. On a GPU also the host's
 # side of the CUDA context, and the readers' pinned buffers.
@@ -43,13 +43,13 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
         block = _block_memory(pass_, tiling, scan, capacity.device == GPU and not pass_.on_host)
-        lanes = min(tiling.shared_lanes or busy, busy)
-        begun = min(lanes + BLOCKS_BEYOND_THE_LANES, busy)
+        at_once = min(tiling.pieces_at_once or busy, busy)
+        begun = min(at_once + BLOCKS_BEING_WRITTEN, busy)
         hosts += [block.host + _THREAD_BYTES] * begun + [_THREAD_BYTES] * (busy - begun)
         if tiling.route == "host":
             cards += [block.card] * busy
         else:
-            held = block.card * lanes
+            held = block.card * at_once
             if _copies_to_read(scan, tiling, any(pass_.halo)) >= 1:
                 # CuPy may cut a small, lasting array from freed scratch memory, and need it anew.
                 held += tiling.input_bytes
@@ -143,5 +143,5 @@ def _kept_by_the_reader(placement: Placement | None) -> int:
         return 0
     chunked = [(array.shape, array.chunks) for array in placement.arrays if array.chunks]
     chunks = sum(math.prod(map(ceil_div, *sizes)) for sizes in chunked)
-    decoded = any(isinstance(array, unpacked.Unpacked) for array in placement.arrays)
-    return _INDEX_BYTES_A_CHUNK * chunks + unpacked.MEMORY_BYTES * decoded
+    decoded = any(isinstance(array, large_chunks.LargeChunks) for array in placement.arrays)
+    return _INDEX_BYTES_A_CHUNK * chunks + large_chunks.MEMORY_BYTES * decoded

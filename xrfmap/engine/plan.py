@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from xrfmap.engine.carried import Carried, Lines, for_scalers
+from xrfmap.engine.job_input import JobInput, open_input, working_dtype
 from xrfmap.engine.sampling import CubeSampler
-from xrfmap.engine.scan import Scan, open_scan, working_dtype
 from xrfmap.engine.windows import read_scaler
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape, Window
-from xrfmap.io.source import Source
-from xrfmap.io.store import FORMAT_VERSION, open_group, read_record
-from xrfmap.io.store_writer import as_json
 from xrfmap.ops import Apply, Bin
 from xrfmap.ops.base import LINE, Op, Resampler, Stage
 from xrfmap.ops.pyramid import HalfSize
+from xrfmap.sources.base import Source
+from xrfmap.store.record import FORMAT_VERSION, open_group, read_record
+from xrfmap.store.writer import as_json
 from xrfmap.version import __version__
 
 
@@ -120,7 +120,7 @@ class Plan:
     """
 
     workflow: Workflow
-    scan: Scan
+    scan: JobInput
     scalers: Mapping[tuple[str, str], Source]
     samplers: Mapping[str | None, CubeSampler | None]
     steps: Mapping[str, Step]
@@ -169,7 +169,7 @@ class Plan:
 
 def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Plan:
     """Open the input and check each step against it."""
-    binder = _Binder(open_scan(location, workflow.input))
+    binder = _Binder(open_input(location, workflow.input))
     for name in _in_order(workflow.steps):
         try:
             binder.add(name, workflow.steps[name])
@@ -192,7 +192,7 @@ def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Pl
     return Plan(workflow, binder.scan, binder.scalers, binder.samplers, binder.steps, tuple(passes))
 
 
-def _takes_even_blocks(pass_: Pass, scan: Scan) -> bool:
+def _takes_even_blocks(pass_: Pass, scan: JobInput) -> bool:
     """At no cost. Where the least block is large and may be odd, it would grow fourfold."""
     stages = [step.stage for step in pass_.steps]
     sides = zip(scan.source.chunks, scan.field.map_shape, strict=True)
@@ -216,7 +216,7 @@ def _in_order(steps: Mapping[str, Op]) -> list[str]:
 
 @dataclass
 class _Binder:
-    scan: Scan
+    scan: JobInput
     steps: dict[str, Step] = field(default_factory=dict)
     ops: dict[str, Op] = field(default_factory=dict)
     scalers: dict[tuple[str, str], Source] = field(default_factory=dict)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from xrfmap.boxes import extent
 from xrfmap.engine.windows import read_scaler, read_window
 from xrfmap.errors import RunError
 from xrfmap.fields import Field
 from xrfmap.grid import Grid, Shape, Window, ceil_div
-from xrfmap.io.readers.base import extent
-from xrfmap.io.source import Source
 from xrfmap.ops.base import Sample
+from xrfmap.sources.base import Source
 
 _WHOLE_MAP_PIXELS = 2048
 _WANTED_PIXELS = 1024

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from xrfmap.engine.job_input import JobInput
 from xrfmap.engine.sampling import valid_spectra
-from xrfmap.engine.scan import Scan
 from xrfmap.engine.windows import read_mask, read_window
 from xrfmap.grid import Grid, Window
 from xrfmap.ops.base import Sample
@@ -24,7 +24,7 @@ def _plain_sum(sample: Sample) -> np.ndarray:
 
 
 def summed(
-    scan: Scan, add_up: Callable[[Sample], np.ndarray] = _plain_sum
+    scan: JobInput, add_up: Callable[[Sample], np.ndarray] = _plain_sum
 ) -> tuple[np.ndarray, int]:
     """The (detector, channel) sums of the region's kept pixels, and how many were added."""
 
@@ -40,7 +40,7 @@ def summed(
     return spectra, pixels
 
 
-def _windows(scan: Scan) -> list[Window]:
+def _windows(scan: JobInput) -> list[Window]:
     """Whole stored chunks where they fit: all of a map, or a part spread over a large one."""
     source, (ny, nx) = scan.source, scan.field.map_shape
     values = math.prod(source.buffer_shape(Window(0, 1, 0, 1)))
@@ -61,7 +61,7 @@ def _windows(scan: Scan) -> list[Window]:
     return [grid[index] for index in sorted(picks)]
 
 
-def _kept(scan: Scan, window: Window) -> Sample:
+def _kept(scan: JobInput, window: Window) -> Sample:
     values, keep = read_window(scan.source, window)
     if scan.mask is not None:
         keep = read_mask(scan.mask, window) & (True if keep is None else keep)

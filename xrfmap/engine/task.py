@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xrfmap.engine.lanes import Lane, borrowed_lane, room_for_a_block
-from xrfmap.engine.loading import DevicePiece, read_piece
+from xrfmap.engine.pieces import DevicePiece, read_piece
 from xrfmap.engine.plan import Step
 from xrfmap.engine.tiling import halved
-from xrfmap.engine.work import SWATCHES, TALLY, Partials, Role, Work
+from xrfmap.engine.work import DISPLAY_SAMPLES, LEFT_OUT, Partials, Role, Work
+from xrfmap.engine.workspaces import Workspace, block_permit, workspace_for_piece
 from xrfmap.errors import RunError, XrfmapError
 from xrfmap.grid import Grid, Shape, Window
-from xrfmap.io import ome
-from xrfmap.io.block_writer import write_all
-from xrfmap.io.chunks import ChunkFiles
-from xrfmap.io.progress import Ledger
 from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays
 from xrfmap.ops.pyramid import half_size
+from xrfmap.store import ome
+from xrfmap.store.block_writer import write_all
+from xrfmap.store.checkpoint import Checkpoint
+from xrfmap.store.chunks import ChunkFiles
 
 # In Python's usual 5 ms, the card would run out of work.
 _LONGEST_WAIT_FOR_THE_GIL_SECONDS = 0.0005
@@ -34,7 +34,7 @@ class Assignment:
 
     work: Work
     arrays: Mapping[tuple[str, str], ChunkFiles]
-    ledger: Ledger
+    checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
@@ -51,37 +51,39 @@ def run_block(assignment: Assignment, block: int, parts: Mapping[Role, np.ndarra
     work = assignment.work
     if work.device == GPU:
         sys.setswitchinterval(_LONGEST_WAIT_FOR_THE_GIL_SECONDS)
-    with room_for_a_block(work.device, work.tiling.shared_lanes):
+    with block_permit(work.device, work.tiling.pieces_at_once):
         return _computed_and_written(assignment, block, parts)
 
 
 def _computed_and_written(
     assignment: Assignment, block: int, parts: Mapping[Role, np.ndarray]
 ) -> BlockReport:
-    work, ledger = assignment.work, assignment.ledger
-    done = compute_block(work, block, parts, ledger.check_current)
+    work, checkpoint = assignment.work, assignment.checkpoint
+    done = compute_block(work, block, parts, checkpoint.check_current)
     with done.timed("compute"):
         for level in work.pass_.first_levels:
             above = done.maps[str(level.input)]["data"]
             done.maps[level.name] = {"data": half_size(above, done.window)}
     with done.timed("write"):
-        ledger.check_current()
-        swatches = done.partials[SWATCHES] = {}
+        checkpoint.check_current()
+        display_samples = done.partials[DISPLAY_SAMPLES] = {}
         writes = []
         for step in work.pass_.steps_and_levels:
             window = done.window.shrunk(step.stage.shrink)
             if ome.describes(data := step.stage.outputs["data"]):
-                swatches[step.name] = ome.swatch(data, window, done.maps[step.name]["data"])
+                display_samples[step.name] = ome.display_sample(
+                    data, window, done.maps[step.name]["data"]
+                )
             for name, values in done.maps[step.name].items() if step.stored else ():
                 index = step.stage.outputs[name].index(window)
                 writes.append((assignment.arrays[step.name, name], index, values))
         try:
             write_all(writes)
-            ledger.check_current()
-            ledger.mark(work.pass_.number, block, done.partials)
+            checkpoint.check_current()
+            checkpoint.mark(work.pass_.number, block, done.partials)
         except OSError as error:
             raise RunError(
-                f"cannot write the block at {done.window} to {ledger.folder.parent}: "
+                f"cannot write the block at {done.window} to {checkpoint.folder.parent}: "
                 f"{error.strerror or error}"
             ) from error
     return BlockReport(block, done.partials, dict(done.seconds))
@@ -120,17 +122,19 @@ class ComputedBlock:
     def fill(self, area: Window, piece: Shape, before_each_piece: Callable[[], None]) -> None:
         for core in Grid(area, piece):
             before_each_piece()
-            with borrowed_lane(self._work.device, self._work.tiling.shared_lanes) as lane:
+            with workspace_for_piece(
+                self._work.device, self._work.tiling.pieces_at_once
+            ) as workspace:
                 try:
                     with contextlib.ExitStack() as held:
-                        partials = self._compute_piece(core, lane, held)
+                        partials = self._compute_piece(core, workspace, held)
                 except MemoryError as error:
                     cause = str(error)
                 else:
                     self.partials = self._work.merged(self.partials, partials)
                     continue
                 # Outside the handler, whose traceback would keep the failed arrays alive.
-                lane.release_cached_memory()
+                workspace.release_cached_memory()
             if (smaller := halved(self._work.pass_, core.shape)) is None:
                 raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
             if core == self.window:
@@ -138,21 +142,23 @@ class ComputedBlock:
                 self.maps = {name: {} for name in self.maps}
             self.fill(core, smaller, before_each_piece)
 
-    def _compute_piece(self, core: Window, lane: Lane, held: contextlib.ExitStack) -> Partials:
+    def _compute_piece(
+        self, core: Window, workspace: Workspace, held: contextlib.ExitStack
+    ) -> Partials:
         work = self._work
-        with lane.active():
+        with workspace.active():
             with self.timed("read"), self._blamed("reading"):
-                raw = read_piece(work, core, lane, held)
+                raw = read_piece(work, core, workspace, held)
             with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
-                piece = DevicePiece(work, core, raw, lane)
+                piece = DevicePiece(work, core, raw, workspace)
             steps, results = [], []
             for step in work.steps_as_they_get_ready():
                 steps.append(step)
                 with self.timed("compute"), self._blamed(f"step {step.name!r}"):
-                    results.append(step.stage.compute(piece.block_for(step)))
+                    results.append(step.stage.compute(piece.piece_for(step)))
             with self.timed("compute"), self._blamed(f"computing {work.pass_.label}"):
                 results = work.device.all_to_host(results)
-        partials = {TALLY: piece.tally}
+        partials = {LEFT_OUT: piece.left_out}
         for step, of_step in zip(steps, results, strict=True):
             with self.timed("compute"), self._blamed(f"step {step.name!r}"):
                 if partial := self._keep(step, core, step.stage.conclude(of_step, core)):

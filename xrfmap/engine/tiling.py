@@ -8,14 +8,14 @@ import math
 from dataclasses import dataclass
 
 from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.lanes import LANES_FOR_DOUBLE_PIECES, LANES_OF_A_LIGHT_PASS, LANES_TO_THE_CARD
 from xrfmap.engine.plan import Pass, Plan
+from xrfmap.engine.workspaces import DOUBLE_PIECES_AT_ONCE, GPU_PIECES_AT_ONCE, LIGHT_PIECES_AT_ONCE
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
-from xrfmap.io.source import Route
-from xrfmap.io.store_writer import chunk_shape
 from xrfmap.kernels.device import GPU
 from xrfmap.ops.pyramid import HalfSize
+from xrfmap.readers.base import Route
+from xrfmap.store.writer import chunk_shape
 
 MB = 2**20
 MAX_BLOCKS = 2_000_000
@@ -56,7 +56,7 @@ class Tiling:
     step_bytes: int
     output_bytes: int
     route: Route
-    shared_lanes: int | None
+    pieces_at_once: int | None
 
 
 def tile_passes(
@@ -69,8 +69,8 @@ def tile_passes(
         block = blocks[pass_.number] if isinstance(blocks, list) else blocks
         stored = plan.scan.source.field if pass_.input is None else pass_.field
         input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
-        to_card = pass_.input is None and capacity.device == GPU
-        route = plan.scan.source.best_route() if to_card else "host"
+        to_gpu = pass_.input is None and capacity.device == GPU
+        route = plan.scan.source.best_route() if to_gpu else "host"
         sizer = _Sizer(pass_, input_bytes, capacity, route)
         tilings.append(sizer.tile(chunks_of[pass_.input], block))
         for step in pass_.steps_and_levels:
@@ -103,10 +103,10 @@ class _Sizer:
     def __init__(self, pass_: Pass, input_bytes: int, capacity: Capacity, route: Route) -> None:
         self.pass_ = pass_
         self.route = route
-        self.lanes = (
-            LANES_TO_THE_CARD
+        self.at_once = (
+            GPU_PIECES_AT_ONCE
             if route != "host"
-            else LANES_OF_A_LIGHT_PASS
+            else LIGHT_PIECES_AT_ONCE
             if pass_.on_host
             else None
         )
@@ -157,8 +157,8 @@ class _Sizer:
         pixels = round(self._piece_bytes(piece) / self.pixel_bytes)
         steps = int(pixels * (self.pixel_bytes - self.input_bytes - self.working_bytes))
         outputs = int(math.prod(block) * self.output_bytes)
-        lanes = LANES_FOR_DOUBLE_PIECES if math.prod(piece) > math.prod(usual) else self.lanes
-        return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route, lanes)
+        at_once = DOUBLE_PIECES_AT_ONCE if math.prod(piece) > math.prod(usual) else self.at_once
+        return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route, at_once)
 
     def _is_long(self) -> bool:
         """With enough threads that half as many pieces, each twice the size, take no more room."""
@@ -166,7 +166,7 @@ class _Sizer:
         return (
             self.route == "inflated"
             and share >= _INPUT_OF_A_GPU_IN_A_LONG_JOB
-            and self.capacity.threads_a_worker >= LANES_TO_THE_CARD
+            and self.capacity.threads_a_worker >= GPU_PIECES_AT_ONCE
         )
 
     def _clipped(self, ny: int, nx: int) -> Shape:
@@ -180,7 +180,7 @@ class _Sizer:
     def _piece(self, chunks: Shape, scale: int = 1) -> Shape:
         device, available = self.capacity.device.name, self.capacity.thread_bytes / 2
         threads = self.capacity.threads_a_worker
-        share = _MEMORY_OF_ALL_PIECES[device] / min(self.lanes or threads, threads)
+        share = _MEMORY_OF_ALL_PIECES[device] / min(self.at_once or threads, threads)
         preferred = min(available, max(share, _LEAST_MEMORY_OF_A_THREAD))
         long_rows = chunks[0] == 1 and chunks[1] * self.input_bytes > _LONGEST_ROW_READ_WHOLE
         if self.pass_.resampler or (long_rows and chunks[1] >= self.map_shape[1]):

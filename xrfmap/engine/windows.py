@@ -3,7 +3,7 @@
 import numpy as np
 
 from xrfmap.grid import Window
-from xrfmap.io.source import Source
+from xrfmap.sources.base import Source
 
 
 def read_window(source: Source, window: Window) -> tuple[np.ndarray, np.ndarray | None]:

@@ -12,10 +12,10 @@ from xrfmap.engine.delivery import Delivery
 from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.tiling import Tiling
-from xrfmap.io.arrays import ArraySource
-from xrfmap.io.source import Source
 from xrfmap.kernels.device import CPU, Device
 from xrfmap.ops.base import LINE, Arrays, Stage
+from xrfmap.sources.arrays import ArraySource
+from xrfmap.sources.base import Source
 
 # Keys of `Work.sources`: what a source is for, and a name.
 Role = tuple[str, str]
@@ -25,7 +25,7 @@ MASK: Role = ("mask", "")
 # For each step, its partial results. The engine's own pixel counts stand under TALLY, and the
 # pixels of each map that set its display range under SWATCHES. No step can have these names.
 Partials = dict[str, Arrays]
-TALLY, SWATCHES = "", "/"
+LEFT_OUT, DISPLAY_SAMPLES = "", "/"
 # Of a pass's input, and of the scan that this comes from.
 Samplers = tuple[CubeSampler, CubeSampler | None]
 
@@ -112,9 +112,9 @@ class Work:
         stages = {step.name: step.stage for step in self.ready().pass_.steps}
         merged = first | second
         for name in first.keys() & second.keys():
-            if name == TALLY:
+            if name == LEFT_OUT:
                 merged[name] = {key: first[name][key] + second[name][key] for key in first[name]}
-            elif name == SWATCHES:
+            elif name == DISPLAY_SAMPLES:
                 merged[name] = {
                     step: np.hstack([values, second[name][step]])
                     for step, values in first[name].items()

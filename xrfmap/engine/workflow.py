@@ -12,12 +12,12 @@ from pydantic import NonNegativeInt, field_validator
 
 from xrfmap import ops
 from xrfmap.errors import InputError, unknown
+from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
-from xrfmap.io.arrays import is_array
-from xrfmap.io.options import ReadOptions
-from xrfmap.io.store_writer import as_json
 from xrfmap.ops.base import Op
 from xrfmap.settings import Settings, absolute_path, fold, load_yaml
+from xrfmap.sources.arrays import is_array
+from xrfmap.store.writer import as_json
 
 MAX_STEPS = 500
 

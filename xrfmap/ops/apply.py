@@ -14,7 +14,7 @@ from xrfmap.fields import Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.apply_output import Components, describe_output, stored_dtype
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.gaps import blanked, core_valid, per_pixel
 from xrfmap.ops.planes import for_both_axes, like
 from xrfmap.ops.user_function import UserFunction, anchored, label
@@ -113,19 +113,19 @@ class _ApplyStage(Stage):
         self.outputs = {"data": replace(result, dtype=result.dtype_with_gaps)}
         self.bytes_per_pixel = _COPIES * max(field.depth * field.dtype.itemsize, result.depth * 4)
 
-    def compute(self, block: Block) -> dict[str, Array]:
+    def compute(self, piece: Piece) -> dict[str, Array]:
         if self.grid:
-            values = self._blended(block, self.grid)
+            values = self._blended(piece, self.grid)
         else:
-            values = self._called(block, block.window)
-            values = values[self.result.index(block.core.within(block.window))]
-        return {"data": blanked(block.device, values, core_valid(block), self.outputs["data"])}
+            values = self._called(piece, piece.window)
+            values = values[self.result.index(piece.core.within(piece.window))]
+        return {"data": blanked(piece.device, values, core_valid(piece), self.outputs["data"])}
 
-    def _called(self, block: Block, window: Window) -> Array:
-        xp, inside = block.device.xp, window.within(block.window)
-        values = block.data[self.field.index(inside)]
-        valid = None if block.valid is None else block.valid[inside.slices]
-        own = blanked(block.device, values, valid, self.field).copy()
+    def _called(self, piece: Piece, window: Window) -> Array:
+        xp, inside = piece.device.xp, window.within(piece.window)
+        values = piece.data[self.field.index(inside)]
+        valid = None if piece.valid is None else piece.valid[inside.slices]
+        own = blanked(piece.device, values, valid, self.field).copy()
         returned = self.function(own, f"the pixels at {window}")
         name, shape = label(self.function.target), self.result.shape_of(window.shape)
         if getattr(returned, "shape", None) != shape:
@@ -147,16 +147,16 @@ class _ApplyStage(Stage):
             # The function may fill the same buffer again before this result is written.
             return returned.astype(dtype, copy=returned is not own)
 
-    def _blended(self, block: Block, grid: PatchGrid) -> Array:
-        xp, result = block.device.xp, self.result
+    def _blended(self, piece: Piece, grid: PatchGrid) -> Array:
+        xp, result = piece.device.xp, self.result
         weights = xp.asarray(np.outer(*map(self._profile, grid.size)))
-        total = xp.zeros(result.shape_of(block.window.shape))
-        weight = xp.zeros(block.window.shape)
-        for patch in grid.touching(block.core):
-            inside = patch.within(block.window)
-            total[result.index(inside)] += self._called(block, patch) * per_pixel(weights, result)
+        total = xp.zeros(result.shape_of(piece.window.shape))
+        weight = xp.zeros(piece.window.shape)
+        for patch in grid.touching(piece.core):
+            inside = patch.within(piece.window)
+            total[result.index(inside)] += self._called(piece, patch) * per_pixel(weights, result)
             weight[inside.slices] += weights
-        core = block.core.within(block.window)
+        core = piece.core.within(piece.window)
         mean = total[result.index(core)] / per_pixel(weight[core.slices], result)
         return mean if result.dtype.kind == "f" else xp.rint(mean)
 

@@ -21,7 +21,7 @@ LINE = "/line"
 
 
 @dataclass(frozen=True)
-class Block:
+class Piece:
     """Part of a step's input, on the device. Steps share these arrays and must not write them.
 
     Attributes
@@ -106,7 +106,7 @@ class Sampler(Protocol):
         """Describe a per-pixel value, or raise InputError."""
 
     def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
-        """(detector, pixel): that value at the sample's pixels, as `Block.scalers` holds it."""
+        """(detector, pixel): that value at the sample's pixels, as `Piece.scalers` holds it."""
 
     def scaler_rows(self, name: str) -> np.ndarray:
         """(detector, y, x): that value in all rows of the map, or in some of a large one."""
@@ -117,7 +117,7 @@ class Upstream(Protocol):
 
     @property
     def field(self) -> Field:
-        """The input's `data`, cropped to the region. Its dtype is that of `Block.data`."""
+        """The input's `data`, cropped to the region. Its dtype is that of `Piece.data`."""
 
     @property
     def beside(self) -> Mapping[str, Field]:
@@ -138,7 +138,7 @@ class Upstream(Protocol):
         """Describe a per-pixel value of the scan, or raise InputError if there is none."""
 
     def scaler_values(self, name: str) -> np.ndarray:
-        """Read that value for the whole map, as `Block.scalers` would hold it."""
+        """Read that value for the whole map, as `Piece.scalers` would hold it."""
 
     def typical(self, name: str) -> float:
         """The median of that value over the whole scan, or NaN."""
@@ -179,7 +179,7 @@ class Stage(ABC):
         The range of a cube's channels that `compute` looks at; None is all. A block keeps its
         full depth, but its other channels may hold anything.
     per_detector, beside, scalers
-        What `Block` must carry in addition to `data`.
+        What `Piece` must carry in addition to `data`.
     on_host
         Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
         Threads then share their read buffers, so its results must not be views of the block.
@@ -214,7 +214,7 @@ class Stage(ABC):
         return self
 
     @abstractmethod
-    def compute(self, block: Block) -> dict[str, Array]:
+    def compute(self, piece: Piece) -> dict[str, Array]:
         """Each map in `outputs` over the block's core, with NaN at invalid pixels.
 
         Any other key is a partial result: a small numeric array that goes to `merge`.

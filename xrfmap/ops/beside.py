@@ -9,7 +9,7 @@ import numpy as np
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block, Upstream
+from xrfmap.ops.base import Piece, Upstream
 from xrfmap.ops.gaps import blanked, core_valid, usable
 from xrfmap.ops.planes import sigma_of
 
@@ -83,42 +83,42 @@ def exposure_attrs(field: Field) -> dict[str, Any]:
     return {key: field.attrs[key] for key in ("exposure", "normalized_by") if key in field.attrs}
 
 
-def count_units(block: Block) -> Array:
+def count_units(piece: Piece) -> Array:
     """The `count_unit` of a cube's pixels, which is 1 for plain counts."""
-    if "count_unit" in block.beside:
-        return block.beside["count_unit"]
-    return block.device.xp.ones(block.window.shape, np.float32)
+    if "count_unit" in piece.beside:
+        return piece.beside["count_unit"]
+    return piece.device.xp.ones(piece.window.shape, np.float32)
 
 
-def pixel_totals(block: Block) -> Array:
+def pixel_totals(piece: Piece) -> Array:
     """Each spectrum's sum, as its weight in a mean of count units. No valid one has 0."""
-    spectra, xp = block.data.reshape(block.window.pixels, -1), block.device.xp
-    keep = None if block.valid is None else block.valid.reshape(-1)
-    totals = block.device.kernels("reduce").sums(spectra, 1, keep, np.float64)
-    return xp.maximum(totals, 1e-100).reshape(block.window.shape)
+    spectra, xp = piece.data.reshape(piece.window.pixels, -1), piece.device.xp
+    keep = None if piece.valid is None else piece.valid.reshape(-1)
+    totals = piece.device.kernels("reduce").sums(spectra, 1, keep, np.float64)
+    return xp.maximum(totals, 1e-100).reshape(piece.window.shape)
 
 
-def contributed_flags(block: Block, field: Field) -> Array:
+def contributed_flags(piece: Piece, field: Field) -> Array:
     """The `flags` of the pixels that hold a value, and 0 elsewhere."""
-    flags, kept = block.beside["flags"], usable(block, field)
+    flags, kept = piece.beside["flags"], usable(piece, field)
     if kept is None:
         return flags
     return flags * (kept if kept.ndim == 2 else kept.any(axis=0))
 
 
 def finished(
-    block: Block, outputs: Mapping[str, Field], results: dict[str, Array], reach: Shape = (0, 0)
+    piece: Piece, outputs: Mapping[str, Field], results: dict[str, Array], reach: Shape = (0, 0)
 ) -> dict[str, Array]:
     """`results` with NaN at invalid pixels, and the flags of the pixels within `reach` of each."""
     results = {
-        name: blanked(block.device, values, core_valid(block), outputs[name])
+        name: blanked(piece.device, values, core_valid(piece), outputs[name])
         for name, values in results.items()
     }
     if "flags" in outputs:
-        flags = block.beside["flags"]
+        flags = piece.beside["flags"]
         if any(reach):
-            flags = flags | _spread(contributed_flags(block, outputs["data"]), reach)
-        results["flags"] = flags[block.core.within(block.window).slices]
+            flags = flags | _spread(contributed_flags(piece, outputs["data"]), reach)
+        results["flags"] = flags[piece.core.within(piece.window).slices]
     return results
 
 
@@ -133,18 +133,18 @@ def _spread(flags: Array, reach: Shape) -> Array:
 
 
 def moved(
-    block: Block,
+    piece: Piece,
     outputs: Mapping[str, Field],
     index: tuple[Any, Any],
     filled: Array | None = None,
 ) -> dict[str, Array]:
     """The outputs of a step that takes the pixels at a (y, x) `index`, for the `filled` cells."""
     valid = filled
-    if block.valid is not None:
-        valid = block.valid[index] if filled is None else block.valid[index] & filled
-    inputs = {"data": block.data, **block.beside}
+    if piece.valid is not None:
+        valid = piece.valid[index] if filled is None else piece.valid[index] & filled
+    inputs = {"data": piece.data, **piece.beside}
     if "count_unit" in outputs:
-        inputs["count_unit"] = count_units(block)
+        inputs["count_unit"] = count_units(piece)
     results = {}
     for name, field in outputs.items():
         values = inputs[name][index if field.dims == CUBE else (..., *index)]
@@ -152,5 +152,5 @@ def moved(
             # They stay where a pixel has no value, since they may say why.
             results[name] = values if filled is None else values * filled
         else:
-            results[name] = blanked(block.device, values, valid, field)
+            results[name] = blanked(piece.device, values, valid, field)
     return results

@@ -11,7 +11,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Calibration, Field
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import (
     contributed_flags,
     count_units,
@@ -127,8 +127,8 @@ class _BinStage(Stage):
         self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * ("sigma" in outputs))
         self.bytes_per_pixel += 40
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp, field = block.device.xp, self.outputs["data"]
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp, field = piece.device.xp, self.outputs["data"]
 
         def add_up(values: Array, dtype: Any, dims: tuple[str, ...] = field.dims) -> Array:
             for axis, dim in enumerate(dims):
@@ -136,24 +136,24 @@ class _BinStage(Stage):
                     values = _bin_axis(values, axis, self.factors[dim], dtype, xp)
             return values.astype(dtype, copy=False)
 
-        kept = usable(block, field)
+        kept = usable(piece, field)
 
         def only_kept(values: Array, of: Field = field) -> Array:
             zero = values.dtype.type(0)
             return values if kept is None else xp.where(per_pixel(kept, of), values, zero)
 
         if kept is None:
-            counts = add_up(xp.ones(block.core.shape, bool), np.int64, IMAGE)
+            counts = add_up(xp.ones(piece.core.shape, bool), np.int64, IMAGE)
         else:
             counts = add_up(kept, np.int64, STACK[-kept.ndim :])
         with np.errstate(invalid="ignore"):
-            results = {"data": total_as(field.dtype, summed(add_up, only_kept(block.data)), xp)}
+            results = {"data": total_as(field.dtype, summed(add_up, only_kept(piece.data)), xp)}
             if "sigma" in self.outputs:
-                squares = only_kept(block.beside["sigma"]).astype(np.float64) ** 2
+                squares = only_kept(piece.beside["sigma"]).astype(np.float64) ** 2
                 results["sigma"] = xp.sqrt(add_up(squares, np.float64))
             if image := self.outputs.get("count_unit"):
-                totals = only_kept(pixel_totals(block), image)
-                variances = add_up(only_kept(totals * count_units(block), image), np.float64, IMAGE)
+                totals = only_kept(pixel_totals(piece), image)
+                variances = add_up(only_kept(totals * count_units(piece), image), np.float64, IMAGE)
                 results["count_unit"] = variances / add_up(totals, np.float64, IMAGE)
         if kept is not None or self.stat == "mean":
             divisor = xp.where(counts == 0, np.nan, counts if self.stat == "mean" else 1)
@@ -168,7 +168,7 @@ class _BinStage(Stage):
             # Those of an empty bin may say why it is empty.
             results["flags"] = xp.where(
                 results["pixels"] > 0,
-                _any_flag(contributed_flags(block, field), self.shrink),
-                _any_flag(block.beside["flags"], self.shrink),
+                _any_flag(contributed_flags(piece, field), self.shrink),
+                _any_flag(piece.beside["flags"], self.shrink),
             )
         return results

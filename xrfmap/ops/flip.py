@@ -8,7 +8,7 @@ from pydantic import field_validator
 from xrfmap.fields import IMAGE
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
 from xrfmap.ops.beside import moved, needed, with_errors, with_flags
 from xrfmap.ops.planes import like
 from xrfmap.settings import fold
@@ -57,6 +57,6 @@ class _FlipStage(Resampler):
         columns = (nx - core.x1, nx - core.x0) if "x" in self.dims else (core.x0, core.x1)
         return Window(*rows, *columns)
 
-    def compute(self, block: Block) -> dict[str, Array]:
+    def compute(self, piece: Piece) -> dict[str, Array]:
         y, x = (slice(None, None, -1 if dim in self.dims else 1) for dim in IMAGE)
-        return moved(block, self.outputs, (y, x))
+        return moved(piece, self.outputs, (y, x))

@@ -6,12 +6,12 @@ import numpy as np
 
 from xrfmap.fields import CUBE, Field
 from xrfmap.kernels.device import Array, Device
-from xrfmap.ops.base import Block
+from xrfmap.ops.base import Piece
 
 
-def core_valid(block: Block) -> Array | None:
+def core_valid(piece: Piece) -> Array | None:
     """`block.valid` without the halo."""
-    return None if block.valid is None else block.valid[block.core.within(block.window).slices]
+    return None if piece.valid is None else piece.valid[piece.core.within(piece.window).slices]
 
 
 def per_pixel(image: Array, field: Field) -> Array:
@@ -37,9 +37,9 @@ def present(device: Device, planes: Array, valid: Array | None) -> Array | None:
     return device.xp.ascontiguousarray(device.xp.broadcast_to(valid, planes.shape))
 
 
-def usable(block: Block, field: Field) -> Array | None:
+def usable(piece: Piece, field: Field) -> Array | None:
     """`present` for any input. A spectrum is valid or not as a whole, so a cube's is (y, x)."""
-    return block.valid if field.dims == CUBE else present(block.device, block.data, block.valid)
+    return piece.valid if field.dims == CUBE else present(piece.device, piece.data, piece.valid)
 
 
 def float_dtype(dtype: Any) -> np.dtype:

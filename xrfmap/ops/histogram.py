@@ -12,7 +12,7 @@ from xrfmap.errors import InputError, RunError
 from xrfmap.fields import STACK, Field
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.reduce import finite_extremes
 
 # Of all components together. Each block reports this many numbers.
@@ -107,10 +107,10 @@ class _HistogramStage(Stage):
             edges[-1] = np.nextafter(edges[-1], math.inf)
         return edges
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        values = block.data.reshape(self.lines, block.core.pixels, -1)
-        valid = None if block.valid is None else block.valid.reshape(-1)
-        return {"counts": block.device.kernels("histogram").histogram(values, valid, self.edges)}
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        values = piece.data.reshape(self.lines, piece.core.pixels, -1)
+        valid = None if piece.valid is None else piece.valid.reshape(-1)
+        return {"counts": piece.device.kernels("histogram").histogram(values, valid, self.edges)}
 
     def finish(self, merged: Arrays) -> Summary:
         arrays = {"data": merged["counts"], "edges": self.edges}

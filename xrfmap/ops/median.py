@@ -13,7 +13,7 @@ from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import count_units, finished, needed, with_errors, with_flags
 from xrfmap.ops.gaps import blanked
 from xrfmap.ops.planes import OddSize, as_planes, from_planes, like
@@ -85,17 +85,17 @@ class _MedianStage(Stage):
         self.bytes_per_pixel = field.depth * field.dtype.itemsize * copies
         self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        op, field, device = self.op, self.outputs["data"], block.device
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        op, field, device = self.op, self.outputs["data"], piece.device
         kernels, xp = device.kernels("median"), device.xp
-        results = {"data": block.data}
+        results = {"data": piece.data}
         if "sigma" in self.outputs:
-            results["sigma"] = block.beside["sigma"]
-        whole, core = Window.covering(block.window.shape), block.core.within(block.window)
+            results["sigma"] = piece.beside["sigma"]
+        whole, core = Window.covering(piece.window.shape), piece.core.within(piece.window)
         # Where the block's edge is not the map's, each repeat spoils one more rim of the halo.
         for area in [whole] * (op.repeats - 1) + [core]:
             planes = {
-                name: as_planes(blanked(device, values, block.valid, self.outputs[name]), field)
+                name: as_planes(blanked(device, values, piece.valid, self.outputs[name]), field)
                 for name, values in results.items()
             }
             filtered = {"data": kernels.median(planes["data"], op.size, area, op.mode, op.cval)}
@@ -108,19 +108,19 @@ class _MedianStage(Stage):
                 filtered = {name: xp.where(stays, own[name], filtered[name]) for name in own}
             results = {name: from_planes(values, field) for name, values in filtered.items()}
         if "count_unit" in self.outputs:
-            results["count_unit"] = self._count_unit(block)
-        return finished(block, self.outputs, results, self.halo if op.threshold is None else (0, 0))
+            results["count_unit"] = self._count_unit(piece)
+        return finished(piece, self.outputs, results, self.halo if op.threshold is None else (0, 0))
 
-    def _count_unit(self, block: Block) -> Array:
+    def _count_unit(self, piece: Piece) -> Array:
         """Single channels are so noisy that a window of them counts as flat."""
-        units = count_units(block).astype(np.float64)
+        units = count_units(piece).astype(np.float64)
         if self.op.threshold is not None:
-            return units[block.core.within(block.window).slices]
+            return units[piece.core.within(piece.window).slices]
         boxcar = WeightedMeans(tuple(np.ones(side) / side for side in self.op.size), self.op.mode)
         image = replace(self.outputs["count_unit"], dtype=units.dtype)
         # The variance of the median of n normal values over that of their mean, within 2 %.
         excess = math.pi / (2 + (math.pi - 2) / math.prod(self.op.size))
-        return excess * boxcar.variances(block, image, units, block.valid)
+        return excess * boxcar.variances(piece, image, units, piece.valid)
 
 
 def _within(planes: Array, medians: Array, threshold: float, xp: Any) -> Array:

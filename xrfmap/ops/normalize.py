@@ -13,7 +13,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, STACK, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops import beside, exposure
-from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, ROLES, Exposure, Powers
 from xrfmap.ops.gaps import float_dtype, per_pixel
 from xrfmap.ops.planes import like
@@ -134,33 +134,33 @@ class _ByScalers(Stage):
         self.beside = beside.needed(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize + 32
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp, field = block.device.xp, self.outputs["data"]
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp, field = piece.device.xp, self.outputs["data"]
         with np.errstate(all="ignore"):
-            each_usable, scalers = xp.ones((len(self.alive) or 1, *block.core.shape), bool), {}
-            for name, scaler in block.scalers.items():
+            each_usable, scalers = xp.ones((len(self.alive) or 1, *piece.core.shape), bool), {}
+            for name, scaler in piece.scalers.items():
                 scaler = scaler[self.alive] if len(scaler) > 1 else scaler
                 each_usable &= xp.isfinite(scaler) & (scaler != 0)
                 scalers[name] = scaler if self.per_detector else scaler.mean(axis=0, keepdims=True)
             divisors = exposure.evaluated(self.powers, scalers) * self.constant
             usable = each_usable.all(axis=0)
-            kept = usable if block.valid is None else usable & block.valid
+            kept = usable if piece.valid is None else usable & piece.valid
             divisors = xp.where(kept[None], divisors, np.nan)
-            parts: Array = block.detectors if self.per_detector else [block.data]
+            parts: Array = piece.detectors if self.per_detector else [piece.data]
             spread = per_pixel(divisors, field)
             results = {"data": _quotient(parts[0], spread[0], field.dtype)}
             for part, divisor in zip(parts[1:], spread[1:], strict=True):
                 results["data"] += _quotient(part, divisor, field.dtype)
             if self.per_detector and "count_unit" in self.outputs:
                 # Each detector's counts have a value of their own, and make up a share of the sum.
-                totals = xp.stack([beside.pixel_totals(replace(block, data=p)) for p in parts])
+                totals = xp.stack([beside.pixel_totals(replace(piece, data=p)) for p in parts])
                 totals /= abs(divisors)
                 divisors = (totals.sum(axis=0) / (totals / abs(divisors)).sum(axis=0))[None]
-            results |= _beside_divided(block, self.outputs, divisors[0])
-        lost = ~kept if block.valid is None else block.valid & ~kept
-        if "flags" in block.beside:
+            results |= _beside_divided(piece, self.outputs, divisors[0])
+        lost = ~kept if piece.valid is None else piece.valid & ~kept
+        if "flags" in piece.beside:
             # The fit has said why these have no value.
-            lost &= ~xp.isnan(block.data).reshape(-1, *block.core.shape).all(axis=0)
+            lost &= ~xp.isnan(piece.data).reshape(-1, *piece.core.shape).all(axis=0)
         return results | {"lost": lost.sum(), "faults": (~each_usable & lost).sum(axis=(1, 2))}
 
     def finish(self, merged: Arrays) -> Summary:
@@ -179,12 +179,12 @@ class _ByScalers(Stage):
         return Summary(attrs={"pixels_without_divisor": lost}, warnings=(warning,) if lost else ())
 
 
-def _beside_divided(block: Block, outputs: Mapping[str, Field], divisor: Array) -> dict[str, Array]:
+def _beside_divided(piece: Piece, outputs: Mapping[str, Field], divisor: Array) -> dict[str, Array]:
     """What lies beside `data` once that is divided."""
-    errors = dict(block.beside)
+    errors = dict(piece.beside)
     flags = {"flags": errors.pop("flags")} if "flags" in errors else {}
     if "count_unit" in outputs:
-        errors["count_unit"] = beside.count_units(block)
+        errors["count_unit"] = beside.count_units(piece)
     divided = {name: _quotient(v, abs(divisor), outputs[name].dtype) for name, v in errors.items()}
     return flags | divided
 
@@ -216,14 +216,14 @@ class _ByRange(Stage):
             spans = self.high - self.low
         return np.where(np.isfinite(spans) & (spans != 0), spans, np.nan)
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        device, field = block.device, self.outputs["data"]
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        device, field = piece.device, self.outputs["data"]
         low, span = (device.xp.asarray(ends[..., None, None]) for ends in (self.low, self._spans()))
         with np.errstate(all="ignore"):
-            results = {"data": (block.data.astype(field.dtype, copy=False) - low) / span}
-            results |= _beside_divided(block, self.outputs, span)
+            results = {"data": (piece.data.astype(field.dtype, copy=False) - low) / span}
+            results |= _beside_divided(piece, self.outputs, span)
         results.pop("flags", None)
-        return beside.finished(block, self.outputs, results)
+        return beside.finished(piece, self.outputs, results)
 
     def finish(self, merged: Arrays) -> Summary:
         field, flat = self.outputs["data"], np.isnan(self._spans())

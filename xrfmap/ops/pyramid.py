@@ -7,7 +7,7 @@ import numpy as np
 from xrfmap.fields import IMAGE, Coordinate, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import CPU, Array
-from xrfmap.ops.base import Block, Stage
+from xrfmap.ops.base import Piece, Stage
 
 
 class HalfSize(Stage):
@@ -28,8 +28,8 @@ class HalfSize(Stage):
         }
         self.outputs = {"data": replace(field, shape=field.shape_of(pixels), coords=coords)}
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        return {"data": half_size(block.data, block.window)}
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        return {"data": half_size(piece.data, piece.window)}
 
 
 def half_size(values: np.ndarray, window: Window) -> np.ndarray:

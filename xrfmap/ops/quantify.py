@@ -13,7 +13,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import STACK
 from xrfmap.kernels.device import Array
 from xrfmap.ops import beside
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, Exposure
 from xrfmap.ops.exposure_ratio import ratio
 from xrfmap.ops.gaps import float_dtype
@@ -171,12 +171,12 @@ class _Scaled(Stage):
         self.bytes_per_pixel = 2 * field.depth * data.dtype.itemsize
         self.resolved, self.warnings = {"factors": factors}, tuple(warnings)
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp = block.device.xp
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp = piece.device.xp
         planes, factors = xp.asarray(self._planes), xp.asarray(self._factors)[:, None, None]
         if self._summed:
-            factors = factors * (self._summed / xp.maximum(block.beside["pixels"], 1))
-        results = {"data": block.data[planes] * factors}
-        if "sigma" in block.beside:
-            results["sigma"] = block.beside["sigma"][planes] * factors
-        return beside.finished(block, self.outputs, results)
+            factors = factors * (self._summed / xp.maximum(piece.beside["pixels"], 1))
+        results = {"data": piece.data[planes] * factors}
+        if "sigma" in piece.beside:
+            results["sigma"] = piece.beside["sigma"][planes] * factors
+        return beside.finished(piece, self.outputs, results)

@@ -10,7 +10,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
 from xrfmap.ops.beside import exposure_attrs, is_correlated, needed, sigma_field, with_flags
 from xrfmap.ops.energy_scale import chosen_calibration
 from xrfmap.ops.gaps import blanked, present
@@ -94,15 +94,15 @@ def _result_dtype(stat: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int64) if stat in _PLACES else dtype
 
 
-def _spectra(block: Block, axis: int) -> Lines:
-    keep = None if block.valid is None else block.valid.reshape(-1)
-    return Lines(block.device, block.data.reshape(block.window.pixels, -1), axis, keep)
+def _spectra(piece: Piece, axis: int) -> Lines:
+    keep = None if piece.valid is None else piece.valid.reshape(-1)
+    return Lines(piece.device, piece.data.reshape(piece.window.pixels, -1), axis, keep)
 
 
-def _planes(block: Block, row_length: int, axis: int) -> Lines:
-    keep = present(block.device, block.data, block.valid)
+def _planes(piece: Piece, row_length: int, axis: int) -> Lines:
+    keep = present(piece.device, piece.data, piece.valid)
     keep = None if keep is None else keep.reshape(-1, row_length)
-    return Lines(block.device, block.data.reshape(-1, row_length), axis, keep)
+    return Lines(piece.device, piece.data.reshape(-1, row_length), axis, keep)
 
 
 class _OverChannel(Stage):
@@ -120,14 +120,14 @@ class _OverChannel(Stage):
         if field.dims == STACK:
             self.bytes_per_pixel += 2 * field.depth
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        tally, output, shape = TALLIES[self.stat], self.outputs["data"], block.core.shape
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        tally, output, shape = TALLIES[self.stat], self.outputs["data"], piece.core.shape
         is_cube = self.field.dims == CUBE
-        lines = _spectra(block, 1) if is_cube else _planes(block, block.core.pixels, 0)
+        lines = _spectra(piece, 1) if is_cube else _planes(piece, piece.core.pixels, 0)
         parts = tally.measure(lines) | {"count": lines.counts()}
-        values = tally.value(parts, output.dtype, block.device.xp).reshape(shape)
-        valid = block.valid if is_cube or lines.keep is None else parts["count"].reshape(shape) > 0
-        return {"data": blanked(block.device, values, valid, output), **block.beside}
+        values = tally.value(parts, output.dtype, piece.device.xp).reshape(shape)
+        valid = piece.valid if is_cube or lines.keep is None else parts["count"].reshape(shape) > 0
+        return {"data": blanked(piece.device, values, valid, output), **piece.beside}
 
 
 class _OverPixels(Stage):
@@ -152,13 +152,13 @@ class _OverPixels(Stage):
             self.outputs |= {f"{dim}_index": data for dim in self.reduced}
             self.outputs |= {"extreme": replace(data, dtype=field.dtype)}
 
-    def compute(self, block: Block) -> dict[str, Array]:
+    def compute(self, piece: Piece) -> dict[str, Array]:
         is_cube = self.field.dims == CUBE
-        lines = _spectra(block, 0) if is_cube else _planes(block, block.core.shape[1], 1)
+        lines = _spectra(piece, 0) if is_cube else _planes(piece, piece.core.shape[1], 1)
         parts = TALLIES[self.stat].measure(lines) | {"count": lines.counts()}
         if self.beside:
-            sigma = block.beside["sigma"].reshape(lines.matrix.shape)
-            zeros = block.device.xp.zeros(sigma.shape[1 - lines.axis])
+            sigma = piece.beside["sigma"].reshape(lines.matrix.shape)
+            zeros = piece.device.xp.zeros(sigma.shape[1 - lines.axis])
             parts["variance"] = lines.kernels.squared_deviations(
                 sigma, lines.axis, lines.keep, zeros
             )
@@ -219,12 +219,12 @@ class _OverPixels(Stage):
 
 
 class _OverFinitePixels(_OverPixels):
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp, data = block.device.xp, block.data
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp, data = piece.device.xp, piece.data
         # A spectrum that holds infinity is invalid already.
         if self.field.dims != CUBE and data.dtype.kind == "f":
-            block = replace(block, data=xp.where(xp.isinf(data), data.dtype.type(np.nan), data))
-        return super().compute(block)
+            piece = replace(piece, data=xp.where(xp.isinf(data), data.dtype.type(np.nan), data))
+        return super().compute(piece)
 
 
 def _blank(dtype: np.dtype) -> float:

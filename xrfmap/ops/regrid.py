@@ -12,7 +12,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import IMAGE, Coordinate, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block, Op, Resampler, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
 from xrfmap.ops.beside import moved, needed, with_errors, with_flags
 from xrfmap.ops.lattice import Axis, typical_axes
 from xrfmap.ops.planes import for_both_axes, like
@@ -127,9 +127,9 @@ class _RegridStage(Resampler):
             return Window(0, 1, 0, 1)
         return Window(int(y.min()), int(y.max()) + 1, int(x.min()), int(x.max()) + 1)
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp, cells = block.device.xp, self.nearest[block.core.slices]
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp, cells = piece.device.xp, self.nearest[piece.core.slices]
         filled = cells >= 0
         y, x = np.divmod(cells, self.width)
-        at = xp.asarray((y - block.window.y0) * filled), xp.asarray((x - block.window.x0) * filled)
-        return moved(block, self.outputs, at, None if filled.all() else xp.asarray(filled))
+        at = xp.asarray((y - piece.window.y0) * filled), xp.asarray((x - piece.window.x0) * filled)
+        return moved(piece, self.outputs, at, None if filled.all() else xp.asarray(filled))

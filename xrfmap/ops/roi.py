@@ -12,7 +12,7 @@ from pydantic import field_validator, model_validator
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Field
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import (
     count_units,
     exposure_attrs,
@@ -152,22 +152,22 @@ class _RoiStage(Stage):
         self.outputs = with_flags(upstream, outputs)
         self.beside = tuple(name for name in ("count_unit", "flags") if name in upstream.beside)
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        output, xp = self.outputs["data"], block.device.xp
-        window_sums = block.device.kernels("reduce").window_sums
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        output, xp = self.outputs["data"], piece.device.xp
+        window_sums = piece.device.kernels("reduce").window_sums
         parts = summed(
             lambda values, dtype: window_sums(values, self.windows, dtype),
-            block.data.reshape(block.core.pixels, -1),
+            piece.data.reshape(piece.core.pixels, -1),
         )
-        counts = variances = total_as(output.dtype, parts, xp).reshape(-1, *block.core.shape)
+        counts = variances = total_as(output.dtype, parts, xp).reshape(-1, *piece.core.shape)
         with np.errstate(invalid="ignore"):
             if self.edge:
-                gross, left, right = counts.reshape(3, -1, *block.core.shape)
+                gross, left, right = counts.reshape(3, -1, *piece.core.shape)
                 ends, widths = left + right, xp.asarray(self.widths)[:, None, None]
                 counts = gross - ends * widths / (2 * self.edge)
                 # The ends count once in the window, and again, negatively, in its background.
                 variances = gross - ends + ends * (1 - widths / (2 * self.edge)) ** 2
             results = {"data": counts}
             if "sigma" in self.outputs:
-                results["sigma"] = xp.sqrt(xp.maximum(variances, 0) * count_units(block))
-        return finished(block, self.outputs, results)
+                results["sigma"] = xp.sqrt(xp.maximum(variances, 0) * count_units(piece))
+        return finished(piece, self.outputs, results)

@@ -10,7 +10,7 @@ from pydantic import Field as Key
 from xrfmap.errors import InputError
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
-from xrfmap.ops.base import Block, Op, Stage, Upstream
+from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import count_units, finished, needed, pixel_totals, with_errors, with_flags
 from xrfmap.ops.gaps import float_dtype, usable
 from xrfmap.ops.planes import OddSize, for_both_axes, like
@@ -73,17 +73,17 @@ class _SmoothStage(Stage):
         self.bytes_per_pixel = 5 * data.depth * data.dtype.itemsize
         self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        field, xp = self.outputs["data"], block.device.xp
-        kept = usable(block, field)
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        field, xp = self.outputs["data"], piece.device.xp
+        kept = usable(piece, field)
         kept = None if kept is None or kept.all() else kept
-        results = {"data": self.filter.means(block, field, block.data, kept, self.cval)}
+        results = {"data": self.filter.means(piece, field, piece.data, kept, self.cval)}
         if "sigma" in self.outputs:
-            squares = block.beside["sigma"].astype(np.float64) ** 2
-            results["sigma"] = xp.sqrt(self.filter.variances(block, field, squares, kept))
+            squares = piece.beside["sigma"].astype(np.float64) ** 2
+            results["sigma"] = xp.sqrt(self.filter.variances(piece, field, squares, kept))
         if "count_unit" in self.outputs:
             image = replace(self.outputs["count_unit"], dtype=np.dtype(np.float64))
-            totals = pixel_totals(block)
-            variances = self.filter.variances(block, image, totals * count_units(block), kept)
-            results["count_unit"] = variances / self.filter.means(block, image, totals, kept)
-        return finished(block, self.outputs, results, self.halo)
+            totals = pixel_totals(piece)
+            variances = self.filter.variances(piece, image, totals * count_units(piece), kept)
+            results["count_unit"] = variances / self.filter.means(piece, image, totals, kept)
+        return finished(piece, self.outputs, results, self.halo)

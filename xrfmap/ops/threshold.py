@@ -11,7 +11,7 @@ from pydantic import field_validator
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.gaps import blanked, present
 from xrfmap.ops.histogram import Histogram
 from xrfmap.ops.planes import as_planes, refuse_cube
@@ -96,16 +96,16 @@ class _ThresholdStage(Stage):
         ready.levels = [_otsu(*line, integers) for line in zip(counts, edges, strict=True)]
         return ready
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        device, output = block.device, self.outputs["data"]
-        planes = as_planes(block.data, self.field)[self.chosen]
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        device, output = piece.device, self.outputs["data"]
+        planes = as_planes(piece.data, self.field)[self.chosen]
         # In the map's own precision, a pixel that reads 0.1 is not above 0.1.
         with np.errstate(over="ignore"):
             levels = np.array(self.levels, planes.dtype if planes.dtype.kind == "f" else np.float64)
         above = planes > device.xp.asarray(levels)[:, None, None]
         mask = (above if self.op.keep == "above" else ~above).astype(output.dtype)
-        mask = blanked(device, mask, present(device, planes, block.valid), output)
-        return {"data": mask.reshape(output.shape_of(block.core.shape))}
+        mask = blanked(device, mask, present(device, planes, piece.valid), output)
+        return {"data": mask.reshape(output.shape_of(piece.core.shape))}
 
     def finish(self, merged: Arrays) -> Summary:
         single = self.outputs["data"].dims == IMAGE

@@ -10,7 +10,7 @@ from pydantic import Field as Key
 from xrfmap.errors import InputError
 from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Block, Op, Stage, Summary, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
 from xrfmap.ops.beside import is_correlated, sigma_field
 from xrfmap.ops.gaps import present
 from xrfmap.ops.planes import as_planes, refuse_cube, sigma_of
@@ -70,15 +70,15 @@ class _TopStage(Stage):
                 units = {"units": coord.units}
                 self.outputs[f"{dim}_position"] = replace(data, dtype=np.dtype(float), attrs=units)
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        xp, core = block.device.xp, block.core
-        planes = as_planes(block.data, self.field)
-        kept = present(block.device, planes, block.valid)
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        xp, core = piece.device.xp, piece.core
+        planes = as_planes(piece.data, self.field)
+        kept = present(piece.device, planes, piece.valid)
         value = xp.zeros((len(planes), self.k), planes.dtype)
         index = xp.full(value.shape, -1, np.int64)
         results = {"value": value, "index": index}
         if self.beside:
-            sigmas = block.beside["sigma"].reshape(len(planes), -1)
+            sigmas = piece.beside["sigma"].reshape(len(planes), -1)
             results["sigma"] = xp.full(value.shape, np.nan, self.outputs["sigma"].dtype)
         for number, plane in enumerate(planes.reshape(len(planes), -1)):
             if kept is None:

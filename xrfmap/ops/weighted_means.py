@@ -7,7 +7,7 @@ import numpy as np
 from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode, extended
-from xrfmap.ops.base import Block
+from xrfmap.ops.base import Piece
 from xrfmap.ops.gaps import per_pixel
 
 
@@ -28,39 +28,39 @@ class WeightedMeans:
     mode: Mode
 
     def means(
-        self, block: Block, field: Field, values: Array, kept: Array | None, cval: float = 0.0
+        self, piece: Piece, field: Field, values: Array, kept: Array | None, cval: float = 0.0
     ) -> Array:
         """The filtered values, in the dtype of `field`."""
         if kept is None:
-            return self._filtered(block, field, values, cval)
+            return self._filtered(piece, field, values, cval)
         kept = per_pixel(kept, field)
-        total = self._filtered(block, field, block.device.xp.where(kept, values, 0), cval)
+        total = self._filtered(piece, field, piece.device.xp.where(kept, values, 0), cval)
         with np.errstate(invalid="ignore"):
-            return total / self._filtered(block, field, kept, 1.0)
+            return total / self._filtered(piece, field, kept, 1.0)
 
-    def variances(self, block: Block, field: Field, variances: Array, kept: Array | None) -> Array:
+    def variances(self, piece: Piece, field: Field, variances: Array, kept: Array | None) -> Array:
         """The variance of `means` of an image or a stack with these independent variances."""
         if kept is not None:
-            variances = block.device.xp.where(kept, variances, 0)
-        core = block.core.within(block.window).slices
+            variances = piece.device.xp.where(kept, variances, 0)
+        core = piece.core.within(piece.window).slices
         with np.errstate(invalid="ignore"):
             for axis, line, part in zip((-2, -1), self.lines, core, strict=True):
-                variances = self._along(block, variances.swapaxes(0, axis), line, part)
+                variances = self._along(piece, variances.swapaxes(0, axis), line, part)
                 variances = variances.swapaxes(0, axis)
             if kept is None:
                 return variances
-            return variances / self._filtered(block, field, kept, 1.0) ** 2
+            return variances / self._filtered(piece, field, kept, 1.0) ** 2
 
-    def _filtered(self, block: Block, field: Field, values: Array, cval: float) -> Array:
+    def _filtered(self, piece: Piece, field: Field, values: Array, cval: float) -> Array:
         weights = {field.dims.index(d): line for d, line in zip(IMAGE, self.lines, strict=True)}
         values = values.astype(field.dtype, copy=False)
-        filtered = block.device.kernels("smooth").correlate(values, weights, self.mode, cval)
-        return filtered[field.index(block.core.within(block.window))]
+        filtered = piece.device.kernels("smooth").correlate(values, weights, self.mode, cval)
+        return filtered[field.index(piece.core.within(piece.window))]
 
-    def _along(self, block: Block, variances: Array, line: np.ndarray, core: slice) -> Array:
+    def _along(self, piece: Piece, variances: Array, line: np.ndarray, core: slice) -> Array:
         """`variances` under the squared weights along their first axis, over `core`."""
-        xp, length, radius = block.device.xp, len(variances), len(line) // 2
-        kernels = block.device.kernels("smooth")
+        xp, length, radius = piece.device.xp, len(variances), len(line) // 2
+        kernels = piece.device.kernels("smooth")
         result = kernels.correlate(variances, {0: line**2}, "constant", 0.0)
         rows = np.arange(length)[core]
         rim = rows[(rows < radius) | (rows >= length - radius)]

@@ -11,12 +11,12 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from xrfmap.io.map_scale import MapScale
 from xrfmap.report import style
 from xrfmap.report.composite import scaled
 from xrfmap.report.flags import flag_map
+from xrfmap.report.map_scale import MapScale
 from xrfmap.report.overview import Overview
-from xrfmap.report.stored import StoredStep
+from xrfmap.report.result_reader import StoredStep
 from xrfmap.report.wording import number, numbers, power_of_ten, shortened
 
 # The palette's last entry is kept for pixels without a value.

@@ -6,9 +6,9 @@ import numpy as np
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import STACK
-from xrfmap.io.verdicts import is_element
 from xrfmap.report.overview import Overview
-from xrfmap.report.stored import StoredStep
+from xrfmap.report.result_reader import StoredStep
+from xrfmap.store.verdicts import is_element
 
 _ELEMENT_MAP_OPS = ("fit", "roi", "normalize", "quantify")
 _PIXELS_COMPARED = 20_000

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from xrfmap.report import findings
-from xrfmap.report.stored import StoredResult, StoredStep
+from xrfmap.report.result_reader import StoredResult, StoredStep
 from xrfmap.report.wording import printable, shortened
 
 _COMPONENTS_LISTED = 6

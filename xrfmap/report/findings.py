@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xrfmap.io.verdicts import DOUBTFUL, NOT_DETECTED, Verdict, is_element
 from xrfmap.report.wording import counted, listed, number
+from xrfmap.store.verdicts import DOUBTFUL, NOT_DETECTED, Verdict, is_element
 
 _UNEXPLAINED_BY_A_GOOD_FIT = 0.05
 _MOST_NAMED = 8

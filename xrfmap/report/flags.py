@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgb
 from xrfmap.report import style
 from xrfmap.report.findings import flag_label
 from xrfmap.report.overview import overview
-from xrfmap.report.stored import StoredStep
+from xrfmap.report.result_reader import StoredStep
 from xrfmap.report.wording import counted
 
 # Few enough that one flagged pixel of a large map can be seen.

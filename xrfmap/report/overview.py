@@ -8,9 +8,9 @@ import numpy as np
 
 from xrfmap.fields import CUBE, IMAGE, Coordinate
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.io.map_scale import MOST_ELONGATION, MapScale
-from xrfmap.io.verdicts import NOT_DETECTED, noise_limit
-from xrfmap.report.stored import StoredArray, StoredStep
+from xrfmap.report.map_scale import MOST_ELONGATION, MapScale
+from xrfmap.report.result_reader import StoredArray, StoredStep
+from xrfmap.store.verdicts import NOT_DETECTED, noise_limit
 
 # A map with more values than this is read from its pyramid.
 MOST_VALUES_READ = 2**27

@@ -9,15 +9,15 @@ from typing import Any
 import yaml
 
 from xrfmap.errors import InputError
-from xrfmap.io.ome import pixel_metres
 from xrfmap.report import cards, style
 from xrfmap.report.composite import leading_stack, most_telling
 from xrfmap.report.destination import new_file, target_path
 from xrfmap.report.overview import PERCENTILES, Overview, overview
+from xrfmap.report.result_reader import StoredResult, StoredStep
 from xrfmap.report.sections import Section, section
-from xrfmap.report.stored import StoredResult, StoredStep
 from xrfmap.report.templating import render
 from xrfmap.report.wording import counted, lengths, number, numbers, shortened
+from xrfmap.store.ome import pixel_metres
 
 # A pixel of a noisy map takes about a byte, and the file should fit in an email.
 _PIXELS_IN_ALL = 8_000_000

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from xrfmap.report import findings, spectrum, style
 from xrfmap.report.cards import Card, flag_card, histogram_card, plane_card
 from xrfmap.report.overview import Overview
-from xrfmap.report.stored import StoredArray, StoredStep
+from xrfmap.report.result_reader import StoredArray, StoredStep
 from xrfmap.report.wording import counted, number, shortened
 
 MOST_CARDS = 400

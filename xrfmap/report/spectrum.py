@@ -10,12 +10,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from xrfmap.io.verdicts import NOT_DETECTED
 from xrfmap.report import style
 from xrfmap.report.wording import line_label, number, power_of_ten, shortened
+from xrfmap.store.verdicts import NOT_DETECTED
 
 if TYPE_CHECKING:
-    from xrfmap.report.stored import StoredArray, StoredStep
+    from xrfmap.report.result_reader import StoredArray, StoredStep
 
 FIT_SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 _LABEL_PIXELS = 13

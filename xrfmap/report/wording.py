@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from xrfmap.io.map_scale import length_unit
+from xrfmap.report.map_scale import length_unit
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _LINE = re.compile(r"(?<=\s[KLM])[abg](?=\d*$)")

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from xrfmap.engine.dispatch import Stopped
 from xrfmap.engine.driver import Progress, drive
 from xrfmap.errors import XrfmapError
-from xrfmap.io.store import read_record
 from xrfmap.service.cluster_view import ClusterView
 from xrfmap.service.records import Record, State
 from xrfmap.service.submission import PlannedJob
+from xrfmap.store.record import read_record
 
 _SECONDS_BETWEEN_LOOKS_FOR_WORKERS = 0.5
 

@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from xrfmap.service.listening import reachable
-from xrfmap.service.workers import Crew, WorkerSettings, keep_workers
+from xrfmap.service.workers import WorkerPool, WorkerSettings, keep_workers
 
 if TYPE_CHECKING:
     from xrfmap.service.scheduler import SchedulerSettings
@@ -26,7 +26,7 @@ def host_workers(settings: WorkerSettings) -> None:
     asyncio.run(main())
 
 
-def host_scheduler(settings: "SchedulerSettings", crew: Crew | None = None) -> None:
+def host_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
     from xrfmap.service.scheduler import announce, running_scheduler
 
     _log_to_standard_error()
@@ -41,12 +41,12 @@ def host_scheduler(settings: "SchedulerSettings", crew: Crew | None = None) -> N
                 # The jobs stop first, while there are still workers to finish their writes.
                 await scheduler.plugins["xrfmap"].before_close()
 
-            if crew is None:
+            if pool is None:
                 await end()
                 return
             address = reachable(scheduler.listen_address)
             # Workers on other machines fetch from these, so they listen where the scheduler does.
-            own = WorkerSettings(address, crew, settings.host, None, settings.security, True)
+            own = WorkerSettings(address, pool, settings.host, None, settings.security, True)
             await _until_first(end(), keep_workers(own))
 
     asyncio.run(main())

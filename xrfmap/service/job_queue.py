@@ -13,16 +13,16 @@ from typing import Any
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.tiling import tile_passes
 from xrfmap.errors import InputError
-from xrfmap.io.store_claim import check_output
 from xrfmap.kernels.device import CPU
 from xrfmap.service.cluster_view import ClusterView
 from xrfmap.service.execution import Execution
 from xrfmap.service.protocol import ACTIVE
 from xrfmap.service.records import Record, State
-from xrfmap.service.rehearsal import rehearse
 from xrfmap.service.roots import Roots
 from xrfmap.service.state import StateDirectory
 from xrfmap.service.submission import PlannedJob, plan_request
+from xrfmap.service.trial_plan import plan_in_subprocess
+from xrfmap.store.ownership import check_output
 
 _JOBS_AT_ONCE = (4, 16)
 _THREADS_A_JOB = 4
@@ -75,7 +75,7 @@ class JobQueue:
     ) -> dict[str, Any]:
         folder = self.state.folder(job)
         try:
-            rehearse(request, held, folder, self._roots)
+            plan_in_subprocess(request, held, folder, self._roots)
             planned = plan_request(request, held, folder, self._roots)
             plan, field = planned.plan, planned.plan.scan.source.field
             self._check_sole_writer(planned.output)

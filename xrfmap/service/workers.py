@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
     on_gpu: bool
     workers: int
     threads: int
 
     @classmethod
-    def sized(cls, device: str, workers: int | None, threads: int | None) -> "Crew":
+    def sized(cls, device: str, workers: int | None, threads: int | None) -> "WorkerPool":
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         capacity, cores = local_capacity(device, workers), dask.system.CPU_COUNT
@@ -58,7 +58,7 @@ class WorkerSettings:
     """Without a `host`, workers listen on the interface that leads to the scheduler."""
 
     scheduler: str
-    crew: Crew
+    pool: WorkerPool
     host: str | None
     port: int | None
     security: Security | None
@@ -75,15 +75,15 @@ class WorkerSettings:
 
 async def keep_workers(settings: WorkerSettings) -> None:
     """Until cancelled. Nannies replace a worker that dies, but all end with their scheduler."""
-    _choose_gpus(settings.crew)
+    _choose_gpus(settings.pool)
     os.environ.update(ONE_BLAS_THREAD)
-    dask.config.set(GPU_WORKER_CONFIG if settings.crew.on_gpu else WORKER_CONFIG)
+    dask.config.set(GPU_WORKER_CONFIG if settings.pool.on_gpu else WORKER_CONFIG)
     while True:
         await _scheduler_is_up(settings)
         nannies = _nannies(settings)
         try:
             await asyncio.gather(*nannies)
-            logger.info("Workers have joined %s: %s", settings.scheduler, settings.crew)
+            logger.info("Workers have joined %s: %s", settings.scheduler, settings.pool)
             await _until_one_is_gone(nannies)
             logger.warning("A worker has closed; starting the workers again")
         except (OSError, RuntimeError) as error:
@@ -93,9 +93,9 @@ async def keep_workers(settings: WorkerSettings) -> None:
         await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
 
 
-def _choose_gpus(crew: Crew) -> None:
+def _choose_gpus(pool: WorkerPool) -> None:
     """dask-cuda starts a worker on each visible GPU, and a job takes the GPU if workers see one."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpus(crew.workers if crew.on_gpu else 0)
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpus(pool.workers if pool.on_gpu else 0)
 
 
 async def _scheduler_is_up(settings: WorkerSettings) -> None:
@@ -115,12 +115,12 @@ async def _scheduler_is_up(settings: WorkerSettings) -> None:
 
 
 def _nannies(settings: WorkerSettings) -> list[distributed.Nanny]:
-    crew, host = settings.crew, settings.host
+    pool, host = settings.pool, settings.host
     with contextlib.suppress(InputError):
         if host is None and is_loopback(get_address_host(settings.scheduler)):
             host = LOOPBACK
     options: dict[str, Any] = {
-        "nthreads": crew.threads,
+        "nthreads": pool.threads,
         "host": host and unparse_host_port(numeric(host)),
         "protocol": "tls" if settings.security else "tcp",
         "security": settings.security,
@@ -133,14 +133,14 @@ def _nannies(settings: WorkerSettings) -> list[distributed.Nanny]:
         "silence_logs": logging.WARNING,
     }
     first = settings.port
-    if crew.on_gpu:
+    if pool.on_gpu:
         from dask_cuda import CUDAWorker
 
-        ports = first and f"{first}:{first + crew.workers}"
+        ports = first and f"{first}:{first + pool.workers}"
         return CUDAWorker(settings.scheduler, worker_port=ports, **options).nannies
     return [
         distributed.Nanny(settings.scheduler, worker_port=first and first + number, **options)
-        for number in range(crew.workers)
+        for number in range(pool.workers)
     ]
 
 

@@ -17,8 +17,8 @@ from xrfmap.engine.plan import make_plan
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, RunError, XrfmapError
 from xrfmap.grid import Shape
-from xrfmap.io.store import read_record
-from xrfmap.io.store_claim import check_output
+from xrfmap.store.ownership import check_output
+from xrfmap.store.record import read_record
 
 # Opening files and laying out stores is Python, so more drivers would only queue for the GIL.
 _MOST_DRIVERS = 8

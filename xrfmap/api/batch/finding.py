@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from xrfmap.errors import InputError
-from xrfmap.io.opening import looks_like_input, split_location
-from xrfmap.io.progress import FOLDER as PROGRESS_FOLDER
-from xrfmap.io.rows import PLACEHOLDER as ROW
-from xrfmap.io.store import find_record
+from xrfmap.formats.row_files import PLACEHOLDER as ROW
 from xrfmap.settings import absolute_path
+from xrfmap.sources.opening import looks_like_input, split_location
+from xrfmap.store.checkpoint import FOLDER as PROGRESS_FOLDER
+from xrfmap.store.record import find_record
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 # A file named like this is meant as a map: if it is none, it is damaged, and its job must fail.

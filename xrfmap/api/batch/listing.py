@@ -11,9 +11,9 @@ from xrfmap.api.batch.naming import store_names
 from xrfmap.api.running import output_path
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
-from xrfmap.io.opening import open_source, split_location
-from xrfmap.io.options import ReadOptions
-from xrfmap.io.store import find_record
+from xrfmap.formats.options import ReadOptions
+from xrfmap.sources.opening import open_source, split_location
+from xrfmap.store.record import find_record
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _own_files(workflow: Workflow | None) -> Iterator[Path]:
 
 def _parts_of_masters(maps: Sequence[Found], options: ReadOptions) -> set[Path]:
     """The files to which one of the maps leaves its detectors' data."""
-    from xrfmap.io.hdf5.links import outside_links
+    from xrfmap.readers.hdf5.links import outside_links
 
     parts: set[Path] = set()
     masters: set[Path] = set()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xrfmap.api.batch.finding import Found
-from xrfmap.io.rows import PLACEHOLDER
+from xrfmap.formats.row_files import PLACEHOLDER
 
 _LONGEST_NAME_BYTES = 255
 

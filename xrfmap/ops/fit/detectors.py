@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from xrfmap.kernels.device import Array, Device
-from xrfmap.ops.base import Block, Sample, Sampler
+from xrfmap.ops.base import Piece, Sample, Sampler
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.drift import Drift
 from xrfmap.ops.fit.methods import Columns, Method, Weighted
@@ -54,14 +54,14 @@ class DetectorFit:
         ends = np.round(offset + gain * np.array(self.columns.template.channels)).clip(*self.loaded)
         return int(ends[0]), int(ends[1])
 
-    def spectra(self, block: Block) -> Array:
+    def spectra(self, piece: Piece) -> Array:
         """(pixel, channel)"""
-        cube = block.data
-        if block.detectors is not None and len(self.detectors) == 1:
-            cube = block.detectors[self.detectors[0]]
-        elif block.detectors is not None and len(self.detectors) < len(block.detectors):
-            cube = block.detectors[list(self.detectors)].sum(axis=0, dtype=cube.dtype)
-        return cube.reshape(block.core.pixels, -1)
+        cube = piece.data
+        if piece.detectors is not None and len(self.detectors) == 1:
+            cube = piece.detectors[self.detectors[0]]
+        elif piece.detectors is not None and len(self.detectors) < len(piece.detectors):
+            cube = piece.detectors[list(self.detectors)].sum(axis=0, dtype=cube.dtype)
+        return cube.reshape(piece.core.pixels, -1)
 
     def run(
         self, device: Device, kind: type[Method], spectra: Array, valid: Array, lines: np.ndarray

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Block
+from xrfmap.ops.base import Piece
 from xrfmap.ops.fit import combining
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, DIFFRACTION, NO_BEAM, Corrections
@@ -26,25 +26,25 @@ class PieceFit:
     """
 
     def __init__(
-        self, block: Block, fits: Sequence[DetectorFit], corrections: Corrections, lines: np.ndarray
+        self, piece: Piece, fits: Sequence[DetectorFit], corrections: Corrections, lines: np.ndarray
     ) -> None:
-        self.block, self.xp, self.fits, self.lines = block, block.device.xp, fits, lines
+        self.piece, self.xp, self.fits, self.lines = piece, piece.device.xp, fits, lines
         self.components = fits[0].columns.template.peaks.shape[1]
-        self.valid = None if block.valid is None else block.valid.reshape(-1)
+        self.valid = None if piece.valid is None else piece.valid.reshape(-1)
         self.factors: Array | None = None
         self.flags: Array | None = None
         if corrections.scalers:
-            self.factors, self.flags = corrections.of_pixels(self.xp, block.scalers, len(lines))
+            self.factors, self.flags = corrections.of_pixels(self.xp, piece.scalers, len(lines))
             missing = self.xp.isnan(self.factors)
             self._flag(missing.any(axis=0) & (self.flags & NO_BEAM == 0), DETECTOR_MISSING)
             exposed = ~missing.all(axis=0)
             self.valid = exposed if self.valid is None else exposed & self.valid
-        self.spectra = [fit.spectra(block) for fit in fits]
+        self.spectra = [fit.spectra(piece) for fit in fits]
         self.units = [self._unit(fit, own) for fit, own in zip(fits, self.spectra, strict=True)]
 
     def _unit(self, fit: DetectorFit, spectra: Array) -> Array:
-        if "count_unit" in self.block.beside:
-            return self.block.beside["count_unit"].reshape(-1)
+        if "count_unit" in self.piece.beside:
+            return self.piece.beside["count_unit"].reshape(-1)
         if fit.unit.stepped:
             return count_unit.of_each(self.xp, spectra, fit.unit.value)
         return fit.unit.value
@@ -67,8 +67,8 @@ class PieceFit:
                 size = self.xp.nan_to_num(abs(rows[-1]).astype(np.float64))
                 results[f"unit_{index}"] = self.xp.stack([self.xp.nansum(size * unit), size.sum()])
         weights, differ = None, self.factors is not None and len(self.factors) > 1
-        if shares and stands_in and self.block.detectors is not None:
-            self._leave_out_silent(shares, self.block.detectors, signed)
+        if shares and stands_in and self.piece.detectors is not None:
+            self._leave_out_silent(shares, self.piece.detectors, signed)
         if shares and len(self.fits) > 1:
             self._share_out(shares)
             if shares.diffraction and self.flags is not None:
@@ -80,20 +80,20 @@ class PieceFit:
 
         results["rows"] = self._added(Weighted, signed)
         if kind is not Weighted:
-            if differ and weights is not None and self.block.detectors is not None:
-                self._weigh_detectors(self.block.detectors, weights, unit)
+            if differ and weights is not None and self.piece.detectors is not None:
+                self._weigh_detectors(self.piece.detectors, weights, unit)
             if kind is Poisson and not all(map(_is_one, self.units)):
                 self._into_counts()
             results["signed"] = results["rows"][: 2 * self.components]
             results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind, self.valid)])
         if self.flags is not None:
-            kept = self.block.valid
+            kept = self.piece.valid
             results["flags"] = self.flags if kept is None else self.flags * kept.reshape(-1)
         return results
 
     def _run(self, kind: type[Method], valid: Array | None) -> list[tuple[Array, dict[int, Array]]]:
         return [
-            fit.run(self.block.device, kind, own, valid, self.lines)
+            fit.run(self.piece.device, kind, own, valid, self.lines)
             for fit, own in zip(self.fits, self.spectra, strict=True)
         ]
 
@@ -135,7 +135,7 @@ class PieceFit:
         factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
         usable = ~xp.isnan(factors)[:, None]
         if shares.diffraction:
-            device = self.block.device
+            device = self.piece.device
             touched, found = combining.touched(
                 shares.diffraction, device, self.fits, self._counts(), self.lines
             )

@@ -10,7 +10,7 @@ from xrfmap.fields import Coordinate, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
-from xrfmap.ops.base import LINE, Arrays, Block, Sampler, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import LINE, Arrays, Piece, Sampler, Stage, Summary, Survey, Upstream
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
@@ -156,17 +156,17 @@ class FitStage(Stage):
         is_apart |= bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values())
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
-    def compute(self, block: Block) -> dict[str, Array]:
-        piece = PieceFit(block, self.fits, self.corrections, self._lines(block))
-        return piece.results(self.kind, self.shares, stands_in=bool(self.correct))
+    def compute(self, piece: Piece) -> dict[str, Array]:
+        fitted = PieceFit(piece, self.fits, self.corrections, self._lines(piece))
+        return fitted.results(self.kind, self.shares, stands_in=bool(self.correct))
 
-    def _lines(self, block: Block) -> np.ndarray:
+    def _lines(self, piece: Piece) -> np.ndarray:
         """The line of the scan that each pixel lies in, where that matters."""
         if all(len(fit.drift.starts) == 1 for fit in self.fits):
-            return np.broadcast_to(0, block.core.pixels)
-        if LINE in block.scalers:
-            return np.nan_to_num(block.device.to_host(block.scalers[LINE])).round().ravel()
-        return np.mgrid[block.core.shifted(*self.origin).slices]["yx".index(self.slow_axis)].ravel()
+            return np.broadcast_to(0, piece.core.pixels)
+        if LINE in piece.scalers:
+            return np.nan_to_num(piece.device.to_host(piece.scalers[LINE])).round().ravel()
+        return np.mgrid[piece.core.shifted(*self.origin).slices]["yx".index(self.slow_axis)].ravel()
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         kind, count = self.kind, len(self.setup.names)
@@ -199,7 +199,8 @@ class FitStage(Stage):
 
     @one_blas_thread()
     def finish(self, merged: Arrays) -> Summary:
-        return summary(self, merged)
+        data, noise = self.outputs["data"], self.pixels_per_error
+        return summary(merged, data, self.setup, self.kind, self.fits, self.judge, noise)
 
 
 def _without_scalers(field: Field) -> tuple[str, ...]:

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from xrfmap.fields import Field
 from xrfmap.ops.base import Arrays, Summary
 from xrfmap.ops.fit.corrections import FLAGS
 from xrfmap.ops.fit.detectors import DetectorFit
 from xrfmap.ops.fit.methods import Method
-from xrfmap.ops.fit.templates import Template
+from xrfmap.ops.fit.templates import Setup, Template
+from xrfmap.ops.fit.verdicts import Judge
 from xrfmap.physics import agreement, continuum
-
-if TYPE_CHECKING:
-    from xrfmap.ops.fit.stage import FitStage
 
 SPECTRA = ("sum_spectrum", "fitted_spectrum", "fitted_background")
 # A column with less than this share of its squared length outside the continuum is part of it.
@@ -45,8 +44,17 @@ def fitted_sums(
     return table.T[: len(SPECTRA)], counts, table[:, len(SPECTRA) :]
 
 
-def summary(stage: "FitStage", merged: Arrays) -> Summary:
-    setup, kind, fits, pixels = stage.setup, stage.kind, stage.fits, int(merged["pixels"])
+def summary(
+    merged: Arrays,
+    data: Field,
+    setup: Setup,
+    kind: type[Method],
+    fits: Sequence[DetectorFit],
+    judge: Judge,
+    noise: float,
+) -> Summary:
+    """A fit's attributes, spectra and warnings. `noise` is how many pixels share one error."""
+    pixels = int(merged["pixels"])
     totals = [merged[f"total_{index}"] for index in range(len(fits))]
     units = [_unit(fit, merged.get(f"unit_{index}")) for index, fit in enumerate(fits)]
     lit = [index for index, total in enumerate(totals) if total.any()]
@@ -54,8 +62,7 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
     # Where nearly all pixels diffract, the rest are too few to judge by.
     clean = clean if sum(map(np.sum, clean)) > _FEW * sum(map(np.sum, totals)) else totals
     # Smoothing lowers the noise of a pixel, but not that of a sum over the map.
-    noise = stage.pixels_per_error
-    judged, warnings = stage.judge.finish(
+    judged, warnings = judge.finish(
         merged, [fits[i].summed(clean[i] / (units[i] * noise)) for i in lit]
     )
     attrs: dict[str, Any] = {
@@ -67,7 +74,7 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
         ],
         "pixels": pixels,
         f"mean_{kind.quality}": float(merged["quality"]) / pixels if pixels else None,
-        "exposure": stage.corrections.exposure.record(),
+        "exposure": data.attrs["exposure"],
         "drift": max(map(_drift_in_kev, fits)),
         "count_unit": units[0] if len({*units}) == 1 else float(np.mean(units)),
         "flagged": dict(zip(FLAGS, merged["flagged"].tolist(), strict=True)),
@@ -89,7 +96,7 @@ def summary(stage: "FitStage", merged: Arrays) -> Summary:
             f"the model has no entry for the detectors {', '.join(map(str, lacking))}, so "
             "they were fitted with the calibration that all share"
         )
-    area = math.prod(stage.outputs["data"].map_shape)
+    area = math.prod(data.map_shape)
     lost = {
         "had no beam, or no I0": attrs["flagged"]["no_beam"],
         "have no time": merged["without_time"],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.report.destination import target_path
-from xrfmap.report.stored import StoredResult
+from xrfmap.report.result_reader import StoredResult
 
 FORMATS = ("tiff", "csv", "nexus")
 _SUFFIXES = {"tif": "tiff", "nxs": "nexus", "nx": "nexus", "h5": "nexus", "hdf5": "nexus"}

@@ -11,11 +11,11 @@ import numpy as np
 from xrfmap.errors import XrfmapWarning
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.io.verdicts import Verdict
-from xrfmap.report import stored
+from xrfmap.report import result_reader
 from xrfmap.report.destination import new_files
 from xrfmap.report.exports.names import cell_text, distinct, file_name, plane_names
-from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
+from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
+from xrfmap.store.verdicts import Verdict
 
 # As text, a number takes some 200 bytes on its way to the file.
 _CELLS_AT_ONCE = 200_000
@@ -79,7 +79,7 @@ class _Table:
 
     def _pixels(self) -> Iterator[list[np.ndarray]]:
         shape = self.field.map_shape
-        pixels = stored.PIECE_BYTES // sum(
+        pixels = result_reader.PIECE_BYTES // sum(
             a.field.depth * a.field.dtype.itemsize for a in self.arrays
         )
         band = (max(pixels // shape[1], 1), max(min(pixels, shape[1]), 1))

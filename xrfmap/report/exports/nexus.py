@@ -10,7 +10,7 @@ import numpy as np
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.report.destination import new_file
 from xrfmap.report.exports.names import distinct, nexus_name, plane_names
-from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
+from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
 from xrfmap.report.wording import printable
 
 # Names that mean something else in an NXdata group.

@@ -12,10 +12,10 @@ import tifffile
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import CUBE, Field
 from xrfmap.grid import Window
-from xrfmap.io.ome import pixel_aspect, pixel_metres
 from xrfmap.report.destination import new_files, target_path
 from xrfmap.report.exports.names import distinct, file_name, plane_names
-from xrfmap.report.stored import StoredArray, StoredResult, StoredStep
+from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
+from xrfmap.store.ome import pixel_aspect, pixel_metres
 from xrfmap.version import __version__
 
 # Classic TIFF addresses 4 GiB, its directories included.

@@ -16,8 +16,9 @@ from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import ceil_div
-from xrfmap.io.map_scale import MapScale
-from xrfmap.io.verdicts import (
+from xrfmap.report.map_scale import MapScale
+from xrfmap.service.records import Record
+from xrfmap.store.verdicts import (
     DETECTED,
     NOT_DETECTED,
     Verdict,
@@ -25,7 +26,6 @@ from xrfmap.io.verdicts import (
     noise_limit,
     read_verdicts,
 )
-from xrfmap.service.records import Record
 
 _LONGEST_SIDE = 512
 _SECONDS_OF_READING_A_REQUEST = 0.3

@@ -1,0 +1,131 @@
+"""What a worker's threads keep between pieces: a read buffer and, on a GPU, a stream."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from xrfmap.kernels.device import CPU, GPU, Array, Device
+
+# A rare larger piece must not pin its memory for the life of the worker.
+_LARGEST_KEPT_BYTES = 256 * 2**20
+# Where the readers fill the card, a few pieces keep both busy. In a light pass on the host, more
+# threads would only wait for the GIL.
+GPU_PIECES_AT_ONCE, DOUBLE_PIECES_AT_ONCE, LIGHT_PIECES_AT_ONCE = 8, 4, 6
+# So many more blocks may be writing meanwhile. On a slow disk, every thread would hold one.
+BLOCKS_BEING_WRITTEN = 2
+# Last in, first out: CuPy keeps freed memory for the stream that used it.
+_spare: "dict[str, list[Workspace]]" = {"cpu": [], "gpu": []}
+_of_this_thread = threading.local()
+
+
+class Workspace:
+    """The CPU's lane. Reusing the buffer spares a page fault for every 4 kB read."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Host memory to read into. It is valid until the next call."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > _LARGEST_KEPT_BYTES:
+            return np.empty(shape, dtype)
+        if size > self._memory.size:
+            self._memory = self._allocate(size)
+        return self._memory[:size].view(dtype).reshape(shape)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.empty(size, np.uint8)
+
+    def active(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def release_cached_memory(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+
+class _GpuWorkspace(Workspace):
+    """Pinned memory uploads ten times faster, and a stream a thread overlaps the threads' work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cupy = GPU.xp
+        self._stream = self._cupy.cuda.Stream(non_blocking=True)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8)
+
+    def active(self) -> Any:
+        return self._stream
+
+    def upload(self, array: Array) -> Array:
+        if not isinstance(array, np.ndarray):
+            return array
+        on_gpu = self._cupy.empty(array.shape, array.dtype)
+        on_gpu.set(np.ascontiguousarray(array), stream=self._stream)
+        GPU.wait()
+        return on_gpu
+
+    def release_cached_memory(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
+
+
+class _SharedLimit:
+    """For jobs that run side by side, each with its own idea of how many fit."""
+
+    def __init__(self) -> None:
+        self._free = Fraction(1)
+        self._freed = threading.Condition()
+        # Or small shares would pass a large one for ever.
+        self._first_in_line = threading.Lock()
+
+    @contextlib.contextmanager
+    def for_one_of(self, count: int) -> Iterator[None]:
+        share = Fraction(1, count)
+        with self._first_in_line, self._freed:
+            self._freed.wait_for(lambda: self._free >= share)
+            self._free -= share
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += share
+                self._freed.notify()
+
+
+_for_pieces, _for_blocks = ({device: _SharedLimit() for device in _spare} for _ in range(2))
+
+
+def block_permit(device: Device, shared: int | None) -> contextlib.AbstractContextManager:
+    """From its first read until its maps are written."""
+    if shared is None:
+        return contextlib.nullcontext()
+    return _for_blocks[device.name].for_one_of(shared + BLOCKS_BEING_WRITTEN)
+
+
+@contextlib.contextmanager
+def workspace_for_piece(device: Device, shared: int | None) -> Iterator[Workspace]:
+    """This thread's own, or one of the `shared` few that bound the memory of all threads."""
+    new = Workspace if device == CPU else _GpuWorkspace
+    if shared is None:
+        own = vars(_of_this_thread)
+        if device.name not in own:
+            own[device.name] = new()
+        yield own[device.name]
+        return
+    with _for_pieces[device.name].for_one_of(shared):
+        try:
+            workspace = _spare[device.name].pop()
+        except IndexError:
+            workspace = new()
+        try:
+            yield workspace
+        finally:
+            _spare[device.name].append(workspace)

@@ -1,0 +1,153 @@
+"""What a format or a layout finds in a file, before the user's options are applied."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration, Coordinate, Detector
+from xrfmap.formats.roles import ROLES, plain
+from xrfmap.grid import Shape
+from xrfmap.readers.base import Array
+from xrfmap.readers.views import Picked
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """One number a pixel, stored with the pixels in the same order as the spectra.
+
+    Attributes
+    ----------
+    arrays
+        One, or one for each detector.
+    origin
+        Where it comes from, for people.
+    detector_axis
+        Of a single array that holds a value for each detector.
+    along
+        For a list of positions beside a grid: which of the grid's two stored axes it follows.
+    kind, gain
+        As in `Source.scaler`, where the layout tells.
+    is_clock
+        Set on a time that counts up through the scan. It has no role, whatever its name.
+    """
+
+    arrays: tuple[Array, ...]
+    origin: str
+    detector_axis: int | None = None
+    along: int | None = None
+    units: str = ""
+    kind: str = ""
+    gain: float | None = None
+    is_clock: bool = False
+
+
+@dataclass(frozen=True)
+class ScanDescription:
+    """One map in a file.
+
+    Attributes
+    ----------
+    arrays
+        One, or one for each detector.
+    axes
+        Of each array, in stored order; None if the file does not tell.
+    doubt
+        What to set if `axes` is None, or is a guess that could well be wrong.
+    shape
+        (ny, nx) of a list of points; or of the valid part of a grid that was allocated ahead.
+    snake
+        None lets the positions tell.
+    row_lengths
+        How many pixels of each row were measured, in the order of acquisition.
+    misshapen
+        By role: a dataset that has the role's name, but not one value for each pixel.
+    positions
+        Those of the slow and of the fast axis, as far as their names tell.
+    normalized_by
+        The roles that the spectra were corrected for before they were stored.
+    attrs, beside
+        Of a result: the stored attributes, and a function that finds the step's other maps.
+    per_detector
+        The same map with its detectors apart, if `arrays` is their sum.
+    nan_is_gap
+        Whether a pixel that is NaN throughout was masked or not measured, as in a result.
+    by_name_only
+        Set on what is opened only when the user names it, such as an earlier fit.
+    lookup
+        Finds another array of the same file by its path.
+    origins
+        Where the calibration, the energy and the shape come from.
+    """
+
+    layout: str
+    arrays: tuple[Array, ...]
+    axes: tuple[str, ...] | None
+    doubt: str = ""
+    shape: Shape | None = None
+    snake: bool | None = None
+    row_lengths: tuple[int, ...] | None = None
+    detectors: tuple[Detector, ...] = ()
+    calibration: Calibration | None = None
+    incident_energy: float | None = None
+    scalers: Mapping[str, Scaler] = field(default_factory=dict)
+    misshapen: Mapping[str, Scaler] = field(default_factory=dict)
+    positions: tuple[Scaler | None, Scaler | None] = (None, None)
+    coords: Mapping[str, Coordinate] = field(default_factory=dict)
+    normalized_by: tuple[str, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    beside: Callable[[], Mapping[str, "ScanDescription"]] = dict
+    per_detector: "ScanDescription | None" = None
+    nan_is_gap: bool = False
+    by_name_only: bool = False
+    lookup: Callable[[str], Array] | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def scaler_named(self, name: str) -> Scaler | None:
+        """By the file's own name, in any spelling, or by one of ROLES."""
+        if name in self.scalers:
+            return self.scalers[name]
+        by_plain = {plain(key): value for key, value in reversed(list(self.scalers.items()))}
+        aliases = next((names for role, names in ROLES.items() if plain(role) == plain(name)), ())
+        found = (by_plain[key] for key in (plain(name), *aliases) if key in by_plain)
+        return next((scaler for scaler in found if not (aliases and scaler.is_clock)), None)
+
+
+def detector_axis(shape: tuple[int, ...], pixels: tuple[int, ...], detectors: int) -> int | None:
+    """Which axis of a per-pixel array counts detectors, if one does."""
+    if len(shape) == len(pixels) + 1:
+        if shape[:-1] == pixels and shape[-1] in (1, detectors):
+            return len(pixels)
+        if shape[1:] == pixels and shape[0] in (1, detectors):
+            return 0
+    return None
+
+
+def by_detector(scaler: Scaler) -> tuple[Array, ...]:
+    """One array for each detector, or a single one that they share."""
+    if (axis := scaler.detector_axis) is None:
+        return scaler.arrays
+    array = scaler.arrays[0]
+    return tuple(Picked(array, axis, index) for index in range(array.shape[axis]))
+
+
+class Undecided(InputError):
+    """Several things in a file could be the map. `candidates` holds their names and shapes."""
+
+    def __init__(self, message: str, candidates: list[dict[str, Any]] | None = None) -> None:
+        super().__init__(message)
+        self.candidates = candidates or []
+
+
+def undecided(file: object, problem: str, shapes: Mapping[str, tuple[int, ...]]) -> Undecided:
+    most = 40
+    width = max(map(len, list(shapes)[:most]))
+    lines = [f"  {name:{width}}  {shape}" for name, shape in list(shapes.items())[:most]]
+    if len(shapes) > most:
+        lines.append(f"  and {len(shapes) - most:,} more")
+    advice = f"Choose one with `dataset` (--dataset), or as {file}::{next(iter(shapes))}"
+    return Undecided(
+        "\n".join([f"{file} {problem}:", *lines, advice]),
+        [{"dataset": name, "shape": list(shape)} for name, shape in shapes.items()],
+    )

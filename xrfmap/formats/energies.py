@@ -1,0 +1,53 @@
+"""Beam energies and calibrations, from values that may be in keV or in eV."""
+
+import numpy as np
+
+from xrfmap.fields import Calibration
+from xrfmap.readers.attributes import number
+
+_KEV_PER_UNIT = {"ev": 1e-3, "kev": 1.0}
+# No beam for fluorescence is harder than 200 keV or softer than 200 eV, and no channel is 0.5 keV.
+_HIGHEST_KEV = 200
+_WIDEST_CHANNEL_KEV = 0.5
+
+
+def beam_energy(value: object, units: str = "") -> float | None:
+    """In keV, from a value in keV or eV."""
+    if (energy := number(value)) is None or energy <= 0:
+        return None
+    return energy / 1000 if units.casefold() == "ev" or energy > _HIGHEST_KEV else energy
+
+
+def calibration(*terms: object, units: str = "") -> Calibration | None:
+    """From offset, gain and perhaps a quadratic term, in keV or eV."""
+    offset, gain, quadratic, *_ = (*map(number, terms), None, None, None)
+    # (0, 1) is what programs write for "not calibrated".
+    if offset is None or gain is None or gain <= 0 or (not units and (offset, gain) == (0, 1)):
+        return None
+    scale = _KEV_PER_UNIT.get(units.casefold(), 1e-3 if gain > _WIDEST_CHANNEL_KEV else 1.0)
+    return Calibration(offset * scale, gain * scale, (quadratic or 0.0) * scale)
+
+
+def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibration | None:
+    """From the energy of each channel."""
+    if (
+        energies is None
+        or energies.ndim != 1
+        or len(energies) < 3
+        or energies.dtype.kind not in "iuf"
+    ):
+        return None
+    steps = np.diff(energies.astype(np.float64))
+    if not (np.isfinite(steps).all() and (steps > 0).all()):
+        return None
+    if units.casefold() not in _KEV_PER_UNIT and (units or (steps == 1).all()):
+        return None
+    channels = np.arange(len(energies))
+    for degree in (1, 2):
+        terms = np.polynomial.polynomial.polyfit(channels, energies.astype(np.float64), degree)
+        misfit = np.abs(np.polynomial.polynomial.polyval(channels, terms) - energies).max()
+        if misfit < 0.01 * steps.mean():
+            return calibration(
+                *(float(f"{term:.12g}") for term in terms.round(14) + 0), units=units
+            )
+    return None

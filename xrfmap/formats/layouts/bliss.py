@@ -1,0 +1,112 @@
+"""Bliss (ESRF): one entry a scan, with flat lists of points."""
+
+import dataclasses
+import itertools
+
+from xrfmap.fields import Detector
+from xrfmap.formats.axes import POINTS
+from xrfmap.formats.description import Scaler, ScanDescription
+from xrfmap.formats.energies import calibration
+from xrfmap.formats.layouts.dead_time import with_dead_time
+from xrfmap.formats.layouts.detectors import shared_members
+from xrfmap.formats.layouts.neighbours import find_beam_energy
+from xrfmap.formats.layouts.quantities import in_seconds, scaler
+from xrfmap.formats.layouts.tree import Tree, join, leaf, parent
+from xrfmap.formats.motors import POINTS_INSPECTED, row_length
+from xrfmap.grid import Shape
+from xrfmap.readers.attributes import number, text
+from xrfmap.readers.base import DamagedChunks
+
+_SPECTRA = ("spectrum", "data")
+_CLOCKS = ("elapsed_time", "epoch", "timer")
+_MESHES = ("amesh", "dmesh", "mesh")
+
+
+def find(tree: Tree) -> list[ScanDescription]:
+    scans = []
+    for entry in tree.entries(r"(.*_)?\d+\.\d+"):
+        by_channels: dict[int, list[str]] = {}
+        groups = tree.children(f"{entry}/instrument")
+        # Other devices have tables named `data` too, so that name is the second choice.
+        named = [[n for g in groups if tree.rank(n := join(g, key)) == 2] for key in _SPECTRA]
+        for name in tree.distinct(named[0] or named[1]):
+            by_channels.setdefault((tree.shape(name) or ())[1], []).append(name)
+        for spectra in by_channels.values():
+            # Counting a stored sum along with its parts would double the map.
+            parts = [name for name in spectra if "sum" not in leaf(parent(name)).lower()]
+            scans.append(_scan(tree, entry, parts or spectra))
+    return scans
+
+
+def _scan(tree: Tree, entry: str, spectra: list[str]) -> ScanDescription:
+    groups = [parent(name) for name in spectra]
+    scalers = shared_members(tree, groups, 1)
+    motors = {}
+    for group in tree.children(f"{entry}/instrument"):
+        if leaf(group) in _CLOCKS:
+            for name in tree.children(group, "data|value"):
+                if tree.rank(name) == 1:
+                    clock = dataclasses.replace(scaler(tree, name), is_clock=True)
+                    scalers.setdefault(leaf(group), clock)
+        elif tree.rank(f"{group}/value") == 1:
+            motors[leaf(group)] = scaler(tree, f"{group}/value")
+        elif tree.rank(f"{group}/data") == 1:
+            scalers.setdefault(leaf(group), scaler(tree, f"{group}/data"))
+    shape, origin, names = _declared(tree, entry)
+    positions: list[Scaler | None] = [(scalers | motors).get(name) for name in names]
+    if not any(positions):
+        positions = _scanned(list(motors.values()))
+    mode = text(tree.values(f"{entry}/instrument/fscan_parameters/fast_motor_mode"))
+    energy, energy_origin = find_beam_energy(tree, entry)
+    detectors = []
+    for group in groups:
+        terms = tree.values(f"{group}/calibration")
+        detectors.append(
+            Detector(leaf(group), None if terms is None else calibration(*terms.ravel()[:3]))
+        )
+    arrays = tuple(map(tree.array, spectra))
+    return ScanDescription(
+        "ESRF Bliss",
+        arrays,
+        POINTS,
+        shape=shape,
+        snake=True if mode.upper() == "ZIGZAG" and not any(positions) else None,
+        detectors=tuple(detectors),
+        incident_energy=energy,
+        scalers=with_dead_time(in_seconds(scalers)) | motors,
+        positions=(positions[0], positions[1]),
+        # A single count, as taken while aligning, is no rival to the file's map.
+        by_name_only=shape is None and arrays[0].shape[0] < 2,
+        origins={"shape": origin, "incident_energy": energy_origin},
+    )
+
+
+def _scanned(motors: list[Scaler]) -> list[Scaler | None]:
+    """The slow and the fast motor, among all that were recorded at each point."""
+    if len(motors) <= 2:
+        return [None, None, *motors][-2:]
+    count = min(POINTS_INSPECTED // len(motors), *(motor.arrays[0].shape[0] for motor in motors))
+    try:
+        tracks = [motor.arrays[0].take((slice(0, count),)).astype(float) for motor in motors]
+    except (OSError, DamagedChunks):
+        return [None, None]
+    for first, second in itertools.combinations(range(len(motors)), 2):
+        if row_length(tracks[first], tracks[second]):
+            return [motors[first], motors[second]]
+    return [None, None]
+
+
+def _declared(tree: Tree, entry: str) -> tuple[Shape | None, str, tuple[str, str]]:
+    """The shape, where it stands, and the names of the slow and the fast motor."""
+    origin = f"{entry}/instrument/fscan_parameters"
+    ny, nx = (number(tree.values(f"{origin}/{axis}_npoints")) for axis in ("slow", "fast"))
+    slow, fast = (text(tree.values(f"{origin}/{axis}_motor")) for axis in ("slow", "fast"))
+    words = text(tree.values(f"{entry}/title")).replace(",", " ").split()
+    if len(words) >= 9 and words[0] in _MESHES:
+        slow, fast = slow or words[5], fast or words[1]
+        intervals = (number(words[8]), number(words[4]))
+        if not (ny and nx) and intervals[0] is not None and intervals[1] is not None:
+            ny, nx, origin = intervals[0] + 1, intervals[1] + 1, f"{entry}/title"
+    if ny and nx and min(ny, nx) >= 1:
+        return (int(ny), int(nx)), origin, (slow, fast)
+    return None, "the positions", (slow, fast)

@@ -1,0 +1,155 @@
+"""NeXus: the signal of an NXdata group, as NXfluo and Diamond's mapping scans write it."""
+
+import dataclasses
+import re
+
+import numpy as np
+
+from xrfmap.fields import CUBE
+from xrfmap.formats.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
+from xrfmap.formats.description import Scaler, ScanDescription
+from xrfmap.formats.energies import calibration_from_axis
+from xrfmap.formats.layouts.neighbours import furnished, is_result
+from xrfmap.formats.layouts.quantities import scaler, with_i0
+from xrfmap.formats.layouts.tree import Tree, absolute, join, parent
+from xrfmap.readers.attributes import number, text
+
+_SPECTRAL = re.compile(r".*(energy|energies|channel|mca|bins?).*|e", re.IGNORECASE)
+_DETECTORS = re.compile(r".*(detector|element).*|det", re.IGNORECASE)
+_MOST_DETECTORS = 64
+_FEWEST_CHANNELS = 2
+
+
+def find(tree: Tree) -> list[ScanDescription]:
+    scans: dict[int, ScanDescription] = {}
+    default = _default(tree)
+    groups = [default] if default else []
+    for entry in tree.entries():
+        groups += [entry, *tree.walk(entry, lambda n: tree.is_group(n) and not is_result(tree, n))]
+    for group in groups:
+        if group != default and text(tree.attr(group, "NX_class")) != "NXdata":
+            continue
+        signal = _signal(tree, group)
+        if signal and tree.identity(signal) not in scans and (scan := _scan(tree, group, signal)):
+            if group == default and not tree.wanted:
+                return [scan]
+            scans[tree.identity(signal)] = scan
+    return list(scans.values())
+
+
+def _default(tree: Tree) -> str | None:
+    group = "/"
+    for _ in range(8):
+        if not (name := text(tree.attr(group, "default"))):
+            break
+        group = absolute(join(group, name))
+        if not tree.is_group(group) or is_result(tree, group):
+            return None
+    return None if group == "/" else group
+
+
+def _signal(tree: Tree, group: str) -> str | None:
+    if name := text(tree.attr(group, "signal")):
+        return join(group, name)
+    marked = [name for name in tree.children(group) if number(tree.attr(name, "signal")) == 1]
+    return marked[0] if marked else None
+
+
+def _words(value: object) -> list[str]:
+    if isinstance(value, np.ndarray) and value.size > 1:
+        return [text(word) for word in value.ravel()]
+    return (
+        [word.strip() for word in re.split("[:,]", text(value).strip("[]"))] if text(value) else []
+    )
+
+
+def _scan(tree: Tree, group: str, signal: str) -> ScanDescription | None:
+    shape = tree.shape(signal)
+    meaning = text(tree.attr(signal, "interpretation"))
+    if shape is None or len(shape) < 2 or meaning.endswith("image"):
+        return None
+    names = _words(tree.attr(group, "axes")) or _words(tree.attr(signal, "axes"))
+    names = [name.strip(".") for name in (names + [""] * len(shape))[: len(shape)]]
+    spans = _spans(tree, group, names)
+    axes, doubt = _axes(names, spans, shape, meaning == "spectrum"), ""
+    if axes is None and len(shape) == 2:
+        return None
+    if axes is None:
+        axes, doubt = guess_axes(shape, tree.options.shape, tree.is_row, names)
+    if axes and ("channel" not in axes or shape[axes.index("channel")] < _FEWEST_CHANNELS):
+        return None
+    scan = ScanDescription(
+        "NeXus", (tree.array(signal),), axes, doubt, snake=False if axes and "y" in axes else None
+    )
+    if axes:
+        scan = dataclasses.replace(scan, positions=_positions(tree, group, names, spans, axes))
+        energy = join(group, names[axes.index("channel")])
+        if found := calibration_from_axis(tree.values(energy), tree.units(energy)):
+            scan = dataclasses.replace(scan, calibration=found, origins={"calibration": energy})
+    scan = furnished(tree, scan, parent(group))
+    # NXfluo defines its monitor as counts; any other monitor may read a current.
+    is_fluo = text(tree.values(join(parent(group), "definition"))) == "NXfluo"
+    return dataclasses.replace(scan, scalers=with_i0(scan.scalers, "counted")) if is_fluo else scan
+
+
+def _spans(tree: Tree, group: str, names: list[str]) -> dict[str, tuple[int, ...]]:
+    """The signal's axes that each coordinate runs along."""
+    spans: dict[str, tuple[int, ...]] = {name: (axis,) for axis, name in enumerate(names) if name}
+    for key in tree.get(group).attrs:
+        indices = [number(word) for word in _words(tree.attr(group, key))]
+        if key.endswith("_indices") and indices and None not in indices:
+            spans[key.removesuffix("_indices")] = tuple(int(index or 0) for index in indices)
+    return spans
+
+
+def _axes(
+    names: list[str], spans: dict[str, tuple[int, ...]], shape: tuple[int, ...], is_spectrum: bool
+) -> tuple[str, ...] | None:
+    rank = len(shape)
+    spectral = [axis for axis, name in enumerate(names) if _SPECTRAL.fullmatch(name)]
+    last = is_spectrum or rank - 1 in spectral
+    if rank == 2:
+        return POINTS if last else None
+    if rank == 4:
+        # An energy scan of maps has four axes too, and summing it as detectors would pass unseen.
+        third_is_detectors = not names[2] or 2 in spectral or _DETECTORS.fullmatch(names[2])
+        fits = third_is_detectors and shape[2] <= _MOST_DETECTORS and not {0, 1} & set(spectral)
+        return DETECTOR_CUBE if fits and "energy" not in names[2].casefold() else None
+    if rank != 3:
+        return None
+    on_first_axis = [name for name, span in spans.items() if span == (0,)]
+    if _DETECTORS.fullmatch(names[1]) or (last and 1 in spectral):
+        return DETECTOR_POINTS
+    if len(on_first_axis) > 1 and not names[1] and not any(1 in span for span in spans.values()):
+        return DETECTOR_POINTS
+    if not last and len(spectral) != 1:
+        return CUBE if names[0] and names[1] and not names[2] else None
+    channel = 2 if last else spectral[0]
+    spatial = [name for axis, name in enumerate(names) if axis != channel]
+    transposed = spatial == ["x", "y"] and all(len(spans[name]) == 1 for name in spatial)
+    axes = ["x", "y"] if transposed else ["y", "x"]
+    return (*axes[:channel], "channel", *axes[channel:])
+
+
+def _positions(
+    tree: Tree,
+    group: str,
+    names: list[str],
+    spans: dict[str, tuple[int, ...]],
+    axes: tuple[str, ...],
+) -> tuple[Scaler | None, Scaler | None]:
+    spatial = [index for index, axis in enumerate(axes) if axis in ("y", "x", "point")]
+    if len(spatial) == 1:
+        motors = [join(group, name) for name, span in spans.items() if span == tuple(spatial)]
+        motors = [name for name in motors if tree.rank(name) == 1]
+        return (
+            (scaler(tree, motors[1]), scaler(tree, motors[0])) if len(motors) == 2 else (None, None)
+        )
+    found: list[Scaler | None] = []
+    for along, index in enumerate(spatial):
+        name = join(group, names[index])
+        rank = tree.rank(name)
+        found.append(
+            scaler(tree, name, along=along if rank == 1 else None) if rank in (1, 2) else None
+        )
+    return (found[0], found[1])

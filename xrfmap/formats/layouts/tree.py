@@ -1,0 +1,194 @@
+"""Looking around an open HDF5 file by path, as layouts do.
+
+Everything goes by the path that was walked from the root: behind an external link, an object's
+own `.name` and `.parent` belong to another file.
+"""
+
+import contextlib
+import math
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from xrfmap.errors import InputError, unknown
+from xrfmap.formats.options import ReadOptions
+from xrfmap.readers import limits
+from xrfmap.readers.attributes import text
+from xrfmap.readers.hdf5.dataset import Hdf5Array
+from xrfmap.readers.hdf5.files import reach
+from xrfmap.readers.hdf5.filters import load_filters
+
+join = posixpath.join
+parent = posixpath.dirname
+leaf = posixpath.basename
+
+
+def absolute(name: str) -> str:
+    return posixpath.normpath("/" + name.lstrip("/"))
+
+
+def is_under(name: str, group: str) -> bool:
+    return name == group or name.startswith(group.rstrip("/") + "/")
+
+
+def natural(name: str) -> list[int | str]:
+    """A sort key that puts det2 before det10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+class Tree:
+    """`dangling` collects the links that were met and lead nowhere, with their targets."""
+
+    def __init__(self, path: Path, file: h5py.File, options: ReadOptions, is_row: bool) -> None:
+        self.path, self.options, self.is_row = path, options, is_row
+        self.wanted = absolute(options.dataset) if options.dataset else None
+        self.dangling: dict[str, str] = {}
+        self._file = file
+        self._held = contextlib.ExitStack()
+        self._nodes: dict[str, Any] = {}
+        self._members: dict[str, list[str]] = {}
+        self._attrs: dict[tuple[str, str], Any] = {}
+
+    def close(self) -> None:
+        """Let go of everything, also in the files that links lead to."""
+        self._held.close()
+        self._nodes.clear()
+
+    def get(self, name: str) -> Any:
+        if name not in self._nodes:
+            self._nodes[name] = self._follow(name)
+        return self._nodes[name]
+
+    def _follow(self, name: str) -> Any:
+        if name == "/":
+            return self._file["/"]
+        if not isinstance(group := self.get(parent(name)), h5py.Group) or not leaf(name):
+            return None
+        if (node := reach(group, leaf(name), self._held)) is not None:
+            return node
+        link = group.get(leaf(name), getlink=True)
+        if isinstance(link, h5py.ExternalLink):
+            self.dangling[name] = f"{link.filename}::{link.path}"
+        elif link is not None:
+            self.dangling[name] = getattr(link, "path", "a damaged object")
+        return None
+
+    def is_group(self, name: str) -> bool:
+        return isinstance(self.get(name), h5py.Group)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """Of a dataset of real numbers; None for anything else."""
+        node = self.get(name)
+        try:
+            return (
+                node.shape if isinstance(node, h5py.Dataset) and node.dtype.kind in "biuf" else None
+            )
+        except (TypeError, ValueError):
+            return None
+
+    def rank(self, name: str) -> int | None:
+        return None if (shape := self.shape(name)) is None else len(shape)
+
+    def children(self, group: str, pattern: str = ".*") -> list[str]:
+        """The paths of the members whose names match, in natural order."""
+        if not self.is_group(group):
+            return []
+        if group not in self._members:
+            names = (name for name in self.get(group) if isinstance(name, str))
+            self._members[group] = sorted(names, key=natural)
+        paths = [join(group, name) for name in self._members[group] if re.fullmatch(pattern, name)]
+        return [path for path in paths if self.get(path) is not None]
+
+    def entries(self, pattern: str = ".*") -> list[str]:
+        """The root's groups; only the one that matters if the user has named a dataset."""
+        if self.wanted and self.wanted != "/":
+            entry = self.wanted.split("/")[1]
+            return (
+                [f"/{entry}"] if re.fullmatch(pattern, entry) and self.is_group(f"/{entry}") else []
+            )
+        return [entry for entry in self.children("/", pattern) if self.is_group(entry)]
+
+    def walk(self, group: str, enter: Callable[[str], bool] = lambda _: True) -> Iterator[str]:
+        """The paths under `group`, the nearest first, each object once."""
+        waiting, seen = [group], {self.identity(group)}
+        for current in waiting:
+            if len(seen) + len(self.get(current)) > limits.MAX_HDF5_OBJECTS:
+                if self.wanted and not self.is_group(self.wanted):
+                    return
+                raise InputError(
+                    f"{self.path} has more than {limits.MAX_HDF5_OBJECTS:,} objects, too many to "
+                    "search; name the map with `dataset` (--dataset)"
+                )
+            for name in self.children(current):
+                if (identity := self.identity(name)) not in seen and enter(name):
+                    seen.add(identity)
+                    yield name
+                    if self.is_group(name):
+                        waiting.append(name)
+
+    def identity(self, name: str) -> int:
+        """Equal for all the paths to one object."""
+        return hash(self.get(name))
+
+    def distinct(self, names: list[str]) -> list[str]:
+        """The first of the paths to each object: a detector under two names counts once."""
+        first: dict[int, str] = {}
+        return [name for name in names if first.setdefault(self.identity(name), name) == name]
+
+    def attr(self, name: str, key: str) -> Any:
+        if (name, key) not in self._attrs:
+            self._attrs[name, key] = self._read_attr(name, key)
+        return self._attrs[name, key]
+
+    def _read_attr(self, name: str, key: str) -> Any:
+        try:
+            # Most attributes that layouts ask for are absent, and h5py is slow to raise.
+            if (node := self.get(name)) is None or not h5py.h5a.exists(node.id, key.encode()):
+                return None
+            return node.attrs[key]
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError):
+            return None
+
+    def values(self, name: str) -> np.ndarray | None:
+        """A small dataset, whole."""
+        node = self.get(name)
+        try:
+            if not isinstance(node, h5py.Dataset) or node.shape is None:
+                return None
+            size = max(node.size, math.prod(node.chunks or ()))
+            if size * max(node.dtype.itemsize, 64) > limits.MAX_METADATA_BYTES:
+                return None
+            load_filters(node)
+            return np.asarray(node[()])
+        except (OSError, TypeError, ValueError):
+            return None
+
+    def strings(self, name: str) -> list[str]:
+        values = self.values(name)
+        return [] if values is None else [text(value) for value in values.ravel()]
+
+    def array(self, name: str, direct: bool = True) -> Hdf5Array:
+        array = Hdf5Array(self.path, name, self.get(name), direct)
+        array.units = self.units(name)
+        return array
+
+    def units(self, name: str) -> str:
+        return text(self.attr(name, "units")) or text(self.attr(name, "unit"))
+
+    def require(self, name: str) -> None:
+        """Raise InputError unless `name` exists."""
+        if self.get(name) is not None:
+            return
+        for link, target in self.dangling.items():
+            if is_under(name, link):
+                raise InputError(f"{self.path}::{link} is a link to {target}, which is missing")
+        nearest = parent(name)
+        while not self.is_group(nearest):
+            nearest = parent(nearest)
+        known = [path for path in self.walk(nearest) if self.shape(path)]
+        raise InputError(f"{self.path}: {unknown('dataset', name, known)}")

@@ -1,0 +1,158 @@
+"""Maps stored as one file a row, named together as in scan7_{row}.h5."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from xrfmap.errors import InputError
+from xrfmap.formats.description import Scaler, ScanDescription
+from xrfmap.formats.options import ReadOptions
+from xrfmap.readers import limits
+from xrfmap.readers.base import Array
+from xrfmap.readers.views import Computed, Rows
+
+PLACEHOLDER = "{row}"
+
+
+def matching_files(pattern: Path) -> list[Path]:
+    """The files that have a number in the place of {row}. Empty if `pattern` is a plain path."""
+    if PLACEHOLDER not in pattern.name or pattern.exists():
+        return []
+    beside = pattern.parent.iterdir() if pattern.parent.is_dir() else ()
+    files = [file for file in beside if _row_number(pattern, file) is not None]
+    if not files:
+        raise InputError(f"no such file: nothing matches {pattern}")
+    limits.refuse_beyond(limits.MAX_ROW_FILES, len(files), "files", str(pattern))
+    return files
+
+
+def _row_number(pattern: Path, file: Path) -> int | None:
+    before, _, after = pattern.name.partition(PLACEHOLDER)
+    match = re.fullmatch(f"{re.escape(before)}([0-9]+){re.escape(after)}", file.name)
+    return int(match[1]) if match else None
+
+
+def join_rows(
+    pattern: Path,
+    files: list[Path],
+    options: ReadOptions,
+    find_scan: Callable[[Path, ReadOptions, bool], ScanDescription],
+) -> tuple[ScanDescription, ReadOptions]:
+    """The scan that the files make together, and the options that are left to apply to it."""
+    ordered = _in_order(pattern, files)
+    of_a_row = options.model_copy(update={"shape": None})
+    scans = [find_scan(file, of_a_row, True) if file else None for file in ordered]
+    present = [scan for scan in scans if scan]
+    first = present[0]
+    axes = options.axes or first.axes
+    if axes is None:
+        raise InputError(
+            f"{first.arrays[0].label} has the shape {first.arrays[0].shape}: {first.doubt}"
+        )
+    if "point" not in axes or len(axes) != len(first.arrays[0].shape):
+        raise InputError(
+            f"{PLACEHOLDER} names the rows of one map, but {first.arrays[0].label}, of the shape "
+            f"{first.arrays[0].shape}, is not a list of points; set `axes`, or name the files "
+            "one by one to process each as a map"
+        )
+    at = axes.index("point")
+    for scan in present:
+        if _form(scan, at) != _form(first, at):
+            raise InputError(
+                f"the rows differ: {_sketch(scan.arrays[0])}, but {_sketch(first.arrays[0])}"
+            )
+    lengths = [min(array.shape[at] for array in scan.arrays) if scan else 0 for scan in scans]
+    ny, width = options.shape or (len(scans), max(lengths))
+    if len(scans) > ny:
+        raise InputError(f"`shape` has {ny} rows, but there are files for {len(scans)}")
+    warnings = list(dict.fromkeys(warning for scan in present for warning in scan.warnings))[:3]
+    if max(lengths) > width:
+        warnings.append(
+            f"rows have up to {max(lengths):,} points; those after the first {width:,} are left out"
+        )
+    joined = dataclasses.replace(
+        first,
+        layout=f"{first.layout}, one file a row ({len(present)} files)",
+        arrays=_joined([scan.arrays if scan else None for scan in scans], at, width),
+        axes=("y", *("x" if axis == "point" else axis for axis in axes)),
+        doubt="",
+        shape=None,
+        row_lengths=tuple(lengths),
+        scalers={
+            name: scaler
+            for name in first.scalers
+            if (scaler := _scaler(scans, lambda scan, name=name: scan.scalers.get(name), width))
+        },
+        positions=(
+            _scaler(scans, lambda scan: scan.positions[0], width),
+            _scaler(scans, lambda scan: scan.positions[1], width),
+        ),
+        per_detector=None,
+        lookup=functools.partial(_lookup, [scan.lookup if scan else None for scan in scans], width)
+        if first.lookup
+        else None,
+        warnings=tuple(warnings),
+    )
+    return joined, options.model_copy(update={"axes": None})
+
+
+def _in_order(pattern: Path, files: list[Path]) -> list[Path | None]:
+    """By number, with None for a number that is skipped."""
+    by_number: dict[int, Path] = {}
+    for file in sorted(files):
+        if (other := by_number.setdefault(_row_number(pattern, file) or 0, file)) != file:
+            raise InputError(f"{other} and {file.name} are both numbered as the same row")
+    numbers = sorted(by_number)
+    step = min((b - a for a, b in itertools.pairwise(numbers)), default=1)
+    # Time stamps, and files numbered in tens, say nothing about lost rows.
+    if step > 1:
+        return [by_number[number] for number in numbers]
+    if numbers[-1] - numbers[0] >= 2 * len(numbers):
+        raise InputError(
+            f"only {len(numbers)} files are numbered from {numbers[0]} to {numbers[-1]}, so they "
+            "are hardly the rows of one map"
+        )
+    return [by_number.get(number) for number in range(numbers[0], numbers[-1] + 1)]
+
+
+def _form(scan: ScanDescription, at: int) -> list[tuple]:
+    return [(array.shape[:at], array.shape[at + 1 :], array.dtype) for array in scan.arrays]
+
+
+def _sketch(array: Array) -> str:
+    return f"{array.label} is {array.shape} {array.dtype.name}"
+
+
+def _joined(rows: Sequence[Sequence[Array] | None], at: int, width: int) -> tuple[Array, ...]:
+    count = len(next(row for row in rows if row))
+    return tuple(Rows([row[i] if row else None for row in rows], at, width) for i in range(count))
+
+
+def _scaler(
+    scans: list[ScanDescription | None], pick: Callable[..., Scaler | None], width: int
+) -> Scaler | None:
+    scalers = [scan and pick(scan) for scan in scans]
+    first = next((scaler for scaler in scalers if scaler), None)
+    if first is None or first.along is not None:
+        return None
+    rows = [
+        [Computed([array]) for array in scaler.arrays]
+        if scaler and len(scaler.arrays) == len(first.arrays)
+        else None
+        for scaler in scalers
+    ]
+    axis = first.detector_axis
+    arrays = _joined(rows, 1 if axis == 0 else 0, width)
+    return dataclasses.replace(
+        first, arrays=arrays, detector_axis=None if axis is None else axis + 1
+    )
+
+
+def _lookup(lookups: list[Callable[[str], Array] | None], width: int, name: str) -> Array:
+    rows = [lookup(name) if lookup else None for lookup in lookups]
+    if any(row and (not row.shape or row.dtype.kind not in "biuf") for row in rows):
+        raise InputError(f"{name} is not a list of numbers in every row's file")
+    return Rows([row and Computed([row]) for row in rows], 0, width)

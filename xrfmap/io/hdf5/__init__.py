@@ -1,1 +1,0 @@
-"""HDF5 files, and reading their datasets from many threads at once."""

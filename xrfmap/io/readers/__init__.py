@@ -1,1 +1,0 @@
-"""Stored arrays of any rank, which know nothing of maps."""

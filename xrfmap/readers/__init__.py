@@ -1,0 +1,1 @@
+"""Read boxes of stored arrays of any rank. Nothing here knows of maps."""

@@ -1,0 +1,1 @@
+"""Read HDF5 datasets from many threads at once."""

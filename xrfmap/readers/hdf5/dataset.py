@@ -1,0 +1,300 @@
+"""An HDF5 dataset, read around h5py's lock wherever its storage is fully understood."""
+
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from xrfmap.boxes import Box, box_at, extent, overlap, within
+from xrfmap.errors import InputError
+from xrfmap.grid import ceil_div
+from xrfmap.readers.attributes import unapplied_encoding
+from xrfmap.readers.base import (
+    Array,
+    DamagedChunks,
+    PerProcess,
+    Route,
+    native_dtype,
+    read_through_library,
+)
+from xrfmap.readers.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
+from xrfmap.readers.hdf5.files import open_file, reach
+from xrfmap.readers.hdf5.filters import direct_filters, filter_names
+from xrfmap.readers.hdf5.on_gpu import decode_on_gpu, likely_route, worth_sending
+from xrfmap.readers.hdf5.streaming import CorruptStream, stream_chunk
+from xrfmap.readers.hdf5.virtual import (
+    as_mosaic,
+    files_behind,
+    refuse_if_hdf5_cannot_open,
+    shortfall,
+)
+from xrfmap.readers.raw import RawArray, read_box, worth_streaming
+
+# From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
+_LARGE_PLAIN_CHUNK_BYTES = 2**18
+_STREAMED_CHUNK_BYTES = 2**26
+_SMALL_VALUES = 2**17
+
+
+class Hdf5Array(Array):
+    """The dataset at the path `name` from the root of `path`, through any links.
+
+    With `direct` off, h5py reads a small chunked array, which spares it the decoder's start.
+    """
+
+    def __init__(self, path: Path, name: str, dataset: h5py.Dataset, direct: bool = True) -> None:
+        self.name = name
+        self.files = (path,)
+        self.shape = dataset.shape or ()
+        self.dtype = native_dtype(dataset.dtype)
+        self.chunks = dataset.chunks
+        self.compression = filter_names(dataset)
+        self.address = (h5py.h5f.get_name(dataset.id), h5py.h5g.get_objinfo(dataset.id).objno)
+        self._direct = direct or self.chunks is None or math.prod(self.shape) > _SMALL_VALUES
+        self._virtual = dataset.is_virtual
+        self._route = likely_route(dataset, self.compression) if direct else "host"
+        self._files_seen: list[Path] = []
+        self._storage: PerProcess[Array | Chunked | None] = PerProcess()
+
+    @property
+    def decodes_whole_chunks(self) -> bool:
+        return self.compression is not None
+
+    @property
+    def route(self) -> Route:
+        # Whatever is wrong with the sources, the first read reports.
+        with contextlib.suppress(OSError):
+            if self._virtual and isinstance(mosaic := self.storage(), Array):
+                return mosaic.route
+        return self._route
+
+    def suits_gpu(self, box: Box) -> bool:
+        if self._virtual:
+            return isinstance(mosaic := self.storage(), Array) and mosaic.suits_gpu(box)
+        if self.chunks is None:
+            return worth_streaming(box, self.shape, self.dtype.itemsize)
+        count = math.prod(
+            ceil_div(part.stop, size) - part.start // size
+            for part, size in zip(box, self.chunks, strict=True)
+        )
+        return worth_sending(count, self.chunks, self.decodes_whole_chunks, math.prod(extent(box)))
+
+    def check(self) -> None:
+        try:
+            with self._opened() as dataset:
+                self.files = tuple(dict.fromkeys([self.files[0], *files_behind(dataset)]))
+                self.warnings = self._unwritten(dataset)
+                with contextlib.suppress(OSError, TypeError):
+                    self.warnings += unapplied_encoding(self.label, self.dtype, dataset.attrs)
+            if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
+                super().check()
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"cannot read {self.label}: {error}") from None
+
+    def _unwritten(self, dataset: h5py.Dataset) -> tuple[str, ...]:
+        if dataset.external:
+            return ()
+        if dataset.is_virtual:
+            part = shortfall(dataset)
+        elif self.chunks is None:
+            part = "" if dataset.id.get_storage_size() else "the values"
+        else:
+            total = math.prod(map(ceil_div, self.shape, self.chunks))
+            missing = total - dataset.id.get_num_chunks()
+            part = f"{missing:,} of the {total:,} chunks" if missing > 0 else ""
+        if not part:
+            return ()
+        return (
+            f"in {self.label}, {part} were never written and read as {dataset.fillvalue}; "
+            "if the scan was stopped, leave them out with `region` or `mask`",
+        )
+
+    def open_ahead(self) -> None:
+        # Whatever is wrong, the first read reports.
+        with contextlib.suppress(Exception):
+            self.storage()
+
+    def storage(self) -> Array | Chunked | None:
+        """How to reach the values without HDF5, or None. Looked up once in each process."""
+        return self._storage.get(self._inspect)
+
+    def borrow(self, box: Box, held: contextlib.ExitStack) -> np.ndarray | None:
+        storage = self.storage()
+        return storage.borrow(box, held) if isinstance(storage, Array) else None
+
+    def read_together(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
+        if not isinstance(storage := self.storage(), Chunked):
+            return False
+        from xrfmap.readers.hdf5.scattered import decode_boxes
+
+        return decode_boxes(storage, boxes, out)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        storage = self.storage()
+        if isinstance(storage, Array):
+            storage.read(box, out)
+        elif not isinstance(out, np.ndarray):
+            if left := [box] if storage is None else decode_on_gpu(storage, box, out):
+                self.read_via_host(left, box, out)
+        elif storage is None:
+            self._read_with_h5py(box, out)
+        else:
+            self._read_chunks(storage, box, out)
+
+    def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
+        storage = self.storage()
+        stored = storage.index.locate(chunk) if isinstance(storage, Chunked) else None
+        if not isinstance(storage, Chunked) or stored is None:
+            yield from super().pieces(chunk)
+        elif not stored.complete:
+            yield chunk, np.broadcast_to(self.dtype.type(storage.fill), extent(chunk))
+        elif self.chunk_bytes <= _STREAMED_CHUNK_BYTES:
+            yield from super().pieces(chunk)
+        else:
+            yield from self._streamed(storage, stored, chunk)
+
+    def _streamed(
+        self, storage: Chunked, stored: StoredChunks, chunk: Box
+    ) -> Iterator[tuple[Box, np.ndarray]]:
+        applied = [code for i, code in enumerate(storage.filters) if not stored.skipped[0] >> i & 1]
+        place = (int(stored.offsets[0]), int(stored.sizes[0]))
+        with io.FileIO(storage.path) as file:
+            try:
+                for slab, values in stream_chunk(
+                    file, *place, applied, storage.index.chunks, storage.stored
+                ):
+                    area = box_at(stored.origins[0] + [part.start for part in slab], values.shape)
+                    if piece := overlap(area, chunk):
+                        yield piece, values[within(piece, area)].astype(self.dtype, copy=False)
+            except CorruptStream:
+                raise DamagedChunks([chunk], f"a {self.compression} chunk is corrupt") from None
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[h5py.Dataset]:
+        with open_file(self.files[0]) as file, contextlib.ExitStack() as held:
+            dataset = reach(file, self.name, held)
+            if not isinstance(dataset, h5py.Dataset):
+                raise OSError("the dataset, or the file that it links to, is gone")
+            # A scan that is still running may have grown, which does no harm.
+            if (
+                native_dtype(dataset.dtype) != self.dtype
+                or dataset.ndim != len(self.shape)
+                or any(np.less(dataset.shape, self.shape))
+            ):
+                raise OSError("the dataset has changed since the job began")
+            yield dataset
+
+    def _inspect(self) -> Array | Chunked | None:
+        if not (self._direct or self._virtual or self.compression or self.files[1:]):
+            return None
+        with self._opened() as dataset:
+            self._files_seen = files_behind(dataset)
+            path, stored = self._files_seen[0], dataset.dtype
+            if dataset.is_virtual:
+                describe = functools.partial(Hdf5Array, direct=self._direct)
+                if (mosaic := as_mosaic(dataset, self, describe)) is None:
+                    refuse_if_hdf5_cannot_open(dataset, self._files_seen[1:])
+                return mosaic
+            plain_numbers = (
+                stored.kind in "iuf"
+                and stored.itemsize in (1, 2, 4, 8)
+                and dataset.id.get_type() == h5py.h5t.py_create(stored)
+            )
+            if not self._direct or not plain_numbers or dataset.external:
+                return None
+            if dataset.chunks is None:
+                offset = dataset.id.get_offset()
+                if offset is None or dataset.id.get_storage_size() != dataset.nbytes:
+                    return None
+                return RawArray(path, offset, dataset.shape, stored)
+            if (filters := direct_filters(dataset)) is None:
+                return None
+            try:
+                index = ChunkIndex(dataset)
+            except (RuntimeError, OverflowError, ValueError):
+                return None
+            with io.FileIO(path) as file:
+                trusted = index.agrees_with(dataset, file)
+            return Chunked(path, index, filters, stored, dataset.fillvalue) if trusted else None
+
+    def _read_with_h5py(self, box: Box, out: np.ndarray) -> None:
+        # HDF5 would fill in for a source of a virtual dataset that has gone since.
+        for path in self._files_seen[1:]:
+            if not path.is_file():
+                raise OSError(f"its data is in the file {path}, which is missing")
+        with self._opened() as dataset:
+
+            def read(part: Box, target: np.ndarray) -> None:
+                if target.flags.c_contiguous and target.dtype == dataset.dtype:
+                    dataset.read_direct(target, part)
+                else:
+                    target[...] = dataset[part]
+
+            if self.chunks is None:
+                read(box, out)
+            else:
+                read_through_library(box, out, self.chunks, read, OSError)
+
+    def _read_chunks(self, storage: Chunked, box: Box, out: np.ndarray) -> None:
+        stored = storage.index.locate(box)
+        if not stored.complete:
+            out[...] = storage.fill
+        if not len(stored.offsets):
+            return
+        plain = not storage.filters and (stored.sizes == self.chunk_bytes).all()
+        with io.FileIO(storage.path) as file:
+            if plain and self.chunk_bytes >= _LARGE_PLAIN_CHUNK_BYTES:
+                _read_plain(file, storage, stored, box, out)
+                return
+            packed, starts = stored.fetch(file)
+
+        from xrfmap.readers.hdf5.decode import decode
+
+        swapped = not storage.stored.isnative
+        if swapped and not stored.complete:
+            out.byteswap(inplace=True)
+        outcomes = decode(stored, packed, starts, storage.index.chunks, storage.filters, box, out)
+        if swapped:
+            out.byteswap(inplace=True)
+        if outcomes.any():
+            self._retry(storage, stored, outcomes, box, out)
+
+    def _retry(
+        self,
+        storage: Chunked,
+        stored: StoredChunks,
+        outcomes: np.ndarray,
+        box: Box,
+        out: np.ndarray,
+    ) -> None:
+        from xrfmap.readers.hdf5.decode import DAMAGED
+
+        damaged = []
+        for number in np.flatnonzero(outcomes):
+            piece = overlap(box_at(stored.origins[number], storage.index.chunks), box)
+            assert piece is not None
+            if outcomes[number] == DAMAGED:
+                damaged.append(piece)
+                continue
+            try:
+                self._read_with_h5py(piece, out[within(piece, box)])
+            except DamagedChunks:
+                damaged.append(piece)
+        if damaged:
+            raise DamagedChunks(damaged, f"a {self.compression or 'stored'} chunk is corrupt")
+
+
+def _read_plain(
+    file: io.RawIOBase, storage: Chunked, stored: StoredChunks, box: Box, out: np.ndarray
+) -> None:
+    chunks = storage.index.chunks
+    for origin, offset in zip(stored.origins, stored.offsets.tolist(), strict=True):
+        area = box_at(origin, chunks)
+        piece = overlap(area, box)
+        assert piece is not None
+        read_box(file, offset, chunks, storage.stored, within(piece, area), out[within(piece, box)])

@@ -1,0 +1,81 @@
+"""Sending a dataset's chunks to the GPU as they are stored, and when that beats the host."""
+
+import io
+import math
+import threading
+from typing import Any
+
+import h5py
+import numpy as np
+
+from xrfmap.boxes import Box, box_at, overlap
+from xrfmap.grid import rounded_up
+from xrfmap.kernels.device import GPU, Array
+from xrfmap.readers.base import Route
+from xrfmap.readers.hdf5.chunks import Chunked, StoredChunks
+from xrfmap.readers.raw import HAS_PREAD
+
+# A stream is decoded in sequence, and a core does that many times faster than a warp. The card
+# wins by taking many chunks at once.
+FEWEST_CHUNKS = 32
+_LARGEST_CHUNK_BYTES = 2**23
+_MOST_REDONE_SINGLY = 256
+_INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32")
+# Threads that all started at once would reach the card together and late, and then write together.
+_sending = threading.Semaphore(2)
+
+
+def likely_route(dataset: h5py.Dataset, compression: str | None) -> Route:
+    """Judged without listing the chunks. Where it errs, reads go through the host after all."""
+    plain_numbers = dataset.dtype.kind in "iuf" and dataset.dtype.isnative
+    if not HAS_PREAD or not plain_numbers or dataset.is_virtual:
+        return "host"
+    if dataset.chunks is None:
+        return "streamed"
+    if math.prod(dataset.chunks) * dataset.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+        return "host"
+    return "streamed" if compression is None else "inflated" if compression in _INFLATED else "host"
+
+
+def worth_sending(count: int, chunks: tuple[int, ...], filtered: bool, wanted: int) -> bool:
+    """For `count` chunks, of which `wanted` values are used."""
+    # Whole chunks take memory on the card, however little of them is wanted.
+    wasteful = count * math.prod(chunks) > max(2 * wanted, _LARGEST_CHUNK_BYTES)
+    return count >= (FEWEST_CHUNKS if filtered else 1) and not wasteful
+
+
+def decode_on_gpu(storage: Chunked, box: Box, out: Any) -> list[Box]:
+    """Fill `out`. Returns what is left to the host: all if that is faster, and refused chunks."""
+    with _sending:
+        stored = storage.index.locate(box)
+        outcomes = _started(storage, stored, box, out)
+    if outcomes is None:
+        return [box]
+    refused = stored.origins[np.flatnonzero(GPU.to_host(outcomes))]
+    if len(refused) > _MOST_REDONE_SINGLY:
+        return [box]
+    return [part for at in refused if (part := overlap(box_at(at, storage.index.chunks), box))]
+
+
+def _started(storage: Chunked, stored: StoredChunks, box: Box, out: Any) -> Array | None:
+    """Send the chunks and enqueue their decoding. None if they are all left to the host."""
+    from xrfmap.readers.native.upload import gather
+
+    inflate, chunks = GPU.kernels("inflate"), storage.index.chunks
+    if (
+        not worth_sending(len(stored.offsets), chunks, bool(storage.filters), out.size)
+        or not inflate.handles(storage.filters)
+        or not storage.stored.isnative
+    ):
+        return None
+    offsets, sizes, starts = stored.runs()
+    # Few sizes, so that CuPy's pool serves every piece from the same memory.
+    packed = GPU.xp.empty(rounded_up(int(sizes.sum()) + inflate.PADDING, 2**23), np.uint8)
+    with io.FileIO(storage.path) as file:
+        if not gather(file, offsets, sizes, packed):
+            return None
+    if not stored.complete:
+        out[...] = storage.fill
+    table = np.column_stack([starts, stored.sizes, stored.skipped])
+    corners = stored.origins - [part.start for part in box]
+    return inflate.decode(packed, table, corners, chunks, storage.filters, out)

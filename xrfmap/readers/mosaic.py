@@ -1,0 +1,72 @@
+"""An array pieced together from boxes of others."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.boxes import Box, extent, overlap, within
+from xrfmap.readers.base import Array, DamageLog, Route, common_route
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The box `taken` of `source` lies at `place`. They differ at most in axes of length 1."""
+
+    place: Box
+    source: Array
+    taken: Box
+
+
+def _carried(box: Box, old: Box, new: Box) -> Box:
+    """The part of `new` that corresponds to the part `box` of `old`."""
+    parts = (part for part, size in zip(within(box, old), extent(old), strict=True) if size != 1)
+    carried = []
+    for outer, size in zip(new, extent(new), strict=True):
+        part = slice(0, 1) if size == 1 else next(parts)
+        carried.append(slice(outer.start + part.start, outer.start + part.stop))
+    return tuple(carried)
+
+
+class Mosaic(Array):
+    """Later patches cover earlier ones, and `fill` shows between them."""
+
+    def __init__(self, like: Array, patches: list[Patch], fill: object) -> None:
+        self.files, self.shape, self.dtype = like.files, like.shape, like.dtype
+        self._patches, self._fill = patches, fill
+        bounds = [[(part.start, part.stop) for part in patch.place] for patch in patches]
+        self._bounds = np.array(bounds, np.int64).reshape(len(patches), len(self.shape), 2)
+
+    @property
+    def route(self) -> Route:
+        return common_route(patch.source for patch in self._patches)
+
+    def suits_gpu(self, box: Box) -> bool:
+        """Each patch is read by itself. The one with the most of `box` stands for all."""
+        shares = [(shared, p) for p in self._patches if (shared := overlap(p.place, box))]
+        if not shares:
+            return True
+        shared, patch = max(shares, key=lambda share: math.prod(extent(share[0])))
+        return patch.source.suits_gpu(_carried(shared, patch.place, patch.taken))
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        starts, stops = np.array([(part.start, part.stop) for part in box]).T
+        touched = ((self._bounds[..., 0] < stops) & (self._bounds[..., 1] > starts)).all(axis=1)
+        out[...] = self._fill
+        damage = DamageLog()
+        for patch in (self._patches[index] for index in np.flatnonzero(touched)):
+            shared = overlap(patch.place, box)
+            assert shared is not None
+            wanted = _carried(shared, patch.place, patch.taken)
+            target = out[within(shared, box)].reshape(extent(wanted))
+            try:
+                damage.read(
+                    patch.source,
+                    wanted,
+                    target,
+                    lambda bad, patch=patch: [_carried(bad, patch.taken, patch.place)],
+                    patch.source.label,
+                )
+            except OSError as error:
+                raise OSError(f"its data is in {patch.source.label}: {error}") from None
+        damage.report()

@@ -1,0 +1,1 @@
+"""The parts of reading that call C directly, through ctypes or llvmlite."""

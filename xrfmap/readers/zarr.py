@@ -1,0 +1,67 @@
+"""An array of a zarr store, v2 or v3."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import LocalStore
+
+from xrfmap.boxes import Box
+from xrfmap.errors import InputError
+from xrfmap.readers.attributes import unapplied_encoding
+from xrfmap.readers.base import Array, PerProcess, native_dtype, read_through_library
+
+
+def open_node(root: Path, name: str) -> Any:
+    """The group or array as its own metadata describes it; a consolidated copy may be stale."""
+    store = LocalStore(root / name.lstrip("/"), read_only=True)
+    try:
+        return zarr.open_array(store, mode="r")
+    except (FileNotFoundError, zarr.errors.NodeTypeValidationError, zarr.errors.ContainsGroupError):
+        return zarr.open_group(store, mode="r", use_consolidated=False)
+
+
+def _codec_names(value: Any) -> list[str]:
+    if isinstance(value, list | tuple):
+        return [name for item in value for name in _codec_names(item)]
+    if not isinstance(value, dict):
+        return []
+    own = [str(value[key]).removeprefix("numcodecs.") for key in ("id", "name") if key in value]
+    return own + _codec_names(list(value.values()))
+
+
+class ZarrArray(Array):
+    def __init__(self, root: Path, name: str, array: zarr.Array) -> None:
+        self.name = name.rstrip("/")
+        self._root, folder = root, root / name.lstrip("/")
+        metadata = folder / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
+        self.files = (root, metadata)
+        self.shape, self.chunks, self.dtype = array.shape, array.chunks, native_dtype(array.dtype)
+        document = json.loads(metadata.read_bytes())
+        codecs = _codec_names([document.get(key) for key in ("filters", "compressor", "codecs")])
+        if any("pickle" in codec.lower() for codec in codecs):
+            raise InputError(f"{self.label} is pickled, and reading it could run any code")
+        self.compression = "+".join(dict.fromkeys(c for c in codecs if c != "bytes")) or None
+        self.units, self.address = str(array.attrs.get("units", "")), folder
+        self.warnings = unapplied_encoding(self.label, self.dtype, array.attrs)
+        self._array: PerProcess[zarr.Array] = PerProcess()
+
+    def _reopen(self) -> zarr.Array:
+        array = open_node(self._root, self.name)
+        if ZarrArray(self._root, self.name, array).shape != self.shape:
+            raise OSError("the array has changed since the job began")
+        return array
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        array = self._array.get(self._reopen)
+        # zarr takes any chunk that it does not find for one that holds the fill value.
+        if not self.files[1].exists():
+            raise OSError("the array is gone")
+
+        def read(part: Box, target: np.ndarray) -> None:
+            target[...] = array[part]
+
+        # Each codec has an error class of its own.
+        read_through_library(box, out, array.chunks, read, Exception)

@@ -1,0 +1,51 @@
+"""The shape in which a map is drawn, and its scale bar."""
+
+import math
+from dataclasses import dataclass
+
+from xrfmap.fields import Field
+from xrfmap.store.ome import pixel_aspect, pixel_metres
+
+MOST_ELONGATION = 8
+_UNITS = (("m", 1.0), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9))
+
+
+@dataclass(frozen=True)
+class MapScale:
+    """
+    Attributes
+    ----------
+    aspect
+        Width over height, as drawn. A thin strip is stretched so that it can be seen.
+    stretched
+        Whether that differs from its true shape.
+    bar, label
+        A round length along x, as a share of the map's width and in words.
+    """
+
+    aspect: float
+    stretched: bool
+    bar: float
+    label: str
+
+    @classmethod
+    def of(cls, field: Field) -> "MapScale":
+        (ny, nx), pixel = field.map_shape, pixel_metres(field)
+        true = nx / ny * pixel_aspect(field)
+        aspect = min(max(true, 1 / MOST_ELONGATION), MOST_ELONGATION)
+        width = nx * (pixel[1] if pixel else 1)
+        decade = 10.0 ** math.floor(math.log10(width / 3))
+        length = max(step * decade for step in (0.5, 1, 2, 5) if step * decade <= width / 3)
+        if pixel:
+            unit, size = length_unit(length)
+            label = f"{length / size:,g} {unit}"
+        else:
+            length = max(length, 1)
+            label = f"{length:,.0f} px"
+        holds_in_y = aspect == true and (pixel or math.isclose(true, nx / ny, rel_tol=0.02))
+        return cls(aspect, aspect != true, length / width, label + ("" if holds_in_y else " in x"))
+
+
+def length_unit(metres: float) -> tuple[str, float]:
+    """The unit that suits a length, and its size in metres."""
+    return next((unit for unit in _UNITS if metres >= 0.9995 * unit[1]), _UNITS[-1])

@@ -1,0 +1,208 @@
+"""Stored arrays laid out as a map: any order of axes, lists of points, snakes, missing pixels."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from xrfmap.boxes import Box
+from xrfmap.errors import RunError
+from xrfmap.fields import CUBE, IMAGE, STACK
+from xrfmap.grid import Shape, Window
+from xrfmap.readers.base import Array, DamagedChunks
+from xrfmap.readers.large_chunks import LargeChunks, has_large_tiles
+from xrfmap.readers.raw import SMALL_GAP_IN_A_LOOP_BYTES
+from xrfmap.readers.views import Folded
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    """How the beam went over a map.
+
+    `row_lengths` counts the pixels measured in each row, from where the row began; None is all.
+    In a snake, odd rows began at the right.
+    """
+
+    shape: Shape
+    snake: bool = False
+    row_lengths: np.ndarray | None = None
+
+    def limited(self, row_lengths: np.ndarray) -> "Raster":
+        lengths = np.clip(row_lengths, 0, self.shape[1])
+        if self.row_lengths is not None:
+            lengths = np.minimum(lengths, self.row_lengths)
+        return Raster(self.shape, self.snake, lengths if lengths.min() < self.shape[1] else None)
+
+    def stopped_after(self, points: int) -> "Raster":
+        ny, nx = self.shape
+        return self if points >= ny * nx else self.limited(points - nx * np.arange(ny))
+
+    @property
+    def measured(self) -> int:
+        whole = self.shape[0] * self.shape[1]
+        return whole if self.row_lengths is None else int(self.row_lengths.sum())
+
+
+class Placement:
+    """Reads windows of the map that `arrays` hold: one array, or one for each detector.
+
+    `chosen` lists indices along the axis `detector`, if there is one.
+    """
+
+    def __init__(
+        self,
+        arrays: tuple[Array, ...],
+        axes: tuple[str, ...],
+        raster: Raster,
+        chosen: tuple[int, ...] = (),
+        skip_bad_chunks: bool = False,
+    ) -> None:
+        spatial = tuple(i for i, axis in enumerate(axes) if axis in ("y", "x", "point"))
+        self.large_tiles = has_large_tiles(arrays[0], spatial)
+        arrays = tuple(
+            LargeChunks(array, spatial, len(arrays))
+            if array.decodes_whole_chunks and has_large_tiles(array, spatial)
+            else array
+            for array in arrays
+        )
+        if "point" in axes:
+            at = axes.index("point")
+            arrays = tuple(Folded(array, at, raster.shape) for array in arrays)
+            axes = (*axes[:at], *IMAGE, *axes[at + 1 :])
+        self.arrays, self.axes, self.raster = arrays, axes, raster
+        self.dims = CUBE if "channel" in axes else STACK if "component" in axes else IMAGE
+        self._runs = _runs(chosen)
+        self._skip_bad_chunks = skip_bad_chunks
+        self._channels: slice | None = None
+
+    def narrowed(self, channels: tuple[int, int]) -> "Placement":
+        """One that reads only these channels, if the storage lets it skip the others."""
+        array, axis = self.arrays[0], self.axes.index("channel")
+        if array.chunks is None:
+            unwanted = (array.shape[axis] - (channels[1] - channels[0])) * array.dtype.itemsize
+            varies_fastest = axis == (0 if array.fortran else len(self.axes) - 1)
+            worthwhile = not varies_fastest or unwanted >= SMALL_GAP_IN_A_LOOP_BYTES
+        else:
+            worthwhile = array.chunks[axis] < array.shape[axis]
+        narrow = copy.copy(self)
+        narrow._channels = slice(*channels) if worthwhile else None
+        return narrow
+
+    @property
+    def chunks(self) -> Shape:
+        array, (ny, nx) = self.arrays[0], self.raster.shape
+        y, x = self.axes.index("y"), self.axes.index("x")
+        if array.chunks is None:
+            return (1, nx) if (y < x) != array.fortran or self.raster.snake else (ny, 1)
+        rows = 1 if self.large_tiles else min(array.chunks[y], ny)
+        return (rows, nx if self.raster.snake else min(array.chunks[x], nx))
+
+    def suits_gpu(self, window: Window) -> bool:
+        """As `Array.suits_card`."""
+        runs = [stored for stored, _ in self._runs] if "detector" in self.axes else [slice(0, 1)]
+        array = self.arrays[0]
+        return all(array.suits_gpu(self._box(array, window, detectors)) for detectors in runs)
+
+    def _box(self, array: Array, window: Window, detectors: slice) -> Box:
+        wanted = dict(zip(IMAGE, window.slices, strict=True), detector=detectors)
+        wanted |= {"channel": self._channels} if self._channels else {}
+        sizes = zip(self.axes, array.shape, strict=True)
+        return tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
+
+    def stored_box(self, window: Window) -> Box | None:
+        """As `Source.stored_box`."""
+        raster = self.raster
+        if (
+            self.axes != CUBE
+            or len(self.arrays) > 1
+            or raster.snake
+            or raster.row_lengths is not None
+        ):
+            return None
+        return (*window.slices, slice(0, self.arrays[0].shape[-1]))
+
+    def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
+        """As `Source.read`."""
+        measured = self._read_as_acquired(window, out)
+        first_odd = 1 - window.y0 % 2
+        if self.raster.snake and first_odd < window.shape[0]:
+            nx = self.raster.shape[1]
+            mirror = Window(window.y0, window.y1, nx - window.x1, nx - window.x0)
+            backwards = out if mirror == window else np.empty_like(out)
+            if mirror != window:
+                mirror_measured = self._read_as_acquired(mirror, backwards)
+            else:
+                mirror_measured = measured
+            measured[first_odd::2] = mirror_measured[first_odd::2, ::-1]
+            for y in range(first_odd, window.shape[0], 2):
+                self._pixels(out)[y] = self._pixels(backwards)[y, ::-1].copy()
+        if measured.all():
+            return None
+        self._pixels(out)[~measured] = 0
+        return measured
+
+    def _pixels(self, out: np.ndarray) -> np.ndarray:
+        y = 1 + self.dims.index("y")
+        return np.moveaxis(out, (y, y + 1), (0, 1))
+
+    def _read_as_acquired(self, window: Window, out: np.ndarray) -> np.ndarray:
+        measured = np.ones(window.shape, bool)
+        if (lengths := self.raster.row_lengths) is not None:
+            measured = np.arange(window.x0, window.x1) < lengths[window.y0 : window.y1, None]
+        if self._channels:
+            out = out[..., self._channels]
+        if "detector" in self.axes:
+            parts = [(self.arrays[0], stored, out[place]) for stored, place in self._runs]
+        else:
+            parts = [(array, slice(0, 1), out[i : i + 1]) for i, array in enumerate(self.arrays)]
+        for array, detectors, target in parts:
+            rows = min(window.y1, array.shape[self.axes.index("y")]) - window.y0
+            if rows <= 0:
+                continue
+            box = self._box(
+                array, Window(window.y0, window.y0 + rows, window.x0, window.x1), detectors
+            )
+            try:
+                array.read(box, self._in_stored_order(target, rows))
+            except DamagedChunks as error:
+                self._lose(array, error, window, measured)
+            except OSError as error:
+                raise RunError(f"cannot read {array.label} at {window}: {error}") from None
+        return measured
+
+    def _in_stored_order(self, target: np.ndarray, rows: int) -> np.ndarray:
+        dims = ("detector", *self.dims)
+        target = target[(slice(None),) * dims.index("y") + (slice(0, rows),)]
+        if "detector" not in self.axes:
+            target, dims = target[0], self.dims
+        return target.transpose([dims.index(axis) for axis in self.axes])
+
+    def _lose(
+        self, array: Array, error: DamagedChunks, window: Window, measured: np.ndarray
+    ) -> None:
+        y, x = self.axes.index("y"), self.axes.index("x")
+        lost = np.zeros_like(measured)
+        for box in error.boxes:
+            area = Window(box[y].start, box[y].stop, box[x].start, box[x].stop)
+            lost[area.within(window).slices] = True
+        rows, columns = np.nonzero(lost & measured)
+        measured &= ~lost
+        if self._skip_bad_chunks or not len(rows):
+            return
+        rows, columns = rows + window.y0, columns + window.x0
+        if self.raster.snake:
+            columns = np.where(rows % 2, self.raster.shape[1] - 1 - columns, columns)
+        pixels = Window(rows.min(), rows.max() + 1, columns.min(), columns.max() + 1)
+        raise RunError(
+            f"cannot read the pixels {pixels} of {array.label}: {error}. To leave such pixels out "
+            "and go on, start afresh with `skip_bad_chunks: true` (--skip-bad-chunks --overwrite)"
+        ) from None
+
+
+def _runs(chosen: tuple[int, ...]) -> list[tuple[slice, slice]]:
+    """Consecutive detectors, which one read serves: (where stored, where delivered)."""
+    starts = [i for i, index in enumerate(chosen) if i == 0 or index != chosen[i - 1] + 1]
+    return [
+        (slice(chosen[start], chosen[stop - 1] + 1), slice(start, stop))
+        for start, stop in zip(starts, [*starts[1:], len(chosen)], strict=False)
+    ]

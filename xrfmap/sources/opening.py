@@ -1,0 +1,95 @@
+"""From what the user typed to a Source."""
+
+import os
+from pathlib import Path
+from types import ModuleType
+
+from xrfmap.errors import InputError, unknown
+from xrfmap.formats import hdf5, lispix, npy, row_files, tiff, zarr
+from xrfmap.formats.description import ScanDescription
+from xrfmap.formats.options import ReadOptions
+from xrfmap.formats.spectrum_file import holds_spectrum
+from xrfmap.settings import absolute_path
+from xrfmap.sources.files import ScanSource
+
+FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
+
+
+def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> ScanSource:
+    """Describe the map at `location`: a path, `file.h5::/dataset`, or `scan_{row}.h5`.
+
+    Raises InputError. No file stays open.
+    """
+    options = options or ReadOptions()
+    # Companion and linked files lie beside a symbolic link as often as beside its target.
+    path, dataset = _split(location)
+    if dataset:
+        options = options.model_copy(update={"dataset": dataset})
+    try:
+        if files := row_files.matching_files(path):
+            return ScanSource(*row_files.join_rows(path, files, options, _find_scan))
+        return ScanSource(_find_scan(path, options, False), options)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from None
+
+
+def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
+    """The real, absolute path, and the dataset after `::`, if any."""
+    path, dataset = _split(location)
+    return Path(os.path.realpath(path)), dataset
+
+
+def _split(location: str | os.PathLike) -> tuple[Path, str | None]:
+    name, dataset = os.fspath(location), ""
+    if "::" in name and not os.path.lexists(name):
+        cuts = [i for i in range(len(name)) if name.startswith("::", i)]
+        cut = next((i for i in cuts if os.path.lexists(name[:i])), cuts[-1])
+        name, dataset = name[:cut], name[cut + 2 :]
+    if not name or "\0" in name:
+        raise InputError(f"{os.fspath(location)!r} names no file")
+    if "://" in name and not os.path.lexists(name):
+        raise InputError(f"{name} is a URL; xrfmap reads files, so download or mount it first")
+    return absolute_path(name), dataset or None
+
+
+def looks_like_input(path: str | os.PathLike) -> bool:
+    """Whether a file or folder is in a format that can hold a map, judging by its first bytes."""
+    try:
+        found = _format_of(Path(path))
+    except OSError:
+        return False
+    return found is not None and not getattr(found, "is_companion", lambda _: False)(Path(path))
+
+
+def _format_of(path: Path) -> ModuleType | None:
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(16)
+    return next((each for each in FORMATS if each.recognises(path, start)), None)
+
+
+def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription:
+    if not path.exists() and "*" in path.name:
+        raise InputError(
+            f"no such file: {path}; to read files as the rows of one map, write "
+            f"{row_files.PLACEHOLDER} in the place of their number"
+        )
+    if not path.exists():
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
+        hint = unknown("file", path.name, beside).partition("; did you mean")[2]
+        raise InputError(f"no such file: {path}" + (f"; did you mean{hint}" if hint else ""))
+    if found := _format_of(path):
+        return found.find_scan(path, options, is_row)
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, and no zarr store; if its files are the rows of one map, "
+            f"name them as in {path / 'scan_{row}.h5'}"
+        )
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{path} is an empty file, not HDF5 or any other format of maps")
+    hint = "; if it holds one spectrum, `xrfmap calibrate` fits it" * holds_spectrum(path)
+    others = ", ".join(each.NAME for each in FORMATS if each is not hdf5)
+    raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others}){hint}")

@@ -1,0 +1,1 @@
+"""The result store: its record, arrays, checkpoint and ownership."""
