@@ -7,7 +7,7 @@ _MOST_CHOICES_LISTED = 30
 
 
 class XrfmapError(Exception):
-    """Base of the errors whose message is written for the user."""
+    """The base class of errors whose message is written for the user."""
 
 
 class InputError(XrfmapError, ValueError):
@@ -22,12 +22,17 @@ class XrfmapWarning(UserWarning):
     """The job goes on, but its result may not be what the user expects."""
 
 
-def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
-    """Word the message for a name that is not among `choices`, with a "did you mean"."""
+def did_you_mean(name: object, choices: Iterable[str]) -> str:
+    """Return "; did you mean 'x'?" for the choice most like `name`, or "" if none is close."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    message = f"unknown {kind} {name!r}"
-    if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
-        return f"{message}; did you mean {by_folded[close[0]]!r}?"
-    if 0 < len(by_folded) <= _MOST_CHOICES_LISTED:
-        return f"{message}; choose from {', '.join(by_folded.values())}"
-    return message
+    close = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
+    """Return the message for a name not among `choices`. It offers the closest, or lists them."""
+    choices = list(dict.fromkeys(choices))
+    hint = did_you_mean(name, choices)
+    if not hint and 0 < len(choices) <= _MOST_CHOICES_LISTED:
+        hint = f"; choose from {', '.join(choices)}"
+    return f"unknown {kind} {name!r}{hint}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from xrfmap.boxes import Box
-from xrfmap.errors import InputError, unknown
+from xrfmap.errors import InputError, did_you_mean
 from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
 from xrfmap.formats.axes import slow_axis
 from xrfmap.formats.description import Scaler, ScanDescription, by_detector
@@ -201,8 +201,7 @@ class ScanSource(PlacedSource):
             if self.scan.per_detector:
                 count = len(self.scan.per_detector.detectors)
             return self._pixels.scaler_from(self.scan.lookup(name), count)
-        hint = unknown("name", name, scalers).partition("; did you mean")[2]
-        problem = f"unknown per-pixel value {name!r}" + (f"; did you mean{hint}" if hint else "")
+        problem = f"unknown per-pixel value {name!r}{did_you_mean(name, scalers)}"
         listed = ", ".join(list(scalers)[:40]) + ", ..." * (len(scalers) > 40) or "none"
         advice = "; any other dataset can be named by its path" if self.scan.lookup else ""
         raise InputError(f"{problem} ({self.scan.arrays[0].files[0]} has {listed}{advice})")

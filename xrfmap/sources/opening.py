@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from xrfmap.errors import InputError, unknown
+from xrfmap.errors import InputError, did_you_mean
 from xrfmap.formats import hdf5, lispix, npy, row_files, tiff, zarr
 from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.options import ReadOptions
@@ -79,8 +79,7 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescriptio
         )
     if not path.exists():
         beside = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
-        hint = unknown("file", path.name, beside).partition("; did you mean")[2]
-        raise InputError(f"no such file: {path}" + (f"; did you mean{hint}" if hint else ""))
+        raise InputError(f"no such file: {path}{did_you_mean(path.name, beside)}")
     if found := _format_of(path):
         return found.find_scan(path, options, is_row)
     if path.is_dir():
