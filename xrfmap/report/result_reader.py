@@ -1,4 +1,4 @@
-"""A result's steps and arrays, read a piece at a time and without a Dask scheduler."""
+"""Read a result's steps and arrays a piece at a time, without a Dask scheduler."""
 
 import contextlib
 import math
@@ -22,10 +22,11 @@ PIECE_BYTES = 32_000_000
 
 @dataclass(frozen=True, eq=False)
 class StoredArray:
-    """One array of a step. A map is read as planes: its components, its channels or itself.
+    """One array of a step.
 
-    The field's coordinates are in the order of its dimensions, `channel` before `energy`.
-    `verdicts` are those of the fit that its components come from.
+    A map is read as planes: its components, its channels, or the image itself. The field's
+    coordinates are in the order of its dimensions, `channel` before `energy`. `verdicts` are those
+    of the fit that its components come from.
     """
 
     step: str
@@ -45,7 +46,7 @@ class StoredArray:
 
     @property
     def flags(self) -> dict[str, int]:
-        """The mask of each meaning, if the values are bits with the CF conventions' attributes."""
+        """The bit mask of each flag, from the CF attributes; empty if the array holds no flags."""
         attrs = self.field.attrs
         meanings = attrs.get("flag_meanings", "").split()
         return dict(zip(meanings, attrs.get("flag_masks", ()), strict=False))
@@ -56,7 +57,7 @@ class StoredArray:
         return str(verdict) if verdict and verdict.word != DETECTED else ""
 
     def caveats(self, component: str) -> dict[str, Any]:
-        """What a program that gets one plane should know of it."""
+        """The metadata to export with one plane: flags, correlation of errors and verdict."""
         attrs = self.field.attrs
         known = {k: attrs[k] for k in ("flag_masks", "flag_meanings", "correlated") if k in attrs}
         if verdict := self.verdicts.get(component):
@@ -78,13 +79,14 @@ class StoredArray:
         return self.read(window.slices)[None]
 
     def pieces(self) -> Iterator[tuple[slice, Window, np.ndarray]]:
-        """All of a map in whole chunks: which planes, which pixels, and their values."""
+        """Read the whole map in groups of chunks, and yield (planes, pixels, values) for each."""
         field = self.field
         chunk = dict(zip(field.dims, self.array.chunks, strict=True))
         together = chunk.get("component", field.depth)
-        room = PIECE_BYTES // (together * chunk["y"] * chunk["x"] * max(field.dtype.itemsize, 4))
-        across = max(min(room, math.ceil(field.map_shape[1] / chunk["x"])), 1)
-        tile = (chunk["y"] * max(room // across, 1), chunk["x"] * across)
+        chunk_bytes = together * chunk["y"] * chunk["x"] * max(field.dtype.itemsize, 4)
+        chunks_a_piece = PIECE_BYTES // chunk_bytes
+        across = max(min(chunks_a_piece, math.ceil(field.map_shape[1] / chunk["x"])), 1)
+        tile = (chunk["y"] * max(chunks_a_piece // across, 1), chunk["x"] * across)
         for first in range(0, field.depth, together):
             chosen = slice(first, min(first + together, field.depth))
             for window in Grid(Window.covering(field.map_shape), tile):
@@ -93,7 +95,10 @@ class StoredArray:
 
 @dataclass(frozen=True, eq=False)
 class StoredStep:
-    """`settings` are the step's keys in the workflow, and `levels` the pyramid below `data`."""
+    """One step of a result.
+
+    `settings` are the step's keys in the workflow, and `levels` the pyramid below `data`.
+    """
 
     name: str
     settings: dict[str, Any]
@@ -111,7 +116,7 @@ class StoredStep:
 
     @property
     def maps(self) -> list[StoredArray]:
-        """Without a cube's `count_unit`, which only serves to weigh its spectra."""
+        """The arrays that are maps, except a cube's `count_unit`, which only weighs its spectra."""
         return [a for a in self.arrays.values() if a.field.is_map and a.name != "count_unit"]
 
     @property
@@ -126,6 +131,8 @@ class StoredStep:
 
 @dataclass(frozen=True, eq=False)
 class StoredResult:
+    """A finished result: its path, its record and its steps by name."""
+
     path: Path
     record: dict[str, Any]
     steps: dict[str, StoredStep]
@@ -145,6 +152,7 @@ class StoredResult:
         return {path: file for path, file in files.items() if files.keys().isdisjoint(path.parents)}
 
     def chosen(self, names: Iterable[str] | str | None) -> list[StoredStep]:
+        """The steps with these names, or all steps for None."""
         if names is None:
             return list(self.steps.values())
         names = [names] if isinstance(names, str) else list(dict.fromkeys(names))

@@ -32,9 +32,13 @@ _SECONDS_OF_READING_A_REQUEST = 0.3
 
 
 def preview(record: Record, step: str | None) -> dict[str, Any]:
-    """`steps` have a map; `image` shows that of `step`, by default the first, as a data URL."""
+    """The preview of a job, as JSON values.
+
+    `steps` lists the steps that have a map. `image` is a data URL of the map of `step`, by default
+    the first of them.
+    """
     store = Path(record.output)
-    # Until a job has begun, whatever is at its output is another's.
+    # Until a job has begun, its output path may still hold another job's result.
     begun = record.total_blocks or record.state == "done"
     steps = [name for name in record.steps if begun and _is_map(store / name / "data")]
     if not steps:
@@ -45,10 +49,10 @@ def preview(record: Record, step: str | None) -> dict[str, Any]:
             if record.state != "done" or not (store / step / str(level)).is_dir():
                 break
             group = f"{step}/{level}"
-        laid_out = (store / group / "data" / "zarr.json").stat().st_mtime_ns
+        created_ns = (store / group / "data" / "zarr.json").stat().st_mtime_ns
         verdicts = read_verdicts(store, step) if record.state == "done" else {}
         doubts = tuple(item for item in verdicts.items() if item[1].word != DETECTED)
-        drawn = _canvas(store, group, laid_out, doubts).drawn()
+        drawn = _canvas(store, group, created_ns, doubts).drawn()
     except (OSError, ValueError, RuntimeError):  # the store is being replaced, or is damaged
         drawn = {"image": None}
     return {"steps": steps, "step": step, **drawn}
@@ -64,13 +68,17 @@ def _is_map(array: Path) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _canvas(
-    store: Path, group: str, laid_out: int, doubts: tuple[tuple[str, Verdict], ...]
+    store: Path, group: str, created_ns: int, doubts: tuple[tuple[str, Verdict], ...]
 ) -> "_Canvas":
+    """The cached canvas of a map. `created_ns` is in the key so that a new store gets a new one."""
     return _Canvas(store, group, dict(doubts))
 
 
 class _Canvas:
-    """Reads each chunk once, however often it is asked. `doubts` holds the adverse verdicts."""
+    """A downsampled map that fills as chunks appear. Each chunk is read once.
+
+    `doubts` holds the verdicts other than `detected`.
+    """
 
     def __init__(self, store: Path, group: str, doubts: dict[str, Verdict]) -> None:
         self._folder, self._doubts = store / group / "data", doubts
@@ -90,6 +98,7 @@ class _Canvas:
         self._picture: dict[str, Any] = {"image": None}
 
     def drawn(self) -> dict[str, Any]:
+        """Read new chunks for a limited time, and return the picture as JSON values."""
         deadline, before = time.monotonic() + _SECONDS_OF_READING_A_REQUEST, len(self._missing)
         # A block's chunks along the components land in any order.
         layers = list(np.ndindex(self._array.cdata_shape[:-2]))
@@ -116,7 +125,7 @@ class _Canvas:
             self._values[*shown] = self._array[*self._plane, *stored]
 
     def _choose_component(self, stack: np.ndarray) -> None:
-        """The strongest detected element in the first chunk that has values."""
+        """Choose the strongest detected element of `stack`, the first chunk that has values."""
         if np.isfinite(stack).any():
             names = [str(name) for name in np.asarray(self._group["component"])]
             totals = [np.nansum(plane, dtype=np.float64) for plane in stack]
@@ -147,7 +156,7 @@ class _Canvas:
 
     @functools.cached_property
     def _scale(self) -> MapScale:
-        """Asked for only once there are chunks, by when the positions have been written."""
+        """The map's shape and scale bar. Read late: the positions are written before any chunk."""
         axes = {dim: cast(Any, self._group[dim]) for dim in IMAGE if dim in self._group}
         coords = {d: Coordinate(d, a[...], a.attrs.get("units", "")) for d, a in axes.items()}
         return MapScale.of(Field(IMAGE, self._array.shape[-2:], self._array.dtype, coords))
