@@ -54,7 +54,7 @@ def repeat_first_block() -> None:
     dispatch.run_block = repeated
 
 
-def host_workers(address: str, count: int, threads: int) -> None:
+def run_workers(address: str, count: int, threads: int) -> None:
     async def stay() -> None:
         keys = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "memory_limit": 0}
         workers = [
@@ -74,7 +74,7 @@ def joined(address: str, count: int, threads: int) -> Iterator[None]:
     hosts = min(max(psutil.cpu_count() - 2, 1), count)
     shares = [len(range(first, count, hosts)) for first in range(hosts)]
     spawn = multiprocessing.get_context("spawn")
-    processes = [spawn.Process(target=host_workers, args=(address, n, threads)) for n in shares]
+    processes = [spawn.Process(target=run_workers, args=(address, n, threads)) for n in shares]
     try:
         for process in processes:
             process.start()

@@ -9,8 +9,8 @@ import xrfmap
 from tests.service.harness import SUMS, Command, assert_sums, running
 from xrfmap import InputError
 from xrfmap.engine.tls import secured
+from xrfmap.service.addresses import check_exposure
 from xrfmap.service.certificates import make_certificates
-from xrfmap.service.listening import check_exposure
 from xrfmap.service.workers import WorkerPool, WorkerSettings
 
 # Reserved for documentation. It is refused before anything is bound or contacted.

@@ -15,8 +15,8 @@ from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.physics.phantom import standard_model
 from xrfmap.service import state as state_module
 from xrfmap.service import uploads
-from xrfmap.service.packing import Packer, Unpacker
 from xrfmap.service.records import Record
+from xrfmap.service.serialization import Packer, Unpacker
 from xrfmap.service.state import StateDirectory
 
 

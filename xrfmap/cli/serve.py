@@ -64,14 +64,14 @@ def serve(
     threads: Threads = None,
 ) -> None:
     """Start the service on this machine: scheduler, workers and dashboard."""
-    from xrfmap.service.hosting import host_scheduler
+    from xrfmap.service.processes import run_scheduler
     from xrfmap.service.workers import WorkerPool
 
     dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
     settings = _settings(
         state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root
     )
-    host_scheduler(settings, WorkerPool.sized(device, workers, threads))
+    run_scheduler(settings, WorkerPool.sized(device, workers, threads))
 
 
 def scheduler(
@@ -87,10 +87,10 @@ def scheduler(
     output_root: OutputRoots = None,
 ) -> None:
     """Start the service's scheduler and dashboard, for workers to join."""
-    from xrfmap.service.hosting import host_scheduler
+    from xrfmap.service.processes import run_scheduler
 
     dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
-    host_scheduler(
+    run_scheduler(
         _settings(state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root)
     )
 
@@ -134,12 +134,12 @@ def worker(
 ) -> None:
     """Keep this machine's workers joined to a scheduler, through its restarts and theirs."""
     from xrfmap.engine.tls import secured
-    from xrfmap.service.hosting import host_workers
+    from xrfmap.service.processes import run_workers
     from xrfmap.service.workers import WorkerPool, WorkerSettings
 
     address, security = secured(scheduler, tls_dir)
     pool = WorkerPool.sized(device, workers, threads)
-    host_workers(WorkerSettings(address, pool, host, port or None, security, insecure))
+    run_workers(WorkerSettings(address, pool, host, port or None, security, insecure))
 
 
 def certs(

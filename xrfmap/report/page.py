@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from xrfmap.errors import InputError
-from xrfmap.report import cards, style
+from xrfmap.report import panels, style
 from xrfmap.report.composite import leading_stack, most_telling
 from xrfmap.report.destination import new_file, target_path
 from xrfmap.report.overview import PERCENTILES, Overview, overview
@@ -61,7 +61,7 @@ def _page(result: StoredResult, leading: StoredStep | None, rgb: Sequence[str] |
         sections=sections,
         provenance=_provenance(result),
         documents=_documents(result.record),
-        gradients={c: cards.gradient(c) for c in (style.MAP_COLOURS, style.QUALITY_COLOURS)},
+        gradients={c: panels.gradient(c) for c in (style.MAP_COLOURS, style.QUALITY_COLOURS)},
         percentiles=PERCENTILES,
     )
 
@@ -75,7 +75,7 @@ def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | No
     return {
         "step": view.array.step,
         "units": view.array.units if view.array.units != "1" else "",
-        "picture": cards.composite_picture(view, indices),
+        "picture": panels.composite_picture(view, indices),
         "keys": [
             (shortened(view.names[i]), view.array.doubt(view.names[i]), numbers(view.limits(i)))
             for i in indices

@@ -17,11 +17,11 @@ from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import Field
 from xrfmap.report import spectrum, style
-from xrfmap.report.cards import occupied
 from xrfmap.report.composite import leading_stack
 from xrfmap.report.flags import flag_map
 from xrfmap.report.map_scale import MapScale
 from xrfmap.report.overview import Overview, overview
+from xrfmap.report.panels import occupied
 from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
 from xrfmap.report.wording import number, shortened
 

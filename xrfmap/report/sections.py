@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from xrfmap.report import findings, spectrum, style
-from xrfmap.report.cards import Card, flag_card, histogram_card, plane_card
 from xrfmap.report.overview import Overview
+from xrfmap.report.panels import Panel, flag_panel, histogram_panel, plane_panel
 from xrfmap.report.result_reader import StoredArray, StoredStep
 from xrfmap.report.wording import counted, number, shortened
 
-MOST_CARDS = 400
+MOST_PANELS = 400
 _TABLE_ROWS = 20
 # A chart is drawn at several sizes, and the browser takes the one that keeps its text legible.
 _FIT_SIZES = ((1100, 470), (640, 430), (340, 400))
@@ -53,12 +53,12 @@ class Section:
     name: str
     about: str
     notes: list[str] = field(default_factory=list)
-    cards: list[Card] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
     statistics: Table | None = None
     chart: list[tuple[int, int, str]] = field(default_factory=list)
     table: Table | None = None
     facts: dict[str, str] = field(default_factory=dict)
-    quality: list[Card] = field(default_factory=list)
+    quality: list[Panel] = field(default_factory=list)
     verdict: tuple[str, str] | None = None
     doubts: dict[str, str] = field(default_factory=dict)
     corrections: dict[str, str] = field(default_factory=dict)
@@ -73,8 +73,8 @@ def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
     elif "edges" in step.arrays:
         counts, edges = (np.atleast_2d(step.arrays[name].read()) for name in ("data", "edges"))
         lines = zip(step.data.components or [""], counts, edges, strict=True)
-        made.cards = [
-            histogram_card(*line, step.data.doubt(line[0])) for line in list(lines)[:MOST_CARDS]
+        made.panels = [
+            histogram_panel(*line, step.data.doubt(line[0])) for line in list(lines)[:MOST_PANELS]
         ]
     elif step.data.field.dims == ("channel",):
         label = str(step.settings.get("stat", "value")).capitalize()
@@ -84,8 +84,8 @@ def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
     else:
         values = {_title(a, step): number(a.read()[()], 7) for a in step.arrays.values()}
         made.facts = values | made.facts
-    if len(made.cards) == MOST_CARDS < len(step.data.components):
-        made.notes.append(f"The first {MOST_CARDS} of {len(step.data.components):,} are shown.")
+    if len(made.panels) == MOST_PANELS < len(step.data.components):
+        made.notes.append(f"The first {MOST_PANELS} of {len(step.data.components):,} are shown.")
     if "agrees" in step.attrs:
         _add_fit(made, step)
     return made
@@ -99,8 +99,8 @@ def _add_fit(made: Section, step: StoredStep) -> None:
     made.corrections = findings.corrections(step.attrs)
     if "exposure" in step.attrs:
         made.corrections = {"Exposure": "not corrected"} | made.corrections
-    if "flags" in step.arrays and (card := flag_card(step)):
-        made.quality.append(card)
+    if "flags" in step.arrays and (panel := flag_panel(step)):
+        made.quality.append(panel)
     if peaks := step.attrs.get("unfitted_peaks"):
         rows = [
             [
@@ -151,13 +151,13 @@ def _add_maps(made: Section, views: Mapping[str, Overview]) -> None:
         view, {"Min": view.low, "Mean": view.mean, "Max": view.high}, sigma
     )
     titles = view.array.components or ["" if view.spectrum is None else "Sum of channels"]
-    for index, title in enumerate(titles[:MOST_CARDS]):
+    for index, title in enumerate(titles[:MOST_PANELS]):
         note = _mean(view, index)
         if sigma and view.known[index]:
             note += f" · σ {number(sigma.mean[index], 2)}"
-        made.cards.append(plane_card(view, index, title, note, style.MAP_COLOURS))
+        made.panels.append(plane_panel(view, index, title, note, style.MAP_COLOURS))
     made.quality = [
-        plane_card(views[name], 0, title, _mean(views[name], 0), style.QUALITY_COLOURS)
+        plane_panel(views[name], 0, title, _mean(views[name], 0), style.QUALITY_COLOURS)
         for name, title in _QUALITY_TITLES.items()
         if name in views
     ]

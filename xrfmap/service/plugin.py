@@ -11,10 +11,10 @@ from typing import Any
 import distributed
 
 from xrfmap.errors import InputError, RunError
+from xrfmap.service.addresses import reachable
 from xrfmap.service.cluster_view import ClusterView
 from xrfmap.service.forgetting import forget_finished_tasks
 from xrfmap.service.job_queue import JobQueue
-from xrfmap.service.listening import reachable
 from xrfmap.service.protocol import HANDLER, reply
 from xrfmap.service.roots import Roots
 from xrfmap.service.state import StateDirectory

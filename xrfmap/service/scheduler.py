@@ -17,9 +17,9 @@ from distributed.security import Security
 
 from xrfmap.engine.cluster import WORKER_CONFIG
 from xrfmap.errors import InputError
-from xrfmap.service.dashboard.mounting import dashboard_with_jobs
+from xrfmap.service.addresses import check_exposure, host_and_port, is_loopback, numeric, reachable
+from xrfmap.service.dashboard.registration import dashboard_with_jobs
 from xrfmap.service.forgetting import SHORT_HISTORIES
-from xrfmap.service.listening import check_exposure, host_and_port, is_loopback, numeric, reachable
 from xrfmap.service.plugin import JobService
 from xrfmap.service.records import write_durably
 from xrfmap.service.roots import Roots

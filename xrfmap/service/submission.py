@@ -15,8 +15,8 @@ from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
 from xrfmap.grid import Shape
 from xrfmap.ops import Apply
-from xrfmap.service.packing import Packer, Unpacker, is_uploadable
 from xrfmap.service.roots import Roots
+from xrfmap.service.serialization import Packer, Unpacker, is_uploadable
 from xrfmap.service.uploads import JobFolder
 from xrfmap.sources.arrays import is_array, open_array
 from xrfmap.sources.opening import split_location

@@ -20,7 +20,7 @@ from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, ONE_BLAS_THREAD, 
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import GPU
-from xrfmap.service.listening import check_exposure, is_loopback, numeric
+from xrfmap.service.addresses import check_exposure, is_loopback, numeric
 
 # Beyond this, a process's threads wait for each other's Python.
 _CORES_A_CPU_WORKER = 16

@@ -10,14 +10,14 @@ import signal
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
-from xrfmap.service.listening import reachable
+from xrfmap.service.addresses import reachable
 from xrfmap.service.workers import WorkerPool, WorkerSettings, keep_workers
 
 if TYPE_CHECKING:
     from xrfmap.service.scheduler import SchedulerSettings
 
 
-def host_workers(settings: WorkerSettings) -> None:
+def run_workers(settings: WorkerSettings) -> None:
     _log_to_standard_error()
 
     async def main() -> None:
@@ -26,7 +26,7 @@ def host_workers(settings: WorkerSettings) -> None:
     asyncio.run(main())
 
 
-def host_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
+def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
     from xrfmap.service.scheduler import announce, running_scheduler
 
     _log_to_standard_error()

@@ -38,7 +38,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class MapCard:
+class MapPanel:
     title: str
     note: str
     picture: Picture
@@ -48,7 +48,7 @@ class MapCard:
 
 
 @dataclass(frozen=True)
-class FlagCard:
+class FlagPanel:
     """`legend` holds a colour and its label for each flag."""
 
     title: str
@@ -57,7 +57,7 @@ class FlagCard:
 
 
 @dataclass(frozen=True)
-class ChartCard:
+class ChartPanel:
     """`path` is SVG's, in a square of 100."""
 
     title: str
@@ -70,7 +70,7 @@ class ChartCard:
     doubt: str = ""
 
 
-Card = MapCard | FlagCard | ChartCard
+Panel = MapPanel | FlagPanel | ChartPanel
 
 
 def gradient(colours: str) -> str:
@@ -78,9 +78,9 @@ def gradient(colours: str) -> str:
     return f"linear-gradient(to right, {', '.join(map(to_hex, stops))})"
 
 
-def plane_card(
+def plane_panel(
     view: Overview, index: int, title: str, note: str, colours: str
-) -> MapCard | ChartCard:
+) -> MapPanel | ChartPanel:
     """A plane as a picture with its colour bar, or as a profile if it is a line scan."""
     doubt = view.array.doubt(title)
     if view.is_line:
@@ -95,14 +95,14 @@ def plane_card(
     limits = numbers(np.linspace(*view.limits(index), 3)) if view.known[index] else []
     if len("".join(limits)) > _CHARACTERS_UNDER_A_BAR:
         del limits[1]
-    return MapCard(shortened(title), note, _picture(view.scale, image), colours, limits, doubt)
+    return MapPanel(shortened(title), note, _picture(view.scale, image), colours, limits, doubt)
 
 
-def flag_card(step: StoredStep) -> FlagCard | None:
+def flag_panel(step: StoredStep) -> FlagPanel | None:
     """None if no pixel is flagged."""
     flags, scale = flag_map(step), MapScale.of(step.arrays["flags"].field)
     picture = _picture(scale, Image.fromarray(_as_bytes(flags.colours)))
-    return FlagCard("Flags", picture, flags.keys) if flags.keys else None
+    return FlagPanel("Flags", picture, flags.keys) if flags.keys else None
 
 
 def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
@@ -133,7 +133,7 @@ def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.add.reduceat(counts[:last], starts), np.append(edges[starts], edges[last])
 
 
-def histogram_card(title: str, counts: np.ndarray, edges: np.ndarray, doubt: str) -> ChartCard:
+def histogram_panel(title: str, counts: np.ndarray, edges: np.ndarray, doubt: str) -> ChartPanel:
     counts, edges = occupied(counts, edges)
     note = f"{number(counts.sum())} values"
     outline = np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1)
@@ -149,7 +149,7 @@ def _chart(
     label: str,
     filled: bool,
     reach: float | None = None,
-) -> ChartCard:
+) -> ChartPanel:
     """A line, or if `filled` counts on a logarithmic scale. The y axis spans at least ±`reach`."""
     known = np.isfinite(y) & np.isfinite(x)
     if filled:
@@ -166,7 +166,7 @@ def _chart(
         f"{pen}{a:.2f} {100 - h:.1f}{'h0' * (pen == 'M')}"
         for pen, a, h in zip(pens[known], across[known], heights[known], strict=True)
     )
-    return ChartCard(shortened(title), note, path, filled, x_ticks, y_ticks, label)
+    return ChartPanel(shortened(title), note, path, filled, x_ticks, y_ticks, label)
 
 
 def _axis(
