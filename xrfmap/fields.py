@@ -1,19 +1,46 @@
 """Descriptions of arrays: all that sources, steps and the store know of each other."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from xrfmap.errors import InputError, unknown
 from xrfmap.grid import Shape, Window
 
 IMAGE = ("y", "x")
 STACK = ("component", "y", "x")
 CUBE = ("y", "x", "channel")
 LONGEST_SIDE_OF_LAST_LEVEL = 1024
+
+# One element's lines, such as Fe_K or Pb_La1. A sum peak (Fe_K+Fe_K) does not match.
+_LINE_GROUP = re.compile(r"(?P<symbol>[a-z]{1,2})[ _-][klm][a-zαβ]?\d*", re.IGNORECASE)
+
+
+def find_component(name: str, names: Iterable[str]) -> str:
+    """Return the one of `names` that a user means by `name`, or raise InputError.
+
+    An exact name wins. Otherwise letter case is ignored, and a bare symbol such as `Fe` names
+    that element's line group, provided that there is only one.
+    """
+    known = [str(one) for one in names]
+    if name in known:
+        return name
+    wanted = name.strip().casefold()
+    matches = [one for one in known if one.casefold() == wanted] or [
+        one
+        for one in known
+        if (group := _LINE_GROUP.fullmatch(one)) and group["symbol"].casefold() == wanted
+    ]
+    if not matches:
+        raise InputError(unknown("component", name, known))
+    if len(matches) > 1:
+        raise InputError(f"the component {name!r} is ambiguous; choose from {', '.join(matches)}")
+    return matches[0]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,12 @@ def test_a_flat_image_has_nothing_above_otsus_level(run_cpu):
     assert not run_cpu(np.full((3, 3), 7), {"above": Threshold()})["above"].any()
 
 
+def test_a_bare_symbol_names_its_line_group(run_cpu):
+    maps = np.arange(12.0).reshape(3, 2, 2)
+    source = labelled(maps, ["Fe_K+Fe_K", "Fe_K", "Cu_K"])
+    assert_array_equal(run_cpu(source, {"iron": Threshold(5, component="Fe")})["iron"], maps[1] > 5)
+
+
 def test_it_masks_a_later_step(run):
     data = two_phases((7, 9, 4), "uint16")
     steps = {
@@ -53,7 +59,8 @@ def test_it_masks_a_later_step(run):
         (np.ones((2, 2, 2)), {}, "not on spectra"),
         (np.ones((2, 2)), {"component": "Fe"}, "single image"),
         (np.ones((2, 2)), {"value": "yen"}, "a number or otsu"),
-        (labelled(np.ones((1, 2, 2)), ["Fe_K"]), {"component": "Fe"}, "did you mean 'Fe_K'"),
+        (labelled(np.ones((1, 2, 2)), ["Fe_K"]), {"component": "Fe_L"}, "did you mean 'Fe_K'"),
+        (labelled(np.ones((2, 2, 2)), ["Pb_L", "Pb_M"]), {"component": "Pb"}, "Pb_L, Pb_M"),
     ],
 )
 def test_refusals(run_cpu, source, keys, message):

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field as Key
 from pydantic import field_validator
 
-from xrfmap.errors import InputError, unknown
-from xrfmap.fields import IMAGE, Field
+from xrfmap.errors import InputError
+from xrfmap.fields import IMAGE, Field, find_component
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.gaps import blanked, present
@@ -55,9 +55,7 @@ class Threshold(Op):
         if field.dims == IMAGE:
             raise InputError("component: the input is a single image")
         names = field.coords["component"].values.tolist()
-        if self.component not in names:
-            raise InputError(unknown("component", self.component, names))
-        index = names.index(self.component)
+        index = names.index(find_component(self.component, names))
         return _ThresholdStage(self, field, slice(index, index + 1))
 
 
