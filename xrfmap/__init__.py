@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from xrfmap.api.calibration import calibrate
     from xrfmap.api.result import Result, open
     from xrfmap.api.running import lazy, run
+    from xrfmap.api.scan import Scan, open_scan
     from xrfmap.client import Client, Job
 
 # Loaded on first use, so that `xrfmap --help` and the workers import only what they need.
@@ -18,9 +19,11 @@ _HOMES = {
     "Client": "xrfmap.client",
     "Job": "xrfmap.client",
     "Result": "xrfmap.api.result",
+    "Scan": "xrfmap.api.scan",
     "calibrate": "xrfmap.api.calibration",
     "lazy": "xrfmap.api.running",
     "open": "xrfmap.api.result",
+    "open_scan": "xrfmap.api.scan",
     "run": "xrfmap.api.running",
 }
 
@@ -30,12 +33,14 @@ __all__ = [
     "Job",
     "Result",
     "RunError",
+    "Scan",
     "XrfmapError",
     "XrfmapWarning",
     "__version__",
     "calibrate",
     "lazy",
     "open",
+    "open_scan",
     "ops",
     "run",
 ]

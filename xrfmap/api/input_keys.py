@@ -1,0 +1,19 @@
+"""The keys of a workflow's `input` section, typed for editors and type checkers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class InputKeys(TypedDict, total=False):
+    """The keywords that say how to read a scan. `xrfmap.open_scan` describes each."""
+
+    dataset: str | None
+    axes: Sequence[str] | str | None
+    shape: Sequence[int] | str | None
+    snake: bool | None
+    detectors: Sequence[int] | int | str | None
+    skip_bad_chunks: bool | None
+    pixel_size: Sequence[str | float] | str | float | None
+    position_unit: str | None
+    region: Mapping[str, Sequence[int | None]] | None
+    mask: Any
