@@ -28,8 +28,8 @@ def for_scalers(op: Op) -> Op | None:
     return op if isinstance(op, Flip | Regrid) else None
 
 
-class Lines(Source):
-    """The line of the whole scan that each pixel of the region lies in."""
+class Rows(Source):
+    """The row of the whole scan that each pixel of the region lies in."""
 
     def __init__(self, scan: JobInput) -> None:
         self.field, self.chunks = scan.source.field.image(np.float64), (1, 1)

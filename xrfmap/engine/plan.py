@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.carried import Carried, Lines, for_scalers
+from xrfmap.engine.carried import Carried, Rows, for_scalers
 from xrfmap.engine.job_input import JobInput, open_input, working_dtype
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.windows import read_scaler
@@ -19,7 +19,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.ops import Apply, Bin
-from xrfmap.ops.base import LINE, Op, Resampler, Stage
+from xrfmap.ops.base import ROW, Op, Resampler, Stage
 from xrfmap.ops.pyramid import HalfSize
 from xrfmap.sources.base import Source
 from xrfmap.store.record import FORMAT_VERSION, open_group, read_record
@@ -284,7 +284,7 @@ class _Binder:
     def _carried(self, scaler: str, name: str | None) -> Source:
         """A scaler of the scan after the steps up to `name`."""
         if name is None:
-            return Lines(self.scan) if scaler == LINE else self.scan.source.scaler(scaler)
+            return Rows(self.scan) if scaler == ROW else self.scan.source.scaler(scaler)
         before = self.ops[name].input
         source = self._carried(scaler, before)
         if (op := for_scalers(self.ops[name])) is None:

@@ -69,8 +69,8 @@ def aligned_sum(location: Any, keys: Mapping[str, Any], model: Model) -> np.ndar
         return None
 
     def add_up(sample: Sample) -> np.ndarray:
-        lines, sums = drift.line_sums(sample, stage.slow_axis)
+        rows, sums = drift.row_sums(sample, stage.slow_axis)
         each = (drifts.get(index, drift.Drift()) for index in range(len(sums)))
-        return np.array([one.aligned_sum(lines, own) for one, own in zip(each, sums, strict=True)])
+        return np.array([one.aligned_sum(rows, own) for one, own in zip(each, sums, strict=True)])
 
     return summed(plan.scan, add_up)[0]

@@ -22,7 +22,7 @@ _WHOLE_MAP_PIXELS = 2048
 _WANTED_PIXELS = 1024
 _MOST_VALUES = 2**26
 _RUN_PIXELS = 32
-_RUNS_A_LINE = 2
+_RUNS_A_ROW = 2
 _MOST_RUNS_READ = 256
 _SCALER_PIXELS, _FEWEST_SCALER_ROWS = 2**14, 16
 _QUICK_BYTES, _THREADS_FOR_QUICK_RUNS = 2**21, 2
@@ -65,16 +65,16 @@ class CubeSampler:
             self._sample = _joined(parts)
         return self._sample
 
-    def lines(self, lines: Sequence[int]) -> Iterator[Sample]:
+    def rows(self, rows: Sequence[int]) -> Iterator[Sample]:
         length = self.field.sizes["x" if self.slow_axis == "y" else "y"]
         runs = ceil_div(length, _RUN_PIXELS)
-        together = _WANTED_PIXELS // _RUN_PIXELS // _RUNS_A_LINE
-        for first in range(0, len(lines), together):
+        together = _WANTED_PIXELS // _RUN_PIXELS // _RUNS_A_ROW
+        for first in range(0, len(rows), together):
             windows = []
-            for line in lines[first : first + together]:
-                places = (line * _STRIDES[1] + np.arange(_RUNS_A_LINE) / _RUNS_A_LINE) % 1
+            for row in rows[first : first + together]:
+                places = (row * _STRIDES[1] + np.arange(_RUNS_A_ROW) / _RUNS_A_ROW) % 1
                 for start in (np.unique((places * runs).astype(int)) * _RUN_PIXELS).tolist():
-                    spans = [(line, line + 1), (start, min(start + _RUN_PIXELS, length))]
+                    spans = [(row, row + 1), (start, min(start + _RUN_PIXELS, length))]
                     along, across = spans if self.slow_axis == "y" else spans[::-1]
                     windows.append(Window(*along, *across))
             yield self._read(windows)

@@ -13,7 +13,7 @@ from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.tiling import Tiling
 from xrfmap.kernels.device import CPU, Device
-from xrfmap.ops.base import LINE, Arrays, Stage
+from xrfmap.ops.base import ROW, Arrays, Stage
 from xrfmap.sources.arrays import ArraySource
 from xrfmap.sources.base import Source
 
@@ -169,7 +169,7 @@ def gather_work(
             sources["mask", step.mask] = output(step.mask, "data")
         for name in step.stage.scalers:
             scaler = plan.scalers[step.scaler_role(name)]
-            if isinstance(scaler, Carried) and name != LINE:
+            if isinstance(scaler, Carried) and name != ROW:
                 scaler = scaler.with_gaps(spectra_and_masks)
             sources[step.scaler_role(name)] = scaler
         for name in step.stage.beside:

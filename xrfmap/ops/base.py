@@ -16,8 +16,8 @@ from xrfmap.kernels.device import Array, Device
 from xrfmap.settings import Settings
 
 Arrays = dict[str, np.ndarray]
-# A scaler that a `sampled` stage can ask for: the line of the whole scan that a pixel comes from.
-LINE = "/line"
+# A scaler that a `sampled` stage can ask for: the row of the whole scan that a pixel comes from.
+ROW = "/row"
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Sampler(Protocol):
     origin
         The corner of the job's region in `field`.
     slow_axis
-        The axis along which the scan advanced slowest. A *line* is the pixels at one place on it.
+        The axis along which the scan advanced slowest. A *row* is the pixels at one place on it.
     scaler_roles
         Which of `i0`, `live_time`, `real_time` and `dead_time_factor` the file names.
     """
@@ -99,8 +99,8 @@ class Sampler(Protocol):
     def sample(self) -> Sample:
         """About a thousand spectra from all over the map, or all of a small one."""
 
-    def lines(self, lines: Sequence[int]) -> Iterator[Sample]:
-        """Some spectra of each of these lines."""
+    def rows(self, rows: Sequence[int]) -> Iterator[Sample]:
+        """Some spectra of each of these rows."""
 
     def scaler(self, name: str) -> Field:
         """Describe a per-pixel value, or raise InputError."""

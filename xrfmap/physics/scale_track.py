@@ -1,4 +1,4 @@
-"""Follow a detector's energy scale through the lines of a scan.
+"""Follow a detector's energy scale through the rows of a scan.
 
 A drift moves all peaks along one straight line, offset plus gain, and leaves their shapes as they
 are. A change of composition does neither, which tells the two apart.
@@ -31,10 +31,10 @@ class Track:
     Attributes
     ----------
     starts, spans
-        The line at which each piece starts, and the first and last at which it was measured.
+        The row at which each piece starts, and the first and last at which it was measured.
     terms
-        (piece, 2, 3): the offset, the gain and the widening at line 0, and their change with each
-        line. The widening is the channels² that every peak has in variance beyond the model's.
+        (piece, 2, 3): the offset, the gain and the widening at row 0, and their change with each
+        row. The widening is the channels² that every peak has in variance beyond the model's.
     ends, width
         The channels of the outermost strong peaks, and the FWHM of a peak.
     """
@@ -49,15 +49,15 @@ class Track:
     def varies(self) -> bool:
         return len(self.terms) > 1 or bool(self.terms[:, 1].any())
 
-    def moves(self, lines: np.ndarray) -> np.ndarray:
-        """(line, 3): the offset, the gain and the widening."""
-        piece = np.searchsorted(self.starts, lines, "right") - 1
-        at = np.clip(lines, *self.spans[piece].T)
+    def moves(self, rows: np.ndarray) -> np.ndarray:
+        """(row, 3): the offset, the gain and the widening."""
+        piece = np.searchsorted(self.starts, rows, "right") - 1
+        at = np.clip(rows, *self.spans[piece].T)
         return self.terms[piece, 0] + at[:, None] * self.terms[piece, 1]
 
-    def shifts(self, lines: np.ndarray) -> np.ndarray:
-        """(line, 2): by how many channels the outermost peaks lie too high."""
-        return (self.moves(lines)[:, :2] - STEADY) @ np.array([np.ones(2), self.ends])
+    def shifts(self, rows: np.ndarray) -> np.ndarray:
+        """(row, 2): by how many channels the outermost peaks lie too high."""
+        return (self.moves(rows)[:, :2] - STEADY) @ np.array([np.ones(2), self.ends])
 
 
 def reach(peaks: np.ndarray) -> int:
@@ -66,23 +66,23 @@ def reach(peaks: np.ndarray) -> int:
 
 
 def track(
-    lines: np.ndarray,
+    rows: np.ndarray,
     spectra: np.ndarray,
     channels: tuple[int, int],
     peaks: np.ndarray,
     sharp: tuple[int, ...],
 ) -> Track | None:
-    """Follow the scale through (line, channel) counts; None if nothing shows that it is off.
+    """Follow the scale through (row, channel) counts; None if nothing shows that it is off.
 
     Of the columns `peaks`, over `channels`, only the `sharp` ones have a known place.
     """
-    lines, spans, spectra = _pooled(lines, spectra, spectra[:, slice(*channels)].sum(axis=1))
+    rows, spans, spectra = _pooled(rows, spectra, spectra[:, slice(*channels)].sum(axis=1))
     if (gauge := Gauge.of(spectra, channels, peaks, sharp)) is None:
         return None
-    found = _variation(gauge, lines, spans, spectra) if len(lines) > 1 else None
+    found = _variation(gauge, rows, spans, spectra) if len(rows) > 1 else None
     steadied = spectra
     if found is not None:
-        moves = STEADY + _along(found, lines) @ gauge.to_move
+        moves = STEADY + _along(found, rows) @ gauge.to_move
         steadied = aligned(spectra, moves, np.arange(spectra.shape[1]))
     error = _common_error(gauge, steadied.sum(axis=0, keepdims=True), is_needed=found is not None)
     if found is None and not error.any():
@@ -91,22 +91,22 @@ def track(
     terms[:, 0] += error
     widenings = np.zeros((1, 2))
     if found is not None:
-        on_scale = gauge.aligned(spectra, _along((starts, spans, terms), lines))
-        widenings = _widenings(gauge, lines, starts, on_scale)
+        on_scale = gauge.aligned(spectra, _along((starts, spans, terms), rows))
+        widenings = _widenings(gauge, rows, starts, on_scale)
     terms = terms @ gauge.to_move
     terms[:, 0] += STEADY
     return Track(starts, spans, np.dstack([terms, widenings]), gauge.centres[[0, -1]], gauge.width)
 
 
 def _pooled(
-    lines: np.ndarray, spectra: np.ndarray, counts: np.ndarray
+    rows: np.ndarray, spectra: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Join neighbours until each has enough counts: their middles, spans and sums."""
     counts = np.maximum(counts, 0)
-    enough = max(_COUNTS_A_POINT, counts.sum() / _MOST_POINTS * (len(lines) > _MOST_POINTS))
+    enough = max(_COUNTS_A_POINT, counts.sum() / _MOST_POINTS * (len(rows) > _MOST_POINTS))
     firsts = np.flatnonzero(np.diff((np.cumsum(counts) - counts) // enough, prepend=-1))
-    spans = np.column_stack([lines[firsts], lines[np.append(firsts[1:], len(lines)) - 1]])
-    sums = spectra if len(firsts) == len(lines) else np.add.reduceat(spectra, firsts)
+    spans = np.column_stack([rows[firsts], rows[np.append(firsts[1:], len(rows)) - 1]])
+    sums = spectra if len(firsts) == len(rows) else np.add.reduceat(spectra, firsts)
     return spans.mean(axis=1), spans, sums
 
 
@@ -114,7 +114,7 @@ _Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def _variation(
-    gauge: Gauge, lines: np.ndarray, spans: np.ndarray, spectra: np.ndarray
+    gauge: Gauge, rows: np.ndarray, spans: np.ndarray, spectra: np.ndarray
 ) -> _Pieces | None:
     """A track's starts, spans and terms, about the mean scale."""
     inside = gauge.aligned(spectra, np.zeros(1))
@@ -125,10 +125,10 @@ def _variation(
     reading = gauge.settled(inside, first, relative=True)
     variance = _variance(gauge, reading)
     size = 3 * np.sqrt(np.average(reading.shift**2, weights=1 / variance)) + 1e-6
-    firsts, terms, gain = _pieces(lines, *gauge.equations(reading.shift, variance), size)
-    ends = np.column_stack([spans[firsts, 0], spans[np.append(firsts[1:], len(lines)) - 1, 1]])
+    firsts, terms, gain = _pieces(rows, *gauge.equations(reading.shift, variance), size)
+    ends = np.column_stack([spans[firsts, 0], spans[np.append(firsts[1:], len(rows)) - 1, 1]])
     starts = np.append(0, (ends[1:, 0] + ends[:-1, 1] + 1) // 2)
-    along = _along((starts, ends, terms), lines)
+    along = _along((starts, ends, terms), rows)
     is_large = np.abs(along @ gauge.design.T).max() > _LEAST_VARIATION * gauge.width
     is_real = gain > _SIGNIFICANT and is_large and _is_borne_out(gauge, spectra, along)
     return (starts, ends, terms) if is_real else None
@@ -169,20 +169,20 @@ def _variance(gauge: Gauge, reading: Reading) -> np.ndarray:
 
 
 def _widenings(
-    gauge: Gauge, lines: np.ndarray, starts: np.ndarray, spectra: np.ndarray
+    gauge: Gauge, rows: np.ndarray, starts: np.ndarray, spectra: np.ndarray
 ) -> np.ndarray:
     """(piece, 2). A detector that warms up gets noisier as its gain drifts."""
     values, weights = gauge.widenings(spectra)
-    pieces = np.searchsorted(starts, lines, "right") - 1
+    pieces = np.searchsorted(starts, rows, "right") - 1
     terms = np.zeros((len(starts), 2))
     for piece in np.unique(pieces).tolist():
         at = pieces == piece
         level = np.average(values[at], weights=weights[at])
-        middle = np.average(lines[at], weights=weights[at])
-        time = weights[at] * (lines[at] - middle)
-        slope = time @ values[at] / (time @ (lines[at] - middle) + 1e-30) * (at.sum() > 1)
+        middle = np.average(rows[at], weights=weights[at])
+        time = weights[at] * (rows[at] - middle)
+        slope = time @ values[at] / (time @ (rows[at] - middle) + 1e-30) * (at.sum() > 1)
         terms[piece] = level - slope * middle, slope
-    fitted = terms[pieces, 0] + lines * terms[pieces, 1]
+    fitted = terms[pieces, 0] + rows * terms[pieces, 1]
     change = fitted - np.average(fitted, weights=weights)
     is_real = (
         weights @ change**2 > _SIGNIFICANT * len(starts) + 3 * weights @ (values - fitted) ** 2
@@ -199,19 +199,19 @@ def _may_vary(pull: np.ndarray, weight: np.ndarray) -> bool:
     return bool((pulls**2 > 0.7 * _SIGNIFICANT * variances).any())
 
 
-def _along(pieces: _Pieces, lines: np.ndarray) -> np.ndarray:
-    return Track(*pieces, np.zeros(2), 0).moves(lines)
+def _along(pieces: _Pieces, rows: np.ndarray) -> np.ndarray:
+    return Track(*pieces, np.zeros(2), 0).moves(rows)
 
 
 def _pieces(
-    lines: np.ndarray, normal: np.ndarray, side: np.ndarray, size: float
+    rows: np.ndarray, normal: np.ndarray, side: np.ndarray, size: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The best cut into straight pieces: where each begins, its terms, and what all gain."""
-    count, length = len(lines), lines[-1] - lines[0]
+    count, length = len(rows), rows[-1] - rows[0]
     best, cuts = np.zeros(count + 1), [(0, np.zeros((2, 2)))]
     for stop in range(1, count + 1):
         # Every piece that ends here at once, with time counted back from its end.
-        time = np.column_stack([np.ones(stop), (lines[:stop] - lines[stop - 1]) / length])
+        time = np.column_stack([np.ones(stop), (rows[:stop] - rows[stop - 1]) / length])
         normals = np.einsum("si,sj,skl->sikjl", time, time, normal[:stop]).reshape(-1, 4, 4)
         sides = np.einsum("si,sk->sik", time, side[:stop]).reshape(-1, 4)
         normals, sides = (np.cumsum(terms[::-1], axis=0)[::-1] for terms in (normals, sides))
@@ -221,7 +221,7 @@ def _pieces(
         start = int(gains.argmax())
         level, slope = terms[start, :2], terms[start, 2:] / length
         best[stop] = gains[start]
-        cuts.append((start, np.array([level - slope * lines[stop - 1], slope])))
+        cuts.append((start, np.array([level - slope * rows[stop - 1], slope])))
     chosen = [cuts[count]]
     while chosen[0][0]:
         chosen.insert(0, cuts[chosen[0][0]])

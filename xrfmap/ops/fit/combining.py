@@ -36,10 +36,10 @@ class Shares:
         study: Study,
         fits: Sequence[DetectorFit],
         factors: np.ndarray,
-        lines: np.ndarray,
+        rows: np.ndarray,
         diffraction: bool,
     ) -> "Shares":
-        """From the sample, whose pixels have these exposure `factors` and lie in these `lines`."""
+        """From the sample, whose pixels have these exposure `factors` and lie in these `rows`."""
         counts = study.counts()
         factors = factors * np.array([[unit.value] for unit in study.units.values()])
         expected = counts.sum(axis=1, keepdims=True) * counts.sum(axis=0) / max(counts.sum(), 1)
@@ -55,14 +55,14 @@ class Shares:
         ]
         responses = [fit.responses() for fit in fits]
         finder = None
-        if diffraction and len(lines):
+        if diffraction and len(rows):
             templates = [fit.columns.template for fit in fits]
-            finder = Diffraction(templates, responses, spectra, [f.drift.at(lines) for f in fits])
-            usual &= ~touched(finder, CPU, fits, spectra, lines)[1]
+            finder = Diffraction(templates, responses, spectra, [f.drift.at(rows) for f in fits])
+            usual &= ~touched(finder, CPU, fits, spectra, rows)[1]
         values, variance = [], 1e-100
         for fit, own, response, factor in zip(fits, spectra, responses, factors, strict=True):
             weights, at = np.where(usual, factor, 0), slice(*fit.columns.template.channels)
-            total = fit.drift.weighted_sum(lines, own, weights)[at]
+            total = fit.drift.weighted_sum(rows, own, weights)[at]
             values.append(np.maximum(total @ response, 0))
             variance += np.abs(total) @ response**2 * (weights**2).sum() / (weights.sum() + 1e-100)
         # The weaker a component, the more its shares are those of all counts.
@@ -100,12 +100,12 @@ def touched(
     device: Device,
     fits: Sequence[DetectorFit],
     counts: Sequence[Array],
-    lines: np.ndarray,
+    rows: np.ndarray,
 ) -> tuple[Array, Array]:
     """`Diffraction.touched`, for pixels in any stretches of the detectors' drifts."""
     xp, components = device.xp, fits[0].columns.template.peaks.shape[1]
-    found = xp.zeros((len(fits), components, len(lines)), bool), xp.zeros(len(lines), bool)
-    for stretches, at in in_stretches(device, [fit.drift for fit in fits], lines):
+    found = xp.zeros((len(fits), components, len(rows)), bool), xp.zeros(len(rows), bool)
+    for stretches, at in in_stretches(device, [fit.drift for fit in fits], rows):
         moves = [fit.drift.moves[stretch] for fit, stretch in zip(fits, stretches, strict=True)]
         found[0][..., at], found[1][at] = finder.touched(xp, [each[at] for each in counts], moves)
     return found

@@ -64,20 +64,22 @@ class DetectorFit:
         return cube.reshape(piece.core.pixels, -1)
 
     def run(
-        self, device: Device, kind: type[Method], spectra: Array, valid: Array, lines: np.ndarray
+        self, device: Device, kind: type[Method], spectra: Array, valid: Array, rows: np.ndarray
     ) -> tuple[Array, dict[int, Array]]:
-        """The kernel's rows for pixels in these lines of the scan, and each stretch's total."""
-        kernel, rows, totals = device.kernels(kind.name), None, {}
-        for (stretch,), at in in_stretches(device, [self.drift], lines):
+        """The kernel's table for pixels in these rows of the scan, and each stretch's total."""
+        kernel, table, totals = device.kernels(kind.name), None, {}
+        for (stretch,), at in in_stretches(device, [self.drift], rows):
             problem = self.method(kind, stretch).problem
             part, totals[stretch] = kernel.fit(
                 problem, spectra[at], valid if valid is None else valid[at]
             )
             if part.shape[1] == len(spectra):
                 return part, totals
-            rows = device.xp.empty((len(part), len(spectra)), part.dtype) if rows is None else rows
-            rows[:, at] = part
-        return rows, totals
+            table = (
+                device.xp.empty((len(part), len(spectra)), part.dtype) if table is None else table
+            )
+            table[:, at] = part
+        return table, totals
 
     def responses(self) -> np.ndarray:
         """(channel, component): the counts that the signed fit gives for one in a channel."""
@@ -100,14 +102,14 @@ class DetectorFit:
 
 
 def in_stretches(
-    device: Device, drifts: Sequence[Drift], lines: np.ndarray
+    device: Device, drifts: Sequence[Drift], rows: np.ndarray
 ) -> Iterator[tuple[list[int], Array]]:
     """The pixels that share a stretch of each drift: the stretches' numbers, and an index."""
     starts = sorted({start for one in drifts for start in one.starts})
     if len(starts) == 1:
         yield [0] * len(drifts), slice(None)
         return
-    places = np.searchsorted(starts, lines, "right") - 1
+    places = np.searchsorted(starts, rows, "right") - 1
     for place in np.unique(places).tolist():
         at = np.flatnonzero(places == place)
         is_run = at[-1] - at[0] + 1 == len(at)
@@ -126,11 +128,11 @@ class Study:
     ) -> None:
         self._scan, self._templates, self._alive = scan, templates, alive
         sample = scan.sample()
-        lines, sums = drift.line_sums(sample, scan.slow_axis)
+        rows, sums = drift.row_sums(sample, scan.slow_axis)
         if (absurd := _absurd(sample, slice(*templates[0].channels), sums)).any():
             sample = sample.where(~absurd)
-            lines, sums = drift.line_sums(sample, scan.slow_axis)
-        self.sample, self._lines, self._sums = sample, lines, sums
+            rows, sums = drift.row_sums(sample, scan.slow_axis)
+        self.sample, self._rows, self._sums = sample, rows, sums
         self.units = {index: count_unit.find(sample.spectra[index]) for index in alive}
 
     def template(self, detector: int) -> Template:
@@ -157,7 +159,7 @@ class Study:
 
     def drift(self, detectors: tuple[int, ...]) -> Drift:
         template, unit = self.template(detectors[0]), self.unit(detectors).value
-        return drift.follow(self._scan, detectors, template, unit, self._lines, self._sums)
+        return drift.follow(self._scan, detectors, template, unit, self._rows, self._sums)
 
     def fits(
         self,
@@ -168,7 +170,7 @@ class Study:
     ) -> tuple[DetectorFit, ...]:
         """Detectors with one template learn together, so that apart they add up to their sum."""
         sums = {
-            group: one.aligned_sum(self._lines, self._sums[list(group)].sum(axis=0))[
+            group: one.aligned_sum(self._rows, self._sums[list(group)].sum(axis=0))[
                 slice(*self.template(group[0]).channels)
             ]
             / self.unit(group).value
@@ -194,7 +196,7 @@ class Study:
 
 
 def _absurd(sample: Sample, channels: slice, sums: np.ndarray) -> np.ndarray:
-    """Which pixels hold huge values that are no spectrum. Their lines' sums rule most maps out."""
+    """Which pixels hold huge values that are no spectrum. Their rows' sums rule most maps out."""
     sizes = np.abs(sums[..., channels]).sum(axis=(0, 2))
     if not len(sizes) or (len(sizes) > 4 and sizes.max() <= 3 * np.median(sizes)):
         return np.zeros(len(sample.y), bool)

@@ -16,17 +16,17 @@ from xrfmap.physics import peak_shifts, scale_track
 from xrfmap.physics.peak_shifts import STEADY, Move
 from xrfmap.physics.scale_track import REACH, Track
 
-_LINES_READ, _MOST_HALVINGS = 96, 12
+_ROWS_READ, _MOST_HALVINGS = 96, 12
 _MOST_STRETCHES, _FEWEST_STRETCHES = 128, 32
 _PLACES_TRIED = 4096
-# In peak widths: neighbouring lines share a stretch until their shifts differ by this much.
+# In peak widths: neighbouring rows share a stretch until their shifts differ by this much.
 _FINEST_STEP = 0.003
 _JUMP = 0.02
 
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """Stretches of the scan: the line at which each `starts`, its move, and its peaks' widening.
+    """Stretches of the scan: the row at which each `starts`, its move, and its peaks' widening.
 
     `largest` is the largest shift of a strong peak, in channels. In the stretches listed in
     `overruns`, some lie further off than can be followed.
@@ -42,43 +42,43 @@ class Drift:
     def is_steady(self) -> bool:
         return self.moves == (STEADY,)
 
-    def stretch_of(self, lines: ArrayLike) -> np.ndarray:
-        return np.searchsorted(self.starts, lines, "right") - 1
+    def stretch_of(self, rows: ArrayLike) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, "right") - 1
 
-    def at(self, lines: np.ndarray) -> np.ndarray:
-        """(line, 2): their moves."""
-        return np.array(self.moves)[self.stretch_of(lines)]
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        """(row, 2): their moves."""
+        return np.array(self.moves)[self.stretch_of(rows)]
 
     def weighted_sum(
-        self, lines: np.ndarray, spectra: np.ndarray, weights: np.ndarray
+        self, rows: np.ndarray, spectra: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
-        """Of (pixel, channel) `spectra` from these lines, on the model's scale."""
-        stretches = self.stretch_of(lines)
+        """Of (pixel, channel) `spectra` from these rows, on the model's scale."""
+        stretches = self.stretch_of(rows)
         known, firsts = np.unique(stretches, return_index=True)
         shares = (weights * (stretches == known[:, None])).astype(spectra.dtype)
-        return self.aligned_sum(lines[firsts], (shares @ spectra).astype(np.float64))
+        return self.aligned_sum(rows[firsts], (shares @ spectra).astype(np.float64))
 
-    def aligned_sum(self, lines: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """The total of (line, channel) `sums`, on the model's scale."""
+    def aligned_sum(self, rows: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """The total of (row, channel) `sums`, on the model's scale."""
         if self.is_steady:
             return sums.sum(axis=0)
-        return peak_shifts.aligned(sums, self.at(lines), np.arange(sums.shape[1])).sum(axis=0)
+        return peak_shifts.aligned(sums, self.at(rows), np.arange(sums.shape[1])).sum(axis=0)
 
 
-def lines_of(sample: Sample, slow_axis: str) -> np.ndarray:
+def rows_of(sample: Sample, slow_axis: str) -> np.ndarray:
     return sample.y if slow_axis == "y" else sample.x
 
 
-def line_sums(sample: Sample, slow_axis: str) -> tuple[np.ndarray, np.ndarray]:
-    """The lines that a sample touches, and its (detector, line, channel) sums over each."""
-    of_pixels = lines_of(sample, slow_axis)
-    lines, (detectors, _, depth) = np.unique(of_pixels), sample.spectra.shape
-    sums = np.zeros((detectors, len(lines), depth))
+def row_sums(sample: Sample, slow_axis: str) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that a sample touches, and its (detector, row, channel) sums over each."""
+    of_pixels = rows_of(sample, slow_axis)
+    rows, (detectors, _, depth) = np.unique(of_pixels), sample.spectra.shape
+    sums = np.zeros((detectors, len(rows), depth))
     cuts = np.flatnonzero(np.diff(of_pixels, prepend=-1, append=-1)).tolist()
     for start, stop in itertools.pairwise(cuts):
-        at = np.searchsorted(lines, of_pixels[start])
+        at = np.searchsorted(rows, of_pixels[start])
         sums[:, at] += sample.spectra[:, start:stop].sum(axis=1, dtype=np.float64)
-    return lines, sums
+    return rows, sums
 
 
 def follow(
@@ -86,25 +86,25 @@ def follow(
     detectors: Sequence[int],
     template: Template,
     unit: float,
-    lines: np.ndarray,
+    rows: np.ndarray,
     sums: np.ndarray,
 ) -> Drift:
-    """The drift of the sum of some detectors, of which `lines` and `sums` are a first sample."""
+    """The drift of the sum of some detectors, of which `rows` and `sums` are a first sample."""
     count = sampler.field.sizes[sampler.slow_axis]
-    known = dict(zip(lines.tolist(), sums[list(detectors)].sum(axis=0) / unit, strict=True))
+    known = dict(zip(rows.tolist(), sums[list(detectors)].sum(axis=0) / unit, strict=True))
 
     def measure(wanted: set[int]) -> Track | None:
-        for sample in sampler.lines(sorted(wanted - set(known))):
-            more, parts = line_sums(sample, sampler.slow_axis)
+        for sample in sampler.rows(sorted(wanted - set(known))):
+            more, parts = row_sums(sample, sampler.slow_axis)
             known.update(zip(more.tolist(), parts[list(detectors)].sum(axis=0) / unit, strict=True))
-        spectra = np.array([known[line] for line in sorted(known)])
+        spectra = np.array([known[row] for row in sorted(known)])
         return scale_track.track(
             np.array(sorted(known)), spectra, template.channels, template.peaks, template.sharp
         )
 
     track = measure(set()) if known else None
     if track and track.varies and len(known) < count:
-        track = measure(set(np.linspace(0, count - 1, _LINES_READ, dtype=int).tolist()))
+        track = measure(set(np.linspace(0, count - 1, _ROWS_READ, dtype=int).tolist()))
         for _ in range(_MOST_HALVINGS):
             if not track or not (middles := _amid_jumps(track, np.array(sorted(known)))):
                 break
@@ -114,10 +114,10 @@ def follow(
     return _in_stretches(track, count, most) if track else Drift()
 
 
-def _amid_jumps(track: Track, lines: np.ndarray) -> set[int]:
+def _amid_jumps(track: Track, rows: np.ndarray) -> set[int]:
     """Lines that would tell more closely where the scale jumps."""
-    after = np.searchsorted(lines, track.starts[1:])
-    low, high = lines[after - 1], lines[after]
+    after = np.searchsorted(rows, track.starts[1:])
+    low, high = rows[after - 1], rows[after]
     jumps = np.abs(track.shifts(high) - track.shifts(low)).max(axis=1) > _JUMP * track.width
     return set(((low + high) // 2)[jumps & (high - low > 1)].tolist())
 

@@ -51,10 +51,10 @@ class Columns:
         values = peak_shifts.aligned(table, back, np.arange(*channels))
         # Interpolation overshoots at the feet of peaks, and no count is negative.
         values = np.maximum(values, np.append(self.matrix.min(axis=0), 0).clip(max=0)[:, None]).T
-        lines = self.template.peaks.shape[1]
-        template = replace(self.template, channels=channels, peaks=values[:, :lines])
+        components = self.template.peaks.shape[1]
+        template = replace(self.template, channels=channels, peaks=values[:, :components])
         return replace(
-            self, template=template, continuum=values[:, lines:-1], weights=values[:, -1]
+            self, template=template, continuum=values[:, components:-1], weights=values[:, -1]
         )
 
 
@@ -89,21 +89,21 @@ class Method(ABC):
 
     @staticmethod
     @abstractmethod
-    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
+    def scale(table: Array, components: int, factor: Array, unit: Array) -> None:
         """In place, multiply the values by `factor`, for spectra in which a count is `unit`.
 
-        `factor` is (pixel,) or (line, pixel).
+        `factor` is (pixel,) or (component, pixel).
         """
 
     @staticmethod
     @abstractmethod
-    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
-        """On the device and in place, for the kernel's rows once they are summed over detectors."""
+    def finish_table(table: Array, components: int, xp: Any) -> Array:
+        """On the device and in place, for the kernel's table once it is summed over detectors."""
 
     @staticmethod
     @abstractmethod
-    def maps(rows: np.ndarray, lines: int) -> Arrays:
-        """The maps and the tallies, from those rows on the host."""
+    def maps(table: np.ndarray, components: int) -> Arrays:
+        """The maps and the tallies, from that table on the host."""
 
 
 class Nnls(Method):
@@ -123,19 +123,23 @@ class Nnls(Method):
         return non_negative(columns.template.peaks, counts - background), background
 
     @staticmethod
-    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
-        rows[:lines] *= factor
-        rows[lines] *= factor if factor.ndim == 1 else factor.mean(axis=0)
+    def scale(table: Array, components: int, factor: Array, unit: Array) -> None:
+        table[:components] *= factor
+        table[components] *= factor if factor.ndim == 1 else factor.mean(axis=0)
 
     @staticmethod
-    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
-        residual, magnitude = rows[lines + 1], rows[lines + 2]
+    def finish_table(table: Array, components: int, xp: Any) -> Array:
+        residual, magnitude = table[components + 1], table[components + 2]
         residual /= xp.maximum(magnitude, 1e-30)
-        return rows
+        return table
 
     @staticmethod
-    def maps(rows: np.ndarray, lines: int) -> Arrays:
-        return {"data": rows[:lines], "background": rows[lines], "r_factor": rows[lines + 1]}
+    def maps(table: np.ndarray, components: int) -> Arrays:
+        return {
+            "data": table[:components],
+            "background": table[components],
+            "r_factor": table[components + 1],
+        }
 
 
 class _WithContinuum(Method):
@@ -151,33 +155,37 @@ class _WithContinuum(Method):
         """The coefficients of all columns."""
 
     @staticmethod
-    def scale(rows: Array, lines: int, factor: Array, unit: Array) -> None:
-        rows[:lines] *= factor
-        rows[lines : 2 * lines] *= factor**2 * unit
-        rows[2 * lines + 1] *= unit
+    def scale(table: Array, components: int, factor: Array, unit: Array) -> None:
+        table[:components] *= factor
+        table[components : 2 * components] *= factor**2 * unit
+        table[2 * components + 1] *= unit
 
     @staticmethod
-    def finish_rows(rows: Array, lines: int, xp: Any) -> Array:
-        never_negative, variances = rows[lines:], rows[lines : 2 * lines]
+    def finish_table(table: Array, components: int, xp: Any) -> Array:
+        never_negative, variances = table[components:], table[components : 2 * components]
         xp.maximum(never_negative, 0, out=never_negative)
         xp.sqrt(variances, out=variances)
-        misfit, expected = rows[2 * lines], rows[2 * lines + 1]
+        misfit, expected = table[2 * components], table[2 * components + 1]
         # Where noise explains nothing, as in an empty spectrum, the misfit stands by itself.
         misfit /= expected + (expected == 0)
-        return rows
+        return table
 
     @staticmethod
-    def maps(rows: np.ndarray, lines: int) -> Arrays:
-        return {"data": rows[:lines], "sigma": rows[lines : 2 * lines], "chi2": rows[2 * lines]}
+    def maps(table: np.ndarray, components: int) -> Arrays:
+        return {
+            "data": table[:components],
+            "sigma": table[components : 2 * components],
+            "chi2": table[2 * components],
+        }
 
 
 class Weighted(_WithContinuum):
     name = "weighted"
 
     def __init__(self, columns: Columns) -> None:
-        channels, lines = columns.template.channels, columns.template.peaks.shape[1]
+        channels, components = columns.template.channels, columns.template.peaks.shape[1]
         self.problem = problems.WeightedProblem.of(
-            channels, columns.matrix, lines, columns.weights, columns.rcond
+            channels, columns.matrix, components, columns.weights, columns.rcond
         )
 
     def _solved(self, matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -198,10 +206,10 @@ class Poisson(_WithContinuum):
         return continuum.likeliest(matrix, counts)
 
     @staticmethod
-    def maps(rows: np.ndarray, lines: int) -> Arrays:
-        unconverged, negative = (np.asarray(np.count_nonzero(row > 0)) for row in rows[-2:])
+    def maps(table: np.ndarray, components: int) -> Arrays:
+        unconverged, negative = (np.asarray(np.count_nonzero(row > 0)) for row in table[-2:])
         tallies = {"unconverged": unconverged, "negative": negative}
-        return _WithContinuum.maps(rows, lines) | tallies
+        return _WithContinuum.maps(table, components) | tallies
 
 
 METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Nnls, Weighted, Poisson)}

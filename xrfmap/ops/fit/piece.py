@@ -15,7 +15,7 @@ from xrfmap.physics import count_unit
 
 
 class PieceFit:
-    """`lines` is the line of the scan that each pixel lies in.
+    """`rows` is the row of the scan that each pixel lies in.
 
     Attributes
     ----------
@@ -26,15 +26,15 @@ class PieceFit:
     """
 
     def __init__(
-        self, piece: Piece, fits: Sequence[DetectorFit], corrections: Corrections, lines: np.ndarray
+        self, piece: Piece, fits: Sequence[DetectorFit], corrections: Corrections, rows: np.ndarray
     ) -> None:
-        self.piece, self.xp, self.fits, self.lines = piece, piece.device.xp, fits, lines
+        self.piece, self.xp, self.fits, self.rows = piece, piece.device.xp, fits, rows
         self.components = fits[0].columns.template.peaks.shape[1]
         self.valid = None if piece.valid is None else piece.valid.reshape(-1)
         self.factors: Array | None = None
         self.flags: Array | None = None
         if corrections.scalers:
-            self.factors, self.flags = corrections.of_pixels(self.xp, piece.scalers, len(lines))
+            self.factors, self.flags = corrections.of_pixels(self.xp, piece.scalers, len(rows))
             missing = self.xp.isnan(self.factors)
             self._flag(missing.any(axis=0) & (self.flags & NO_BEAM == 0), DETECTOR_MISSING)
             exposed = ~missing.all(axis=0)
@@ -55,16 +55,16 @@ class PieceFit:
     def results(
         self, kind: type[Method], shares: Shares | None, stands_in: bool
     ) -> dict[str, Array]:
-        """The method's `rows`, the `signed` fit's if that is another, `flags`, and partial sums.
+        """The method's `table`, the `signed` fit's if that is another, `flags`, and partial sums.
 
         If the fit `stands_in`, the other detectors make up for one that has dropped out.
         """
         runs = self._run(Weighted, self.valid)
-        results, signed = _totals("total", runs), [rows for rows, _ in runs]
-        for index, rows in enumerate(signed):
+        results, signed = _totals("total", runs), [table for table, _ in runs]
+        for index, table in enumerate(signed):
             if not np.isscalar(unit := self.units[index]):
-                # The last row, the misfit that noise would give, grows with a spectrum's counts.
-                size = self.xp.nan_to_num(abs(rows[-1]).astype(np.float64))
+                # The last entry, the misfit that noise would give, grows with a spectrum's counts.
+                size = self.xp.nan_to_num(abs(table[-1]).astype(np.float64))
                 results[f"unit_{index}"] = self.xp.stack([self.xp.nansum(size * unit), size.sum()])
         weights, differ = None, self.factors is not None and len(self.factors) > 1
         if shares and stands_in and self.piece.detectors is not None:
@@ -78,14 +78,16 @@ class PieceFit:
             common, weights, unit = shares.pooled(self.xp, self.factors)
             self.factors = common[None]
 
-        results["rows"] = self._added(Weighted, signed)
+        results["table"] = self._added(Weighted, signed)
         if kind is not Weighted:
             if differ and weights is not None and self.piece.detectors is not None:
                 self._weigh_detectors(self.piece.detectors, weights, unit)
             if kind is Poisson and not all(map(_is_one, self.units)):
                 self._into_counts()
-            results["signed"] = results["rows"][: 2 * self.components]
-            results["rows"] = self._added(kind, [rows for rows, _ in self._run(kind, self.valid)])
+            results["signed"] = results["table"][: 2 * self.components]
+            results["table"] = self._added(
+                kind, [table for table, _ in self._run(kind, self.valid)]
+            )
         if self.flags is not None:
             kept = self.piece.valid
             results["flags"] = self.flags if kept is None else self.flags * kept.reshape(-1)
@@ -93,7 +95,7 @@ class PieceFit:
 
     def _run(self, kind: type[Method], valid: Array | None) -> list[tuple[Array, dict[int, Array]]]:
         return [
-            fit.run(self.piece.device, kind, own, valid, self.lines)
+            fit.run(self.piece.device, kind, own, valid, self.rows)
             for fit, own in zip(self.fits, self.spectra, strict=True)
         ]
 
@@ -119,7 +121,7 @@ class PieceFit:
     def _leave_out_silent(self, shares: Shares, cubes: Array, signed: list[Array]) -> None:
         """Take the factor from a detector that has no counts where the others have many."""
         xp, pairs = self.xp, zip(signed, self.units, strict=True)
-        fitted = sum(rows[: self.components].sum(axis=0) / unit for rows, unit in pairs)
+        fitted = sum(table[: self.components].sum(axis=0) / unit for table, unit in pairs)
         peaks = [
             cubes[index][..., slice(*fit.columns.template.channels)].max(axis=-1).reshape(-1)
             for fit in self.fits
@@ -131,13 +133,13 @@ class PieceFit:
 
     def _share_out(self, shares: Shares) -> None:
         """Give each component of each detector a factor, which is 0 where it cannot be used."""
-        xp, shape = self.xp, (len(self.fits), len(self.lines))
+        xp, shape = self.xp, (len(self.fits), len(self.rows))
         factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
         usable = ~xp.isnan(factors)[:, None]
         if shares.diffraction:
             device = self.piece.device
             touched, found = combining.touched(
-                shares.diffraction, device, self.fits, self._counts(), self.lines
+                shares.diffraction, device, self.fits, self._counts(), self.rows
             )
             self._flag(found if self.valid is None else found & self.valid, DIFFRACTION)
             spared = usable & ~touched
@@ -146,12 +148,12 @@ class PieceFit:
         self.factors = shares.standing_in(xp, usable) * factors[:, None]
 
     def _added(self, kind: type[Method], fitted: list[Array]) -> Array:
-        for index, (rows, unit) in enumerate(zip(fitted, self.units, strict=True)):
+        for index, (table, unit) in enumerate(zip(fitted, self.units, strict=True)):
             if self.factors is not None:
-                kind.scale(rows, self.components, self.factors[index], unit)
+                kind.scale(table, self.components, self.factors[index], unit)
             elif not _is_one(unit):
-                kind.scale(rows, self.components, self.xp.ones(1), unit)
-        return kind.finish_rows(sum(fitted[1:], fitted[0]), self.components, self.xp)
+                kind.scale(table, self.components, self.xp.ones(1), unit)
+        return kind.finish_table(sum(fitted[1:], fitted[0]), self.components, self.xp)
 
 
 def _totals(name: str, runs: list[tuple[Array, dict[int, Array]]]) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from xrfmap.fields import Coordinate, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
-from xrfmap.ops.base import LINE, Arrays, Piece, Sampler, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import ROW, Arrays, Piece, Sampler, Stage, Summary, Survey, Upstream
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
@@ -58,7 +58,7 @@ class FitStage(Stage):
         self.beside = tuple({"count_unit"} & upstream.beside.keys())
         self.scalers = corrections.scalers
         if "drift" in correct and upstream.scan and not self.is_scan:
-            self.scalers += (LINE,)
+            self.scalers += (ROW,)
         self.resolved, self.warnings = setup.resolved, setup.warnings
         self.warnings += (
             _without_scalers(field) if self.is_scan and {"live_time", "i0"} & {*correct} else ()
@@ -69,7 +69,7 @@ class FitStage(Stage):
         starts, stops = zip(*(template.channels for template in setup.templates), strict=True)
         reach = scale_track.reach(setup.templates[0].peaks) if "drift" in correct else 0
         self.channels = (max(min(starts) - reach, 0), min(max(stops) + reach, field.depth))
-        # Each detector's rows from two kernels, their factors, and the projections of `weighted`.
+        # Each detector's table from two kernels, their factors, and the projections of `weighted`.
         self.bytes_per_pixel = 4 * (10 * len(setup.names) * max(len(field.detectors), 1) + 40)
         if field.dtype.kind == "f" and self.kind is Poisson:
             self.bytes_per_pixel += 4 * field.depth * max(len(field.detectors), 1)
@@ -111,8 +111,8 @@ class FitStage(Stage):
         fits = study.fits(self._groups(study, factors), self.background, self.rcond, self.channels)
         stands_in = self.per_detector and self.correct and len(self.corrections.alive) > 1
         if len(fits) > 1 or len(factors) > 1 or stands_in:
-            lines = drift.lines_of(study.sample, scan.slow_axis)
-            ready.shares = Shares.found(study, fits, factors, lines, "diffraction" in self.correct)
+            rows = drift.rows_of(study.sample, scan.slow_axis)
+            ready.shares = Shares.found(study, fits, factors, rows, "diffraction" in self.correct)
         sums = [fit.summed(fit.sample) for fit in fits]
         ready.judge = Judge(
             self.setup.names, self.setup.model, sums, self.outputs["data"].map_shape
@@ -157,25 +157,25 @@ class FitStage(Stage):
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
     def compute(self, piece: Piece) -> dict[str, Array]:
-        fitted = PieceFit(piece, self.fits, self.corrections, self._lines(piece))
+        fitted = PieceFit(piece, self.fits, self.corrections, self._rows(piece))
         return fitted.results(self.kind, self.shares, stands_in=bool(self.correct))
 
-    def _lines(self, piece: Piece) -> np.ndarray:
-        """The line of the scan that each pixel lies in, where that matters."""
+    def _rows(self, piece: Piece) -> np.ndarray:
+        """The row of the scan that each pixel lies in, where that matters."""
         if all(len(fit.drift.starts) == 1 for fit in self.fits):
             return np.broadcast_to(0, piece.core.pixels)
-        if LINE in piece.scalers:
-            return np.nan_to_num(piece.device.to_host(piece.scalers[LINE])).round().ravel()
+        if ROW in piece.scalers:
+            return np.nan_to_num(piece.device.to_host(piece.scalers[ROW])).round().ravel()
         return np.mgrid[piece.core.shifted(*self.origin).slices]["yx".index(self.slow_axis)].ravel()
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         kind, count = self.kind, len(self.setup.names)
-        rows = results.pop("rows").reshape(-1, *core.shape)
-        signed = results.pop("signed", rows).reshape(-1, *core.shape)
+        table = results.pop("table").reshape(-1, *core.shape)
+        signed = results.pop("signed", table).reshape(-1, *core.shape)
         sigma = signed[count : 2 * count]
         if self.pixels_per_error > 1:
             sigma = sigma * np.float32(self.pixels_per_error**0.5)
-        results |= kind.maps(rows, count) | self.judge.tally(signed[:count], sigma, core)
+        results |= kind.maps(table, count) | self.judge.tally(signed[:count], sigma, core)
         results["overruns"] = np.zeros((), int)
         for key in [key for key in results if "/" in key]:
             name, index, stretch = key.split("/")
