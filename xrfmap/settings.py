@@ -1,6 +1,6 @@
 """Settings that people type: safe YAML, forgiving spelling, and errors that name the key."""
 
-import json
+import io
 import os
 import re
 from collections.abc import Hashable, Mapping
@@ -14,6 +14,9 @@ from xrfmap.errors import InputError, unknown
 
 MAX_FILE_BYTES = 4_000_000
 MAX_YAML_NODES = 200_000
+# What editors, PowerShell and spreadsheets save. With Mac Roman among them, the é of a short
+# Windows file would be read as È.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def fold(word: object) -> str:
@@ -109,8 +112,10 @@ def _is_type_label(part: str) -> bool:
     return "[" in part or part in ("int", "float", "str", "bool") or part.startswith("constrained")
 
 
-def read_small_file(path: Path, kind: str) -> bytes:
-    """The bytes of a file of settings; `kind` names it in errors."""
+def read_text(path: Path, kind: str) -> str:
+    """Read a small text file in any usual encoding and line ending. Errors call it a `kind`."""
+    import chardet
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -118,17 +123,10 @@ def read_small_file(path: Path, kind: str) -> bytes:
         raise InputError(f"cannot read the {kind} {path}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is too large for a {kind}: the limit is {MAX_FILE_BYTES:,} bytes")
-    return content
-
-
-def _as_text(content: bytes) -> str:
-    """With plain spaces for the tabs and no-break spaces that YAML does not take as spacing."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        # What Windows editors call ANSI.
-        text = content.decode("cp1252", "replace")
-    return text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
+    detected = chardet.detect(content, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)
+    if detected["encoding"] is None:
+        raise InputError(f"{path}: not a valid {kind}: it is a binary file, not text")
+    return io.TextIOWrapper(io.BytesIO(content), detected["encoding"], "replace").read()
 
 
 class _Loader(yaml.SafeLoader):
@@ -171,16 +169,17 @@ def _refuse_runaway_aliases(root: yaml.Node) -> None:
 
 def load_yaml(path: Path, kind: str) -> Any:
     """Parse a YAML file into plain values. Nothing in it is ever executed."""
-    content = read_small_file(path, kind)
+    text = read_text(path, kind)
     try:
-        loader = _Loader(_as_text(content))
+        # YAML takes neither tabs nor no-break spaces as spacing.
+        loader = _Loader(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4))
         if (root := loader.get_single_node()) is None:
             raise InputError(f"the {kind} {path} is empty")
         _refuse_runaway_aliases(root)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (a tab counts as up to 4 spaces)" if b"\t" in content else ""
+        hint = " (a tab counts as up to 4 spaces)" if "\t" in text else ""
         raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}{hint}") from None
     except InputError:
         raise

@@ -1,6 +1,5 @@
 """Lispix: a .raw file of values, described by the .rpl file beside it."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -14,7 +13,7 @@ from xrfmap.formats.description import ScanDescription, plain
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
 from xrfmap.readers.raw import RawArray
-from xrfmap.settings import read_small_file
+from xrfmap.settings import read_text
 
 NAME = "Lispix .raw with .rpl"
 _KINDS = {"unsigned": "u", "signed": "i", "float": "f"}
@@ -50,9 +49,8 @@ def _beside(path: Path, suffix: str) -> Path | None:
 class _Header:
     def __init__(self, path: Path) -> None:
         self.path = path
-        content = read_small_file(path, ".rpl file")
         self._values: dict[str, str] = {}
-        for line in content.decode(json.detect_encoding(content), "replace").splitlines():
+        for line in read_text(path, ".rpl file").splitlines():
             line = line.partition(";")[0].strip()
             if line.lower().startswith(_OTHER_KEYS):
                 continue
@@ -149,7 +147,5 @@ def _coords(header: _Header, sizes: dict[str, int]) -> dict[str, Coordinate]:
     for dim, key in (("y", "height"), ("x", "width")):
         if step := header.number(f"{key}-scale"):
             values = header.number(f"{key}-origin") + step * np.arange(sizes[dim])
-            # The format is Latin-1, whose only letter that matters here is the micro sign.
-            units = header.text(f"{key}-units", "").replace("\ufffd", "µ")
-            coords[dim] = Coordinate(dim, values, units)
+            coords[dim] = Coordinate(dim, values, header.text(f"{key}-units", ""))
     return coords

@@ -1,6 +1,5 @@
 """Files that hold one spectrum rather than a map: .spe, SPEC's .mca, and columns of text."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
-from xrfmap.settings import read_small_file
+from xrfmap.settings import read_text
 
 SUFFIXES = (".spe", ".mca", ".txt", ".csv", ".dat", ".xy")
 _MOST_CHANNELS = 1 << 17
@@ -28,8 +27,7 @@ def holds_spectrum(path: Path) -> bool:
 
 def read_spectrum(path: Path) -> tuple[np.ndarray, Calibration | None]:
     """The counts from channel 0 on, and the calibration if the file has one."""
-    content = read_small_file(path, "spectrum")
-    text = "\n".join(content.decode(json.detect_encoding(content), "replace").splitlines())
+    text = read_text(path, "spectrum")
     try:
         if re.search(r"^\s*\$DATA:", text, re.IGNORECASE | re.MULTILINE):
             return _spe(text)

@@ -18,6 +18,7 @@ from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, Exposure
 from xrfmap.ops.exposure_ratio import ratio
 from xrfmap.ops.gaps import float_dtype
 from xrfmap.physics.groups import parse_group
+from xrfmap.settings import read_text
 
 UNITS = "µg/cm²"
 # A pixel of a standard that lies this many standard deviations from the median is no part of it.
@@ -88,7 +89,6 @@ class Quantify(Op):
 
     def _read_contents(self) -> dict[str, float]:
         from xrfmap.physics.formats.maps import standard_contents
-        from xrfmap.physics.reading import read_text
 
         if not isinstance(self.contents, Path):
             return self.contents

@@ -1,6 +1,5 @@
 """Model files: xrfmap's model.yaml, and those of other programs, told apart by their content."""
 
-import codecs
 import os
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,10 @@ import yaml
 from xrfmap.errors import InputError
 from xrfmap.physics.formats import maps, pymca, pyxrf
 from xrfmap.physics.model import Model
-from xrfmap.settings import load_yaml, read_small_file
+from xrfmap.settings import load_yaml, read_text
 
 _FORMATS = (pyxrf, pymca, maps)
 _HEADER = "# An xrfmap model. Energies are in keV, lengths in cm and angles in degrees.\n"
-
-
-def read_text(path: Path, kind: str) -> str:
-    """A small text file, whatever its line endings, with or without a byte order mark."""
-    content = read_small_file(path, kind)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments and names hold anything but ASCII, so other encodings lose nothing.
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return "\n".join(text.splitlines())
 
 
 def load_model(path: str | os.PathLike[str]) -> tuple[Model, tuple[str, ...]]:
