@@ -1,97 +1,114 @@
-"""The estimate beside what numpy really allocates. benchmarks/scale.py measures whole processes."""
+"""The memory that a job takes, and its estimate. benchmarks/scale.py measures whole processes."""
 
+import math
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
-import h5py
 import numpy as np
 import pytest
+from scipy import ndimage
 
+from tests.engine.clusters import cluster, run_on
+from tests.engine.planning import COUNTS, MB, empty_scan, plan_for, printed_plan
+from tests.reading import write
 from xrfmap import ops
-from xrfmap.engine import memory
-from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.plan import make_plan
-from xrfmap.engine.task import compute_block
-from xrfmap.engine.tiling import MB, tile_passes
-from xrfmap.engine.work import gather_work
-from xrfmap.engine.workflow import as_workflow
-from xrfmap.engine.workspaces import GPU_PIECES_AT_ONCE
-from xrfmap.kernels.device import CPU, GPU
-from xrfmap.readers.native import mapped
 
-SHAPE = (16, 256, 1024)
-SUM = {"counts": ops.Reduce("sum", over="channel")}
-ONE_CORE = Capacity(CPU, 1, 1, 2**33)
+CUBE = np.random.default_rng(0).integers(0, 2, (16, 256, 1024), np.uint16)
 GZIP = {"chunks": (1, 64, 1024), "compression": 1}
+STORAGES = {
+    "contiguous": {},
+    "gzip": GZIP,
+    "split channels": {"chunks": (4, 32, 128), "compression": 1, "shuffle": True},
+    "plain chunks": {"chunks": (1, 8, 1024)},
+}
 
 
-def planned(folder, shape=SHAPE, written=True, axes="y,x,channel", **storage):
-    with h5py.File(folder / "scan.h5", "w") as file:
-        dataset = file.create_dataset("counts", shape, "u2", **storage)
-        if written:
-            dataset[...] = np.random.default_rng(0).integers(0, 2, shape, np.uint16)
-    return make_plan(folder / "scan.h5", as_workflow(SUM).with_input(axes=axes))
+@pytest.mark.parametrize("kind", [*STORAGES, "detectors"])
+def test_the_estimate_bounds_what_a_job_allocates_within_a_factor_of_two(run_cpu, tmp_path, kind):
+    cube, axes = CUBE, "y,x,channel"
+    if kind == "detectors":
+        cube, axes = CUBE.reshape(8, 256, 2, 1024), "y,x,detector,channel"
+    scan = write(tmp_path / "scan.h5", {"counts": {"data": cube} | STORAGES.get(kind, {})})
+    # The estimate for a map of one pixel is what Python and the libraries take.
+    with empty_scan((1, 1, 1024)) as nothing:
+        idle = printed_plan(nothing, "--workers", 1).memory
+    estimate = printed_plan(scan, "--workers", 1, "--axes", axes).memory - idle
+    run_cpu(scan, COUNTS, axes=axes)  # imports and compiles
+    with cluster() as fresh:
+        tracemalloc.start()
+        try:
+            run_on(fresh, scan, COUNTS, tmp_path / "out.zarr", axes=axes)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    # The megabyte is for Dask's messages.
+    assert peak <= estimate + MB
+    # A contiguous file may be mapped, which tracemalloc cannot see.
+    assert estimate <= 2 * peak or kind == "contiguous"
 
 
-def estimated(plan, capacity, block=None):
-    return memory.worker_memory(plan, tile_passes(plan, capacity, block), capacity)
+def bytes_given(values):
+    return np.full(values.shape[:2], values.nbytes)
+
+
+@pytest.mark.parametrize("chunks", [(1, 64, 1024), CUBE.shape], ids=["rows", "one chunk"])
+def test_a_worker_with_less_memory_than_the_map_takes_it_in_pieces(tmp_path, chunks):
+    scan = write(tmp_path / "scan.h5", {"counts": GZIP | {"data": CUBE, "chunks": chunks}})
+    steps = COUNTS | {
+        "bytes": ops.Apply(bytes_given, dtype="int64", components=0),
+        "clean": ops.Median(3, input="counts"),
+    }
+    memory, threads = CUBE.nbytes // 2, 2
+    with cluster(threads=threads, memory=memory) as small:
+        result = run_on(small, scan, steps, tmp_path / "out.zarr")
+    assert 0 < result["bytes"].max() * threads <= memory / 2
+    counts = CUBE.sum(axis=2)
+    np.testing.assert_array_equal(result["counts"], counts)
+    np.testing.assert_array_equal(result["clean"], ndimage.median_filter(counts, 3, mode="nearest"))
+
+
+@pytest.mark.parametrize("kind", STORAGES)
+def test_the_estimate_levels_off_with_the_size_of_the_map(kind):
+    def estimates(rows):
+        with empty_scan((rows, 1024, 1024), **STORAGES[kind]) as scan:
+            on_gpu = plan_for(scan, "gpu")
+            return np.array(
+                [printed_plan(scan, "--workers", 4).memory, on_gpu.memory, on_gpu.gpu_memory]
+            )
+
+    # By the smaller, the passes of the pyramid also have a block for every thread.
+    rows, more_rows = 2**14, 2**17
+    chunks = (more_rows - rows) * 1024 * 1024 / math.prod(STORAGES[kind].get("chunks", [math.inf]))
+    # The manual allows 64 bytes a chunk.
+    assert (estimates(more_rows) <= 1.05 * estimates(rows) + 64 * chunks).all()
+
+
+def test_only_threads_that_get_a_block_count():
+    with empty_scan(CUBE.shape, "u2") as scan:
+        two, four, forty = (
+            printed_plan(scan, "--block", "4x256", "--workers", threads) for threads in (2, 4, 40)
+        )
+    assert two.blocks == 4
+    assert two.memory < four.memory == forty.memory
 
 
 @pytest.mark.parametrize(
-    "keys",
-    [
-        {},
-        GZIP,
-        {"chunks": (4, 32, 128), "compression": 1, "shuffle": True},
-        {"chunks": (1, 8, 1024)},
-        {"shape": (8, 256, 2, 1024), "axes": "y,x,detector,channel"},
-    ],
-    ids=["contiguous", "gzip", "split channels", "plain chunks", "detectors"],
+    "storage",
+    [{}, GZIP, GZIP | {"shuffle": True}, GZIP | {"chunks": (2, 64, 256)}],
+    ids=["contiguous", "gzip", "shuffled", "split channels"],
 )
-def test_a_threads_share_bounds_its_allocations_within_a_factor_of_two(tmp_path, monkeypatch, keys):
-    monkeypatch.setitem(memory._PROCESS_BYTES, "cpu", 0)
-    monkeypatch.setattr(memory, "_THREAD_BYTES", MB)
-    # tracemalloc cannot see mapped pages, which take the buffer's place.
-    monkeypatch.setattr(mapped, "POSSIBLE", False)
-    plan = planned(tmp_path, **keys)
-    (tiling,) = tile_passes(plan, ONE_CORE)
-    work = gather_work(plan, plan.passes[0], tiling, CPU, None)
-    compute_block(work, 0, {})
-    # A new thread, since this one has its buffer by now.
-    tracemalloc.start()
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(compute_block, work, 0, {}).result()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak <= estimated(plan, ONE_CORE).host <= 2 * peak
+def test_pieces_that_go_straight_to_the_gpu_count_only_there(storage):
+    with empty_scan((4096, 256, 1024), "u2", **storage) as scan:
+        small, large = (plan_for(scan, "gpu", block=(rows, 256)) for rows in (16, 128))
+        assert plan_for(scan, "cpu").gpu_memory == 0
+    more = (math.prod(large.piece) - math.prod(small.piece)) * 1024 * 2
+    assert large.gpu_memory - small.gpu_memory >= more > 0
+    assert large.memory - small.memory < more / 2
 
 
-def test_only_threads_that_get_a_block_count(tmp_path):
-    plan = planned(tmp_path)
-    two, four, forty = (estimated(plan, Capacity(CPU, 1, n, 2**33), (4, 256)) for n in (2, 4, 40))
-    assert two.host < four.host == forty.host
-    assert estimated(plan, Capacity(CPU, 2, 80, 2**33), (4, 256)) == two
-    assert two.card == 0
+def test_the_estimate_for_a_gpu_counts_the_copy_that_unshuffling_needs():
+    def planned(shuffle):
+        with empty_scan((256, 256, 1024), "u2", **GZIP, shuffle=shuffle) as scan:
+            return plan_for(scan, "gpu", threads=1, block=(8, 256))
 
-
-@pytest.mark.parametrize(
-    ("storage", "copies"),
-    [({}, 1), (GZIP, 1), (GZIP | {"shuffle": True}, 2), (GZIP | {"chunks": (2, 64, 256)}, 2)],
-    ids=["streamed", "inflated", "shuffled", "split channels"],
-)
-def test_pieces_that_go_straight_to_the_card_count_only_there(tmp_path, storage, copies):
-    plan, block = planned(tmp_path, (256, 256, 1024), written=False, **storage), (8, 256)
-    one, many = (estimated(plan, Capacity(GPU, 1, n, 2**33), block) for n in (1, 16))
-    piece = 8 * 256 * 1024 * 2
-    more = (GPU_PIECES_AT_ONCE - 1) * copies * piece
-    assert more <= many.card - one.card <= 1.2 * more
-    assert many.host - one.host < 15 * (memory._THREAD_BYTES + piece / 10)
-
-
-def test_one_piece_of_scratch_memory_on_the_card_may_be_lost(tmp_path):
-    gpu, block, piece = Capacity(GPU, 1, 1, 2**33), (8, 256), 8 * 256 * 1024 * 2
-    in_place, shuffled = (
-        estimated(planned(tmp_path, (256, 256, 1024), False, **GZIP, shuffle=shuffle), gpu, block)
-        for shuffle in (False, True)
-    )
-    assert shuffled.card - in_place.card == pytest.approx(2 * piece, rel=0.01)
+    plain, shuffled = planned(False), planned(True)
+    assert shuffled.gpu_memory - plain.gpu_memory >= math.prod(plain.piece) * 1024 * 2

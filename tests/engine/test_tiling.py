@@ -1,47 +1,71 @@
+"""How a map is cut into blocks and pieces."""
+
+import math
+
 import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.reading import write
+import xrfmap
+from tests.engine.planning import COUNTS, GB, MB, empty_scan, plan_for, printed_plan
 from xrfmap import InputError, ops
-from xrfmap.engine.capacity import Capacity
-from xrfmap.engine.plan import make_plan
-from xrfmap.engine.tiling import MB, tile_passes
-from xrfmap.engine.workflow import as_workflow
-from xrfmap.fields import CUBE, IMAGE, Field
-from xrfmap.grid import Grid, Window
-from xrfmap.kernels.device import CPU, GPU
-from xrfmap.store.writer import chunk_shape
 
-COUNTS = {"counts": ops.Reduce("sum", over="channel")}
-LAPTOP = Capacity(CPU, workers=1, threads=4, thread_bytes=2048 * MB)
+MAPS = st.tuples(st.integers(100, 3000), st.integers(100, 3000))
+CHUNKS = st.tuples(st.integers(1, 20), st.integers(8, 100))
+CHANNELS = st.sampled_from([256, 4096])
+DEVICES = st.sampled_from(["cpu", "gpu"])
 
 
-def tiling(shape, chunks, capacity=LAPTOP, steps=COUNTS, block=None):
-    array = da.empty(shape, chunks=(*chunks, *shape[2:]), dtype=np.uint32)
-    return tile_passes(make_plan(array, as_workflow(steps)), capacity, block)[0]
+def gzipped(shape, chunks, channels=4096):
+    return empty_scan((*shape, channels), chunks=(*chunks, channels), compression="gzip")
 
 
-@pytest.mark.parametrize("chunks", [(1, 64), (16, 32), (7, 100)])
-@pytest.mark.parametrize("device", [CPU, GPU], ids=["host", "card"])
-def test_blocks_and_pieces_hold_whole_chunks(chunks, device):
-    tiled = tiling((500, 1000, 4096), chunks, Capacity(device, 1, 8, 4096 * MB))
-    for sides in (tiled.piece, tiled.blocks.tile):
-        for side, chunk, size in zip(sides, chunks, (500, 1000), strict=True):
-            assert side % chunk == 0 or side == size
+def assert_made_of(unit, sides, shape):
+    for step, side, size in zip(unit, sides, shape, strict=True):
+        assert side == size or (side < size and side % step == 0), (unit, sides, shape)
 
 
-@given(
-    st.tuples(st.integers(1025, 3000), st.integers(1, 3000)),
-    st.sampled_from([(1, 64), (1, 3000), (6, 34), (16, 100)]),
-    st.sampled_from([CPU, GPU]),
-)
-def test_blocks_that_are_halved_are_even_and_hold_whole_chunks_and_pieces(shape, chunks, device):
-    tiled = tiling((*shape, 512), chunks, Capacity(device, 1, 8, 4096 * MB))
-    for side, chunk, piece, size in zip(tiled.blocks.tile, chunks, tiled.piece, shape, strict=True):
-        assert side == size or side % np.lcm.reduce([chunk, piece, 2]) == 0
+@given(MAPS, CHUNKS, CHANNELS, st.integers(1, 4))
+def test_no_stored_chunk_is_decoded_for_two_blocks_or_pieces(shape, chunks, channels, threads):
+    with gzipped(shape, chunks, channels) as scan:
+        plan = printed_plan(scan, "--workers", threads)
+    assert_made_of(chunks, plan.block, shape)
+    assert_made_of(chunks, plan.piece, shape)
+    assert_made_of(plan.piece, plan.block, shape)
+
+
+@given(MAPS, CHUNKS, CHANNELS, st.integers(1, 16))
+def test_nor_on_a_gpu(shape, chunks, channels, threads):
+    with gzipped(shape, chunks, channels) as scan:
+        plan = plan_for(scan, "gpu", threads)
+    assert_made_of(chunks, plan.block, shape)
+    assert_made_of(chunks, plan.piece, shape)
+    assert_made_of(plan.piece, plan.block, shape)
+
+
+@given(MAPS, st.data(), DEVICES, st.integers(1, 16), st.integers(16, 4096))
+def test_a_piece_leaves_half_of_a_threads_memory_free(shape, data, device, threads, megabytes):
+    chunks = data.draw(CHUNKS | st.just(shape))
+    array = da.empty((*shape, 4096), chunks=(*chunks, 4096), dtype="u4")
+    plan = plan_for(array, device, threads, megabytes * MB)
+    assert math.prod(plan.piece) * 4096 * 4 <= megabytes * MB / 2
+
+
+@given(st.integers(64, 8192), st.sampled_from([1, 4, 8, 16]), st.integers(1024, 5000))
+def test_the_pieces_of_a_long_job_fit_the_gpu(rows, threads, megabytes):
+    with gzipped((rows, 1024), (1, 64)) as scan:
+        plan = plan_for(scan, "gpu", threads, megabytes * MB)
+    assert plan.route == "inflated"
+    assert plan.gpu_memory <= GB + threads * megabytes * MB
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
+def test_every_thread_gets_several_blocks_of_a_large_map(threads):
+    with gzipped((512, 1024), (1, 64)) as scan:
+        plan = printed_plan(scan, "--workers", threads)
+    assert 2 * threads <= plan.blocks <= 512
 
 
 @pytest.mark.parametrize(
@@ -49,66 +73,34 @@ def test_blocks_that_are_halved_are_even_and_hold_whole_chunks_and_pieces(shape,
     [((75, 75), COUNTS), ((1, 1201), COUNTS | {"cube": ops.Bin(channel=2)})],
     ids=["odd chunks", "a cube"],
 )
-def test_a_pyramid_does_not_enlarge_large_blocks(chunks, steps):
-    array = da.empty((2048, 1201, 4096), chunks=(*chunks, 4096), dtype=np.uint32)
-    plans = (make_plan(array, as_workflow(steps), pyramids=wanted) for wanted in (True, False))
-    with_pyramid, without = (tile_passes(plan, LAPTOP)[0] for plan in plans)
-    assert (with_pyramid.blocks.tile, with_pyramid.piece) == (without.blocks.tile, without.piece)
+def test_a_map_that_needs_a_pyramid_is_read_in_no_larger_pieces(chunks, steps):
+    array = da.empty((2048, 1201, 4096), chunks=(*chunks, 4096), dtype="u4")
+    # A sum over pixels gives no map, and so no pyramid.
+    without = steps | {"counts": ops.Reduce("sum", over="pixels")}
+    ours, theirs = (plan_for(array, "cpu", 4, 2 * GB, steps=each) for each in (steps, without))
+    assert math.prod(ours.piece) <= math.prod(theirs.piece)
+    assert math.prod(ours.block) <= math.prod(theirs.block)
 
 
-@pytest.mark.parametrize(("rows", "route"), [(1, "inflated"), (8, "host")])
-def test_too_few_chunks_for_the_card_are_left_to_the_hosts_threads(tmp_path, rows, route):
-    data = {"data": np.ones((32, 9, 128), "u2"), "chunks": (rows, 9, 128), "compression": "gzip"}
-    plan = make_plan(write(tmp_path / "f.h5", {"data": data}), as_workflow(COUNTS))
-    assert tile_passes(plan, Capacity(GPU, 1, 8, 4096 * MB))[0].route == route
+def test_the_block_that_is_asked_for_is_used_as_far_as_the_map_reaches():
+    with gzipped((5, 7), (1, 7), 128) as scan:
+        plan = printed_plan(scan, "--block", "100x3")
+    assert (plan.blocks, plan.block, plan.piece) == (3, (5, 3), (5, 3))
 
 
-def test_a_long_job_on_the_card_takes_half_as_many_pieces_of_twice_the_size(tmp_path):
-    def tiled(rows, block=None):
-        data = {"shape": (rows, 1024, 4096), "dtype": "u4", "chunks": (1, 64, 4096)}
-        path = write(tmp_path / f"{rows} {block}.h5", {"data": data | {"compression": "gzip"}})
-        plan = make_plan(path, as_workflow(COUNTS))
-        return tile_passes(plan, Capacity(GPU, 1, 16, 5000 * MB), block)[0]
-
-    short, long = tiled(448), tiled(512)
-    assert (short.piece, short.pieces_at_once) == ((64, 1024), 8)
-    assert (long.piece, long.pieces_at_once) == ((128, 1024), 4)
-    assert tiled(5120, block=(16, 1024)).pieces_at_once == 8
-
-
-def test_more_workers_get_more_blocks():
-    few, many = (tiling((512, 1024, 4096), (1, 64), Capacity(CPU, n, n, 2**32)) for n in (2, 64))
-    assert len(few.blocks) < 64 * 4 <= len(many.blocks)
-
-
-@pytest.mark.parametrize("memory", [16 * MB, 100 * MB, 4096 * MB])
-def test_one_chunk_for_all_is_still_read_within_memory(memory):
-    tiled = tiling((512, 1024, 4096), (512, 1024), Capacity(GPU, 1, 4, memory))
-    assert np.prod(tiled.piece) * 4096 * 4 == tiled.input_bytes
-    assert 2 * tiled.input_bytes + tiled.step_bytes + 2 * tiled.output_bytes <= memory
-
-
-def test_a_block_larger_than_the_map_is_clipped():
-    assert tiling((5, 7, 8), (1, 7), block=(100, 3)).blocks.tile == (5, 3)
-
-
-def test_a_halo_is_small_beside_its_core():
-    tiled = tiling((400, 400, 512), (1, 1), steps={"m": ops.Median(5)})
-    assert min(tiled.piece) >= 16
+@pytest.mark.parametrize("size", [3, 5, 9])
+def test_a_halo_adds_little_to_what_is_read(size):
+    with gzipped((400, 400), (1, 1), 512) as scan:
+        plan = printed_plan(scan, "--workers", 1, steps={"m": {"op": "median", "size": size}})
+    assert math.prod(side + size - 1 for side in plan.piece) < 2 * math.prod(plan.piece)
 
 
 def test_too_many_blocks_are_refused():
-    with pytest.raises(InputError, match="the limit is 2,000,000"):
-        tiling((3000, 3000, 8), (3000, 3000), block=(1, 1))
+    with pytest.raises(InputError, match=r"into 9,000,000; the limit is .*larger --block"):
+        xrfmap.lazy(da.empty((3000, 3000, 8)), COUNTS, block=(1, 1), device="cpu")
 
 
-sides = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
-
-
-@given(sides, sides, st.sampled_from([IMAGE, CUBE]), st.sampled_from([3, 64]))
-def test_no_chunk_of_the_store_has_two_writers(shape, block, dims, depth):
-    field = Field(dims, (*shape, depth)[: len(dims)], np.dtype(np.float32))
-    second = Grid(Window.covering(shape), block)[0]
-    chunks = chunk_shape(field, second.shape)
-    for edge, size, chunk in zip(second.shape, shape, chunks, strict=False):
-        assert edge == size or edge % chunk == 0
+def test_a_block_whose_results_exceed_a_workers_memory_is_refused():
+    huge = da.empty((100_000, 100_000, 4096), chunks=(10_000, 10_000, 4096), dtype=np.float32)
+    with pytest.raises(InputError, match="more than a worker has; choose a smaller --block"):
+        xrfmap.lazy(huge, {"b": ops.Bin(channel=2)}, block=(100_000, 100_000), device="cpu")

@@ -1,14 +1,11 @@
-"""The card is left out where its reads would fall back on the host."""
+"""A job on a GPU leaves a file to the host's threads where those would do the reading anyway."""
 
 import h5py
 import numpy as np
 import pytest
 
-from tests.reading import opened, write
-from xrfmap.grid import Window
-from xrfmap.sources.region import cropped
-
-AXES = "y,x,detector,channel"
+from tests.engine.planning import plan_for
+from tests.reading import write
 
 
 def gzipped(path, shape, chunks):
@@ -16,37 +13,42 @@ def gzipped(path, shape, chunks):
     return write(path, {"data": data})
 
 
+def route(scan, **input):
+    return plan_for(scan, "gpu", **input).route
+
+
 @pytest.mark.parametrize(
-    ("chunks", "detectors", "route"),
+    ("chunks", "detectors", "expected"),
     [
-        ((1, 8, 4, 2048), [0, 1, 2, 3], "inflated"),
-        ((1, 8, 4, 2048), [1, 2], "inflated"),
-        ((1, 8, 4, 2048), [1], "host"),
-        ((1, 8, 1, 2048), [1], "inflated"),
-        ((4, 40, 4, 2048), [0, 1, 2, 3], "host"),
+        pytest.param((1, 8, 4, 2048), [0, 1, 2, 3], "inflated", id="many chunks"),
+        pytest.param((4, 40, 4, 2048), [0, 1, 2, 3], "host", id="few chunks"),
+        pytest.param((1, 8, 4, 2048), [1, 2], "inflated", id="half of each chunk"),
+        pytest.param((1, 8, 4, 2048), [1], "host", id="little of each chunk"),
+        pytest.param((1, 8, 1, 2048), [1], "inflated", id="all of some chunks"),
     ],
 )
-def test_few_chunks_or_little_of_each(tmp_path, chunks, detectors, route):
-    path = gzipped(tmp_path / "f.h5", (32, 40, 4, 2048), chunks)
-    assert opened(path, axes=AXES, detectors=detectors).best_route() == route
+def test_the_gpu_inflates_many_chunks_that_are_mostly_used(tmp_path, chunks, detectors, expected):
+    scan = gzipped(tmp_path / "f.h5", (32, 40, 4, 2048), chunks)
+    assert route(scan, axes="y,x,detector,channel", detectors=detectors) == expected
+    assert plan_for(scan, "cpu", axes="y,x,detector,channel").route == "host"
 
 
-@pytest.mark.parametrize(("detectors", "route"), [([0, 1, 2, 3], "streamed"), ([1], "host")])
-def test_interleaved_detectors(tmp_path, detectors, route):
-    np.save(path := tmp_path / "f.npy", np.zeros((3, 5, 64, 4), "u2"))
-    assert opened(path, axes="y,x,channel,detector", detectors=detectors).best_route() == route
+@pytest.mark.parametrize(("detectors", "expected"), [([0, 1, 2, 3], "streamed"), ([1], "host")])
+def test_one_of_interleaved_detectors_is_picked_out_on_the_host(tmp_path, detectors, expected):
+    np.save(scan := tmp_path / "f.npy", np.zeros((3, 5, 64, 4), "u2"))
+    assert route(scan, axes="y,x,channel,detector", detectors=detectors) == expected
 
 
-@pytest.mark.parametrize(("points", "route"), [(1, "inflated"), (8, "host")])
-def test_rows_that_are_read_one_by_one(tmp_path, points, route):
+@pytest.mark.parametrize(("points", "expected"), [(1, "inflated"), (8, "host")])
+def test_rows_that_are_read_one_by_one_need_many_chunks_each(tmp_path, points, expected):
     layout = h5py.VirtualLayout((9, 64, 128), "u1")
     for y in range(9):
         row = gzipped(tmp_path / f"row_{y}.h5", (64, 128), (points, 128))
         layout[y] = h5py.VirtualSource(row, "data", (64, 128))
     with h5py.File(tmp_path / "virtual.h5", "w") as file:
         file.create_virtual_dataset("data", layout)
-    listed = opened(gzipped(tmp_path / "list.h5", (9 * 64, 128), (points, 128)), shape=(9, 64))
-    assert listed.best_route() == "inflated"
-    assert cropped(listed, Window(0, 9, 2, 60)).best_route() == route
-    assert opened(tmp_path / "virtual.h5").best_route() == route
-    assert opened(tmp_path / "row_{row}.h5").best_route() == route
+    listed = gzipped(tmp_path / "list.h5", (9 * 64, 128), (points, 128))
+    assert route(listed, shape=(9, 64)) == "inflated"
+    assert route(listed, shape=(9, 64), region={"x": [2, 60]}) == expected
+    assert route(tmp_path / "virtual.h5") == expected
+    assert route(tmp_path / "row_{row}.h5") == expected
