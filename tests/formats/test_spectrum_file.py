@@ -48,3 +48,8 @@ def test_a_map_with_such_a_name_is_still_a_map(tmp_path):
     with (tmp_path / "scan.dat").open("wb") as file:
         np.save(file, np.ones((2, 2, 8)))
     assert not holds_spectrum(tmp_path / "scan.dat")
+
+
+def test_numbers_in_quotes_are_read(tmp_path):
+    (path := tmp_path / "a.csv").write_text('"channel","counts"\n"1","5"\n"2","7"\n')
+    assert read_spectrum(path)[0].tolist() == [0, 5, 7]

@@ -81,9 +81,13 @@ def _spec(text: str) -> tuple[np.ndarray, Calibration | None]:
 
 def _columns(text: str) -> tuple[np.ndarray, Calibration | None]:
     """Counts alone, or after a column of channels or energies. Headings are passed over."""
+    text = re.sub(f'"({_NUMBER})"', r"\1", text)
     rows = [_numbers(row) for row in text.split("\n") if re.match(rf"\s*{_NUMBER}([\s,;]|$)", row)]
     if len(rows) < 2 or {len(row) for row in rows} not in ({1}, {2}):
-        raise InputError("expected a column of counts, alone or after channels or energies")
+        raise InputError(
+            "expected a column of counts, alone or after channels or energies, with decimal "
+            "points and no commas in the numbers"
+        )
     *axis, counts = np.array(rows).T
     if not axis:
         return _from_zero(counts, 0), None
