@@ -11,16 +11,17 @@ from xrfmap.errors import InputError
 from xrfmap.fields import IMAGE, Coordinate
 from xrfmap.grid import Shape
 
-# Casefolded, which makes the micro sign a Greek mu.
-_SPELLINGS = {
-    "m": "m meter",
-    "cm": "cm centimeter",
-    "mm": "mm millimeter",
-    "um": "um μm μ mum micron micrometer",
-    "nm": "nm nanometer",
-    "angstrom": "å angstrom ångström",
+# Each unit's symbol, its length in metres, and its other spellings with the full name first.
+# They are casefolded, which makes the micro sign a Greek mu.
+_UNITS = {
+    "m": (1.0, ("meter",)),
+    "cm": (1e-2, ("centimeter",)),
+    "mm": (1e-3, ("millimeter",)),
+    "um": (1e-6, ("micrometer", "μm", "μ", "mum", "micron")),
+    "nm": (1e-9, ("nanometer",)),
+    "angstrom": (1e-10, ("angstrom", "å", "ångström")),
 }
-_UNITS = {word: unit for unit, words in _SPELLINGS.items() for word in words.split()}
+_SYMBOLS = {word: unit for unit, (_, words) in _UNITS.items() for word in (unit, *words)}
 _LENGTH = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*([^\W\d_]*)")
 _EXAMPLE = "write one length, such as 0.5 um, or those along y and x, such as 2 um x 0.5 um"
 NO_POSITIONS = "`position_unit` has no effect, as the map has no positions; set `pixel_size`"
@@ -29,14 +30,24 @@ NO_POSITIONS = "`position_unit` has no effect, as the map has no positions; set 
 def unit_named(text: str) -> str | None:
     """The usual spelling of a unit of length; None for any other text."""
     word = text.strip().casefold().replace("metre", "meter")
-    return _UNITS.get(word.removesuffix("s") if len(word) > 2 else word)
+    return _SYMBOLS.get(word.removesuffix("s") if len(word) > 2 else word)
 
 
 def parse_unit(text: str) -> str:
     """As `unit_named`, but raises InputError."""
     if (unit := unit_named(text)) is None:
-        raise InputError(f"{text!r} is no unit of length; use one of {', '.join(_SPELLINGS)}")
+        raise InputError(f"{text!r} is no unit of length; use one of {', '.join(_UNITS)}")
     return unit
+
+
+def metres(unit: str) -> float:
+    """The length in metres of a unit, in any spelling. Raises InputError if it is none."""
+    return _UNITS[parse_unit(unit)][0]
+
+
+def full_name(text: str) -> str | None:
+    """The name that OME has for a unit of length, such as "micrometer"; None for other text."""
+    return _UNITS[unit][1][0] if (unit := unit_named(text)) else None
 
 
 def parse_pixel_size(value: object) -> tuple[str, str]:

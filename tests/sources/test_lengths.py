@@ -10,6 +10,7 @@ from tests.reading import counts, opened, summed, write
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.errors import InputError
 from xrfmap.formats.options import ReadOptions
+from xrfmap.physics.model import Layer
 from xrfmap.report.map_scale import MapScale
 from xrfmap.sources.arrays import open_array
 from xrfmap.store.ome import pixel_metres
@@ -168,3 +169,10 @@ def test_a_layouts_unit_yields_to_what_the_file_says(path, contents, units):
 def test_the_pixels_of_real_maps(real_data, name, microns):
     expected = microns and pytest.approx((microns * 1e-6,) * 2, rel=0.01)
     assert pixel_metres(opened(real_data / name).field) == expected
+
+
+@pytest.mark.parametrize(
+    "typed", ["25 um", "25µm", "25 microns", "0.025 MM", "25e-6 m", "250000 Å"]
+)
+def test_a_thickness_takes_the_units_of_a_pixel_size(typed):
+    assert Layer(material="Be", thickness=typed).thickness == 0.0025

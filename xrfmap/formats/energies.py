@@ -3,11 +3,10 @@
 import numpy as np
 
 from xrfmap.fields import Calibration
+from xrfmap.physics.units import HIGHEST_KEV, kev_per
 from xrfmap.readers.attributes import number
 
-_KEV_PER_UNIT = {"ev": 1e-3, "kev": 1.0}
-# No beam for fluorescence is harder than 200 keV or softer than 200 eV, and no channel is 0.5 keV.
-_HIGHEST_KEV = 200
+# No channel is this wide, so a larger gain is in eV.
 _WIDEST_CHANNEL_KEV = 0.5
 
 
@@ -15,7 +14,8 @@ def beam_energy(value: object, units: str = "") -> float | None:
     """In keV, from a value in keV or eV."""
     if (energy := number(value)) is None or energy <= 0:
         return None
-    return energy / 1000 if units.casefold() == "ev" or energy > _HIGHEST_KEV else energy
+    # No beam for fluorescence is harder than 200 keV or softer than 200 eV.
+    return energy / 1000 if units.casefold() == "ev" or energy > HIGHEST_KEV else energy
 
 
 def calibration(*terms: object, units: str = "") -> Calibration | None:
@@ -24,7 +24,7 @@ def calibration(*terms: object, units: str = "") -> Calibration | None:
     # (0, 1) is what programs write for "not calibrated".
     if offset is None or gain is None or gain <= 0 or (not units and (offset, gain) == (0, 1)):
         return None
-    scale = _KEV_PER_UNIT.get(units.casefold(), 1e-3 if gain > _WIDEST_CHANNEL_KEV else 1.0)
+    scale = kev_per(units) or (1e-3 if gain > _WIDEST_CHANNEL_KEV else 1.0)
     return Calibration(offset * scale, gain * scale, (quadratic or 0.0) * scale)
 
 
@@ -40,7 +40,7 @@ def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibratio
     steps = np.diff(energies.astype(np.float64))
     if not (np.isfinite(steps).all() and (steps > 0).all()):
         return None
-    if units.casefold() not in _KEV_PER_UNIT and (units or (steps == 1).all()):
+    if not kev_per(units) and (units or (steps == 1).all()):
         return None
     channels = np.arange(len(energies))
     for degree in (1, 2):

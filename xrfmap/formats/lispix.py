@@ -9,8 +9,10 @@ import numpy as np
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, Calibration, Coordinate
 from xrfmap.formats.axes import CHANNELS_FIRST
-from xrfmap.formats.description import ScanDescription, plain
+from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.options import ReadOptions
+from xrfmap.formats.roles import plain
+from xrfmap.physics.units import kev_per
 from xrfmap.readers import limits
 from xrfmap.readers.raw import RawArray
 from xrfmap.settings import read_text
@@ -137,7 +139,7 @@ def _dtype(header: _Header) -> np.dtype:
 
 
 def _calibration(header: _Header) -> Calibration | None:
-    kev = {"kev": 1.0, "ev": 1e-3}.get(header.text("depth-units", "").lower(), 0.0)
+    kev = kev_per(header.text("depth-units", "")) or 0.0
     gain = header.number("depth-scale") * kev or header.number("ev-per-chan") / 1000
     return Calibration(header.number("depth-origin") * kev, gain) if gain > 0 else None
 

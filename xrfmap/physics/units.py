@@ -1,26 +1,33 @@
 """Numbers as people type them: `12`, `12000` and `12 keV` are one energy."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from xrfmap.errors import InputError, unknown
+from xrfmap.lengths import metres
 
 HIGHEST_KEV = 200.0
-ENERGY = {"keV": 1.0, "eV": 1e-3}
-LENGTH = {"cm": 1.0, "mm": 0.1, "um": 1e-4, "µm": 1e-4, "nm": 1e-7}
+_KEV = {"keV": 1.0, "eV": 1e-3}
 
 _NUMBER_AND_UNIT = re.compile(r"\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
 
 
-def converted(value: Any, units: dict[str, float]) -> float | None:
-    """The value of text that ends in one of `units`; None for anything without a unit."""
+def kev_per(unit: str) -> float | None:
+    """The keV in a unit of energy, in any letter case; None for any other text."""
+    return next((size for name, size in _KEV.items() if name.casefold() == unit.casefold()), None)
+
+
+def _required_kev_per(unit: str) -> float:
+    if (size := kev_per(unit)) is None:
+        raise InputError(unknown("unit", unit, _KEV))
+    return size
+
+
+def _converted(value: Any, size_of: Callable[[str], float]) -> float | None:
+    """The number in text such as "12 keV" times the size of its unit; None if it has no unit."""
     match = _NUMBER_AND_UNIT.fullmatch(value) if isinstance(value, str) else None
-    if match is None:
-        return None
-    factors = {name.casefold(): factor for name, factor in units.items()}
-    if match[2].casefold() not in factors:
-        raise InputError(unknown("unit", match[2], units))
-    return _tidy(float(match[1]) * factors[match[2].casefold()])
+    return None if match is None else _tidy(float(match[1]) * size_of(match[2]))
 
 
 def exceeds(value: Any, limit: float) -> bool:
@@ -36,7 +43,7 @@ def kev(value: Any, in_ev: bool | None = None) -> Any:
 
     What is not a number comes back as it is, for validation to name.
     """
-    if (energy := converted(value, ENERGY)) is not None:
+    if (energy := _converted(value, _required_kev_per)) is not None:
         return energy
     if in_ev is None:
         in_ev = exceeds(value, HIGHEST_KEV)
@@ -45,7 +52,7 @@ def kev(value: Any, in_ev: bool | None = None) -> Any:
 
 def cm(value: Any) -> Any:
     """A length in cm."""
-    length = converted(value, LENGTH)
+    length = _converted(value, lambda unit: _tidy(100 * metres(unit)))
     return value if length is None else length
 
 

@@ -8,17 +8,9 @@ import numpy as np
 
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Window
-from xrfmap.lengths import unit_named
+from xrfmap.lengths import full_name, metres
 from xrfmap.store.verdicts import DETECTED, NOT_DETECTED, noise_limit
 
-_METRES = {
-    "meter": 1.0,
-    "centimeter": 1e-2,
-    "millimeter": 1e-3,
-    "micrometer": 1e-6,
-    "nanometer": 1e-9,
-    "angstrom": 1e-10,
-}
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFF00", "FF00FF", "00FFFF")
 _CHANNELS_SHOWN_AT_FIRST = 3
 _DISPLAY_SAMPLE_SIDE = 32
@@ -88,7 +80,7 @@ def ome_attributes(
 def pixel_metres(field: Field) -> tuple[float, float] | None:
     """The height and width of a pixel, if positions tell. A line scan's pixels count as square."""
     placed = [_placement(field, dim) for dim in IMAGE if field.sizes[dim] > 1]
-    sides = [step * _METRES[unit] for step, _, unit in placed if unit]
+    sides = [step * metres(unit) for step, _, unit in placed if unit]
     return (sides[0], sides[-1]) if sides and len(sides) == len(placed) else None
 
 
@@ -108,8 +100,8 @@ def _in_one_unit(placed: list[_Placement]) -> list[_Placement]:
     units = [unit for _, _, unit in placed if unit]
     if len(units) < len(placed):
         return placed
-    least = min(units, key=_METRES.__getitem__)
-    factors = (_METRES[unit] / _METRES[least] for unit in units)
+    least = min(units, key=metres)
+    factors = (metres(unit) / metres(least) for unit in units)
     return [(p[0] * f, p[1] * f, least) for p, f in zip(placed, factors, strict=True)]
 
 
@@ -124,12 +116,7 @@ def _placement(field: Field, dim: str) -> _Placement:
     step = (last - first) / int(known[-1] - known[0])
     first -= step * int(known[0])
     # Viewers reject a negative scale, so an axis that runs backwards is mirrored about 0.
-    return abs(step), first if step > 0 else -first, _unit(coord.units)
-
-
-def _unit(text: str) -> str | None:
-    """OME's name for a unit of length."""
-    return next((name for name in _METRES if unit_named(name) == unit_named(text)), None)
+    return abs(step), first if step > 0 else -first, full_name(coord.units)
 
 
 def _window(values: np.ndarray, is_noise: bool) -> dict[str, Any]:
