@@ -1,16 +1,33 @@
-"""The steps that a workflow is made of. An op is registered by being imported here."""
+"""The steps that a workflow is made of. A workflow can name any op that is imported here."""
 
-from xrfmap.ops.apply import Apply as Apply
-from xrfmap.ops.bin import Bin as Bin
-from xrfmap.ops.fit import Fit as Fit
-from xrfmap.ops.flip import Flip as Flip
-from xrfmap.ops.histogram import Histogram as Histogram
-from xrfmap.ops.median import Median as Median
-from xrfmap.ops.normalize import Normalize as Normalize
-from xrfmap.ops.quantify import Quantify as Quantify
-from xrfmap.ops.reduce import Reduce as Reduce
-from xrfmap.ops.regrid import Regrid as Regrid
-from xrfmap.ops.roi import Roi as Roi
-from xrfmap.ops.smooth import Smooth as Smooth
-from xrfmap.ops.threshold import Threshold as Threshold
-from xrfmap.ops.top import Top as Top
+from xrfmap.ops.apply import Apply
+from xrfmap.ops.bin import Bin
+from xrfmap.ops.fit import Fit
+from xrfmap.ops.flip import Flip
+from xrfmap.ops.histogram import Histogram
+from xrfmap.ops.median import Median
+from xrfmap.ops.normalize import Normalize
+from xrfmap.ops.quantify import Quantify
+from xrfmap.ops.reduce import Reduce
+from xrfmap.ops.regrid import Regrid
+from xrfmap.ops.roi import Roi
+from xrfmap.ops.smooth import Smooth
+from xrfmap.ops.threshold import Threshold
+from xrfmap.ops.top import Top
+
+__all__ = [
+    "Apply",
+    "Bin",
+    "Fit",
+    "Flip",
+    "Histogram",
+    "Median",
+    "Normalize",
+    "Quantify",
+    "Reduce",
+    "Regrid",
+    "Roi",
+    "Smooth",
+    "Threshold",
+    "Top",
+]

@@ -1,6 +1,6 @@
 """A user's own function, over blocks or over patches of a fixed size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +16,8 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.apply_output import Components, describe_output, stored_dtype
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.gaps import blanked, core_valid, per_pixel
-from xrfmap.ops.planes import for_both_axes, like
+from xrfmap.ops.keys import for_both_axes, signature_only
+from xrfmap.ops.planes import like
 from xrfmap.ops.user_function import UserFunction, anchored, label
 from xrfmap.patches import PatchGrid
 
@@ -30,29 +31,45 @@ _COPIES = 6
 
 
 class Apply(Op):
-    """Call a function on each part of a map. It may be called from several threads at once.
+    """Call your own function on each piece of a map, or on patches of a fixed size.
+
+    The function may be called from several threads at once.
 
     Parameters
     ----------
     function
-        A callable, or ``"package.module:name"``. It gets its own numpy or CuPy array with the
-        input's axes, NaN at masked pixels, and returns one over the same pixels: (y, x),
-        (component, y, x) or, from a cube, (y, x, channel).
+        A callable, or `"package.module:name"`. It gets its own numpy or CuPy array with the input's
+        axes and NaN at masked pixels. It returns an array over the same pixels: (y, x), (component,
+        y, x) or, from a cube, (y, x, channel).
     args
-        Keyword arguments for it.
+        Keyword arguments for the function.
     halo
-        Neighbouring pixels that it needs on each side: one number or [y, x]. There are none
-        beyond the map's edge.
-    dtype, components
-        Of the result. `components` is a list of names, their number, 0 for one image, or `same`
-        for the input's axes. Unless both are given, a trial call on made-up values finds them.
-    patch, overlap, blend
-        Call it on patches of exactly [height, width] instead; see `xrfmap.patches.PatchGrid`.
-        Where they overlap, results are averaged with `constant` or `gaussian` weights.
+        How many neighbouring pixels the function needs on each side: one number, or [y, x]. There
+        are none beyond the map's edge.
+    dtype
+        The dtype of the result. Unless both this and `components` are given, a trial call on
+        made-up values finds them.
+    components
+        The planes of the result: a list of their names, their number, 0 for one image, or `same`
+        for the input's axes.
+    patch
+        Call the function on patches of exactly [height, width]; see `xrfmap.patches.PatchGrid`.
+    overlap
+        The fraction of a patch that it shares with the next one, from 0 to below 1.
+    blend
+        The weights with which overlapping patches are averaged: `constant` or `gaussian`.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Apply(np.clip, args={"a_min": 0, "a_max": 100}, input="elements")
+    >>> step = ops.Apply("my_models:denoise", patch=(256, 256), overlap=0.25)
     """
 
     op = "apply"
-    positional = ("function",)
 
     function: str | Callable[..., Any]
     args: dict[str, Any] = Key(default_factory=dict)
@@ -62,6 +79,22 @@ class Apply(Op):
     patch: _Pixels | None = None
     overlap: Annotated[float, Key(ge=0, lt=1)] = 0.0
     blend: Literal["constant", "gaussian"] = "constant"
+
+    @signature_only
+    def __init__(
+        self,
+        function: Callable[..., Any] | str,
+        *,
+        args: Mapping[str, Any] = {},
+        halo: int | Sequence[int] | str = 0,
+        dtype: str | type | np.dtype | None = None,
+        components: Sequence[str] | int | Literal["same"] | None = None,
+        patch: int | Sequence[int] | str | None = None,
+        overlap: float = 0.0,
+        blend: Literal["constant", "gaussian"] = "constant",
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("dtype", mode="before")
     @classmethod

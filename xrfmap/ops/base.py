@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from xrfmap.errors import InputError
 from xrfmap.fields import Field
 from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array, Device
@@ -257,17 +256,9 @@ class Op(Settings, ABC):
     """
 
     op: ClassVar[str]
-    positional: ClassVar[tuple[str, ...]] = ()
 
     input: str | None = None
     mask: str | None = None
-
-    def __init__(self, /, *values: Any, **keys: Any) -> None:
-        given = dict(zip(self.positional, values, strict=False))
-        if len(values) > len(given) or given.keys() & keys.keys():
-            allowed = ", ".join(self.positional) or "nothing"
-            raise InputError(f"{type(self).__name__} takes {allowed} by position, and only once")
-        super().__init__(**given, **keys)
 
     def including(self, earlier: "Op") -> "Op | None":
         """An op that reads the input of `earlier` and does the work of both, if that is better."""

@@ -22,6 +22,7 @@ from xrfmap.ops.beside import (
 )
 from xrfmap.ops.exposure import Exposure
 from xrfmap.ops.gaps import per_pixel, usable
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import like
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 
@@ -33,24 +34,49 @@ _MOST_SLICES = 8
 class Bin(Op):
     """Add up neighbouring pixels or channels, keeping every count.
 
-    A bin at the far edge, or with masked pixels, holds fewer of them; `pixels` beside the result
-    says how many.
+    A bin at the far edge, or with masked pixels, holds fewer pixels than the others. The array
+    `pixels` beside the result says how many.
 
     Parameters
     ----------
-    y, x, channel
-        How many are joined along each axis.
+    y
+        How many pixels are joined along y.
+    x
+        How many pixels are joined along x.
+    channel
+        How many channels are joined.
     stat
-        `mean` divides by the number of valid pixels in the bin. Channels are always added.
+        `sum`, or `mean` to divide by the number of valid pixels in the bin. Channels are always
+        added.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Bin(2, 2)
+    >>> step = ops.Bin(channel=4)
     """
 
     op = "bin"
-    positional = ("y", "x", "channel")
 
     y: _Factor = 1
     x: _Factor = 1
     channel: _Factor = 1
     stat: Literal["sum", "mean"] = "sum"
+
+    @signature_only
+    def __init__(
+        self,
+        y: int = 1,
+        x: int = 1,
+        channel: int = 1,
+        *,
+        stat: Literal["sum", "mean"] = "sum",
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     def bind(self, upstream: Upstream) -> Stage:
         factors = {dim: getattr(self, dim) for dim in CUBE if getattr(self, dim) > 1}

@@ -1,10 +1,14 @@
 """The `calibration` key of steps that work in keV without fitting."""
 
+from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Field
 from xrfmap.physics.model import EnergyScale
+
+CalibrationLike = Mapping[str, float] | Calibration | EnergyScale | str | PathLike[str]
 
 
 def chosen_calibration(given: EnergyScale | Path | None, field: Field) -> Calibration | None:

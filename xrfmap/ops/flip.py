@@ -1,5 +1,6 @@
 """Mirroring a map."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
 from xrfmap.ops.beside import moved, needed, with_errors, with_flags
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import like
 from xrfmap.settings import fold
 
@@ -20,13 +22,29 @@ class Flip(Op):
     Parameters
     ----------
     axis
-        `y` swaps top and bottom, `x` left and right; `both` or [y, x] does both.
+        `y` swaps top and bottom, and `x` left and right. `both` or [y, x] does both.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Flip("y", input="elements")
     """
 
     op = "flip"
-    positional = ("axis",)
 
     axis: Literal["y", "x", "both"]
+
+    @signature_only
+    def __init__(
+        self,
+        axis: Literal["y", "x", "both"] | Sequence[Literal["y", "x"]],
+        *,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("axis", mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from xrfmap.fields import STACK, Field
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.reduce import finite_extremes
 
 # Of all components together. Each block reports this many numbers.
@@ -24,22 +26,41 @@ _LEAST_SPAN = 1e-290
 
 
 class Histogram(Op):
-    """Count the values in evenly spaced bins, for each component by itself.
+    """Count a map's values in evenly spaced bins, separately for each component.
+
+    The array `edges` beside the result holds the edges of the bins.
 
     Parameters
     ----------
     bins
-        How many, as in `numpy.histogram`. By default 256 for floats. Integers get one bin for
-        each value; without a `range`, for each few if they span more than 65,536.
+        The number of bins, as in `numpy.histogram`. By default floats get 256, and integers one for
+        each value. Without a `range`, integers that span more than 65,536 share bins.
     range
-        The lowest and highest value to count. By default all finite ones are counted.
+        The lowest and the highest value to count. By default all finite values are counted.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Histogram(100, range=(0, 5000), input="elements")
     """
 
     op = "histogram"
-    positional = ("bins",)
 
     bins: Annotated[int, Key(ge=1, le=MAX_BINS)] | None = None
     range: tuple[float, float] | None = None
+
+    @signature_only
+    def __init__(
+        self,
+        bins: int | None = None,
+        *,
+        range: Sequence[float] | None = None,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @model_validator(mode="after")
     def _ascending(self) -> Self:

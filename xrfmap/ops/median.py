@@ -1,6 +1,7 @@
 """The median filter, and the removal of hot pixels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -16,7 +17,8 @@ from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import count_units, finished, needed, with_errors, with_flags
 from xrfmap.ops.gaps import blanked
-from xrfmap.ops.planes import OddSize, as_planes, from_planes, like
+from xrfmap.ops.keys import OddSize, signature_only
+from xrfmap.ops.planes import as_planes, from_planes, like
 from xrfmap.ops.weighted_means import WeightedMeans
 
 # A window and its neighbours must fit the shared memory of a GPU.
@@ -25,31 +27,55 @@ MAX_REPEATS = 100
 
 
 class Median(Op):
-    """Replace each pixel by the median of the window around it, in each plane by itself.
+    """Replace each pixel by the median of its neighbours, separately in each plane.
 
-    It equals `scipy.ndimage.median_filter`, except that NaN and masked pixels are left out of a
-    window, as by `numpy.nanmedian`.
+    The result equals that of `scipy.ndimage.median_filter`, except that NaN and masked pixels are
+    left out of a window, as by `numpy.nanmedian`.
 
     Parameters
     ----------
     size
-        The window: one odd number, or [height, width].
-    mode, cval
-        What lies beyond the map's edge, as in scipy.
+        The size of the window: one odd number, or [height, width], up to 61.
+    mode
+        What lies beyond the map's edge, as in `scipy.ndimage`: `nearest`, `reflect`, `mirror` or
+        `constant`.
+    cval
+        The value beyond the edge if `mode` is `constant`.
     repeats
         How many times the filter is applied.
     threshold
         Replace only the pixels that are NaN or differ from their median by more than this.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Median(5, input="elements")
+    >>> without_hot_pixels = ops.Median(3, threshold=200)
     """
 
     op = "median"
-    positional = ("size",)
 
     size: OddSize = (3, 3)
     mode: Mode = "nearest"
     cval: int | float = 0
     repeats: Annotated[int, Key(ge=1, le=MAX_REPEATS)] = 1
     threshold: Annotated[float, Key(ge=0, allow_inf_nan=False)] | None = None
+
+    @signature_only
+    def __init__(
+        self,
+        size: int | Sequence[int] | str = 3,
+        *,
+        mode: Mode = "nearest",
+        cval: float = 0,
+        repeats: int = 1,
+        threshold: float | None = None,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("size")
     @classmethod

@@ -16,6 +16,7 @@ from xrfmap.ops import beside, exposure
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, ROLES, Exposure, Powers
 from xrfmap.ops.gaps import float_dtype, per_pixel
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import like
 from xrfmap.ops.reduce import finite_extremes
 from xrfmap.ops.scalers import Scalers
@@ -23,21 +24,36 @@ from xrfmap.settings import fold
 
 
 class Normalize(Op):
-    """Divide a map or a cube, and the `sigma` beside it.
+    """Divide a map or a cube, and the `sigma` beside it, by scalers or by its own range.
+
+    A scaler is never applied twice, whether a fit, an earlier step or the file's writer applied it
+    first.
 
     Parameters
     ----------
     by
-        `i0`, `live_time`, another scaler or a dataset's path, or a list of them, to divide each
-        pixel by; `dead_time_factor` multiplies instead. Or `max` or `minmax`, which scale each
-        component to 1 at its maximum, and with `minmax` to 0 at its minimum. A scaler is never
-        applied twice, whether a fit, an earlier step or the file's writer applied it first.
+        What to divide each pixel by: `i0`, `live_time`, another scaler, a dataset's path, or a list
+        of them. `dead_time_factor` multiplies instead. `max` scales each component to 1 at its
+        maximum, and `minmax` also to 0 at its minimum.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Normalize(["i0", "live_time"], input="elements")
+    >>> step = ops.Normalize("minmax", input="elements")
     """
 
     op = "normalize"
-    positional = ("by",)
 
     by: tuple[str, ...]
+
+    @signature_only
+    def __init__(
+        self, by: str | Sequence[str], *, input: str | None = None, mask: str | None = None
+    ) -> None: ...
 
     @field_validator("by", mode="before")
     @classmethod

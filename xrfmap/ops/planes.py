@@ -1,14 +1,10 @@
 """Images, stacks and cubes seen alike, as planes of (y, x), and sizes given in pixels."""
 
-import re
 from dataclasses import replace
-from typing import Annotated, Any
-
-from pydantic import AfterValidator, BeforeValidator
+from typing import Any
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
-from xrfmap.grid import Shape
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Upstream
 
@@ -25,23 +21,6 @@ def from_planes(planes: Array, field: Field) -> Array:
     if field.dims == CUBE:
         return planes.transpose(1, 2, 0)
     return planes[0] if field.dims == IMAGE else planes
-
-
-def for_both_axes(value: Any) -> Any:
-    """Let one number stand for [y, x], and "3x5" for [3, 5]."""
-    if isinstance(value, str) and len(sides := re.split(r"[x×,]", value.lower())) > 1:
-        return [side.strip() for side in sides]
-    return value if isinstance(value, list | tuple) else (value, value)
-
-
-def _odd(size: Shape) -> Shape:
-    for side in size:
-        if side < 1 or side % 2 == 0:
-            raise ValueError(f"a window must be odd and positive, to have a centre, not {side}")
-    return size
-
-
-OddSize = Annotated[Shape, BeforeValidator(for_both_axes), AfterValidator(_odd)]
 
 
 def like(field: Field, **changes: Any) -> Field:

@@ -17,6 +17,7 @@ from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, Exposure
 from xrfmap.ops.exposure_ratio import ratio
 from xrfmap.ops.gaps import float_dtype
+from xrfmap.ops.keys import signature_only
 from xrfmap.physics.groups import parse_group
 from xrfmap.settings import read_text
 
@@ -29,18 +30,27 @@ _MOST_PIXELS = 2**22
 
 
 class Quantify(Op):
-    """Turn the element maps of a fit into µg/cm², and their `sigma` too.
+    """Turn the element maps of a fit, and their `sigma`, into µg/cm².
 
     Parameters
     ----------
     standard
-        The result store of the standard, which was fitted like the input. The two are brought to
-        one exposure.
+        The result store of a thin-film standard that was fitted like the input. The two are brought
+        to one exposure.
     contents
-        The standard's µg/cm² by element, or a maps_standardinfo.txt. Other elements follow from
-        these by the ratios of their cross-sections, with the model's absorption.
+        The standard's µg/cm² by element (`Fe` or `Fe_K`), or a maps_standardinfo.txt. Other
+        elements follow from these by the ratios of their cross-sections, with the model's
+        absorption.
     step
         The step of `standard` to compare with. By default it has the name of `input`.
+    input
+        The name of the `fit` or `normalize` step whose maps it reads.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Quantify(standard="film.zarr", contents={"Fe": 0.504}, input="elements")
     """
 
     op = "quantify"
@@ -48,6 +58,17 @@ class Quantify(Op):
     standard: Path
     contents: Any
     step: str | None = None
+
+    @signature_only
+    def __init__(
+        self,
+        *,
+        standard: str | os.PathLike[str],
+        contents: Mapping[str, float] | str | os.PathLike[str],
+        step: str | None = None,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("contents")
     @classmethod

@@ -12,37 +12,60 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
 from xrfmap.ops.beside import exposure_attrs, is_correlated, needed, sigma_field, with_flags
-from xrfmap.ops.energy_scale import chosen_calibration
+from xrfmap.ops.energy_scale import CalibrationLike, chosen_calibration
 from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import sigma_of
 from xrfmap.ops.tallies import TALLIES, Lines, sum_dtype
 from xrfmap.physics.model import EnergyScale
 
+Statistic = Literal["sum", "mean", "std", "min", "max", "argmin", "argmax", "absmax"]
 _PLACES = ("argmin", "argmax")
 
 
 class Reduce(Op):
-    """A statistic of the values that were measured and are not masked or NaN.
+    """Take a sum or another statistic over channels, over pixels, or over both.
+
+    Values that are masked, NaN or not measured are left out.
 
     Parameters
     ----------
     stat
-        `absmax` is the value of largest magnitude, with its sign. `std`, `argmin` and `argmax`
-        are numpy's. Integer sums are exact.
+        `sum`, `mean`, `std`, `min`, `max`, `argmin` or `argmax`, as in numpy, or `absmax` for the
+        value of largest magnitude, with its sign. Integer sums are exact.
     over
-        `channel` gives a map (on a stack, over its components), `pixels` one value for each
-        channel or component, and `all` one number.
+        `channel` gives a map (on a stack, over its components), `pixels` one value for each channel
+        or component, and `all` one number.
     calibration
-        For the `energy` of a spectrum: `offset`, `gain` and `quadratic`, or a model file. By
-        default the input's own.
+        The energy scale that labels a spectrum: a mapping of `offset`, `gain` and `quadratic`, or a
+        model file. By default it is the input's own.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> counts = ops.Reduce("sum", over="channel")
+    >>> brightest_spectrum = ops.Reduce("max", over="pixels")
     """
 
     op = "reduce"
-    positional = ("stat", "over")
 
-    stat: Literal["sum", "mean", "std", "min", "max", "argmin", "argmax", "absmax"]
+    stat: Statistic
     over: Literal["channel", "pixels", "all"]
     calibration: EnergyScale | Path | None = None
+
+    @signature_only
+    def __init__(
+        self,
+        stat: Statistic,
+        over: Literal["channel", "pixels", "all"],
+        *,
+        calibration: CalibrationLike | None = None,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     def bind(self, upstream: Upstream) -> Stage:
         if self.calibration is not None:

@@ -1,6 +1,7 @@
 """Points at jittered or irregular positions, put on a regular grid."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -14,8 +15,9 @@ from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
 from xrfmap.ops.beside import moved, needed, with_errors, with_flags
+from xrfmap.ops.keys import for_both_axes, signature_only
 from xrfmap.ops.lattice import Axis, typical_axes
-from xrfmap.ops.planes import for_both_axes, like
+from xrfmap.ops.planes import like
 
 # Of the points and of the cells: the driver holds the positions, and each worker a table of cells.
 MAX_PIXELS = 25_000_000
@@ -30,16 +32,34 @@ class Regrid(Op):
     Parameters
     ----------
     pixel_size
-        One number or [y, x], in the units of the positions. By default the scan's typical step.
+        The size of a cell, in the units of the positions: one number, or [y, x]. By default it is
+        the scan's typical step.
     reach
         A cell is NaN if no point lies within this many steps (or pixels, if they are larger).
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Regrid(0.5, input="elements")
     """
 
     op = "regrid"
-    positional = ("pixel_size",)
 
     pixel_size: Annotated[tuple[_Length, _Length], BeforeValidator(for_both_axes)] | None = None
     reach: _Length = 0.9
+
+    @signature_only
+    def __init__(
+        self,
+        pixel_size: float | Sequence[float] | str | None = None,
+        *,
+        reach: float = 0.9,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     def bind(self, upstream: Upstream) -> Stage:
         field = upstream.field

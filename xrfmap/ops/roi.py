@@ -1,6 +1,7 @@
 """Counts in windows of each spectrum."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -22,7 +23,8 @@ from xrfmap.ops.beside import (
     sigma_field,
     with_flags,
 )
-from xrfmap.ops.energy_scale import chosen_calibration
+from xrfmap.ops.energy_scale import CalibrationLike, chosen_calibration
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.tallies import sum_dtype, summed, total_as
 from xrfmap.physics.model import EnergyScale
 
@@ -30,19 +32,31 @@ MAX_WINDOWS = 4096
 
 
 class Roi(Op):
-    """One map for each named window of the spectrum.
+    """Sum the counts in named windows of the spectrum, giving one map for each.
 
     Parameters
     ----------
-    channels, kev
-        Half-open windows by name, such as ``{"Fe": (6.2, 6.6)}``; give one of the two. A window
-        in keV holds the channels whose energy lies in it.
+    channels
+        The windows by name, each as a half-open range of channels. Give either this or `kev`.
+    kev
+        The windows by name, each as a half-open range in keV. A window holds the channels whose
+        energy lies in it.
     calibration
-        `offset`, `gain` and `quadratic`, or a model file; by default the input's own.
+        The energy scale for `kev`: a mapping of `offset`, `gain` and `quadratic`, or a model file.
+        By default it is the input's own.
     net
-        Subtract a straight background, drawn through the two ends of each window.
+        Whether to subtract a straight background, drawn through the two ends of each window.
     edge
         How many channels at each end are averaged for that background.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Roi(kev={"Fe": (6.2, 6.6), "Cu": (7.85, 8.25)}, net=True)
+    >>> step = ops.Roi(channels={"Fe": (620, 660)})
     """
 
     op = "roi"
@@ -52,6 +66,19 @@ class Roi(Op):
     calibration: EnergyScale | Path | None = None
     net: bool = False
     edge: Annotated[int, Key(ge=1)] = 1
+
+    @signature_only
+    def __init__(
+        self,
+        *,
+        channels: Mapping[str, Sequence[int]] | None = None,
+        kev: Mapping[str, Sequence[float]] | None = None,
+        calibration: CalibrationLike | None = None,
+        net: bool = False,
+        edge: int = 1,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("channels", "kev")
     @classmethod

@@ -1,5 +1,6 @@
 """Boxcar and Gaussian smoothing."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Self
 
@@ -13,7 +14,8 @@ from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import count_units, finished, needed, pixel_totals, with_errors, with_flags
 from xrfmap.ops.gaps import float_dtype, usable
-from xrfmap.ops.planes import OddSize, for_both_axes, like
+from xrfmap.ops.keys import OddSize, for_both_axes, signature_only
+from xrfmap.ops.planes import like
 from xrfmap.ops.weighted_means import WeightedMeans
 
 MAX_RADIUS = 500
@@ -29,20 +31,43 @@ class Smooth(Op):
     Parameters
     ----------
     size
-        The window of a boxcar: one odd number, or [height, width].
+        The window of a boxcar: one odd number, or [height, width]. Give either this or `sigma`.
     sigma
-        Instead, the standard deviation of a Gaussian in pixels: one number, or [y, x].
-    mode, cval
-        What lies beyond the map's edge, as in scipy.
+        The standard deviation of a Gaussian, in pixels: one number, or [y, x].
+    mode
+        What lies beyond the map's edge, as in `scipy.ndimage`: `nearest`, `reflect`, `mirror` or
+        `constant`.
+    cval
+        The value beyond the edge if `mode` is `constant`.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> boxcar = ops.Smooth(3, input="elements")
+    >>> gaussian = ops.Smooth(sigma=1.5, input="elements")
     """
 
     op = "smooth"
-    positional = ("size",)
 
     size: OddSize | None = None
     sigma: Annotated[tuple[_Sigma, _Sigma], BeforeValidator(for_both_axes)] | None = None
     mode: Mode = "nearest"
     cval: Annotated[float, Key(allow_inf_nan=False)] = 0.0
+
+    @signature_only
+    def __init__(
+        self,
+        size: int | Sequence[int] | str | None = None,
+        *,
+        sigma: float | Sequence[float] | str | None = None,
+        mode: Mode = "nearest",
+        cval: float = 0.0,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

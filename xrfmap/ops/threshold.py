@@ -14,29 +14,52 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
 from xrfmap.ops.gaps import blanked, present
 from xrfmap.ops.histogram import Histogram
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import as_planes, refuse_cube
 from xrfmap.settings import fold
 
 
 class Threshold(Op):
-    """1 where a map is above a value and 0 elsewhere. Later steps can name it as their `mask`.
+    """Make a mask that is 1 where a map is above a value, and 0 elsewhere.
+
+    Later steps can name this step as their `mask`.
 
     Parameters
     ----------
     value
-        A number, or `otsu` for the one that best splits the map's histogram in two.
+        A number, or `otsu` for the value that best splits the map's histogram in two.
     component
-        The one plane of a stack to use. Without it, each gets a threshold of its own.
+        The plane of a stack to use, such as `Fe_K` or just `Fe`. Without it, each plane gets a
+        threshold of its own.
     keep
-        `below` gives the opposite mask: 1 at or below the value.
+        `above`, or `below` for the opposite mask, which is 1 at or below the value.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> iron_rich = ops.Threshold("otsu", component="Fe", input="elements")
+    >>> spectrum = ops.Reduce("sum", over="pixels", mask="iron_rich")
     """
 
     op = "threshold"
-    positional = ("value",)
 
     value: Annotated[float, Key(allow_inf_nan=False)] | Literal["otsu"] = "otsu"
     component: str | None = None
     keep: Literal["above", "below"] = "above"
+
+    @signature_only
+    def __init__(
+        self,
+        value: float | Literal["otsu"] = "otsu",
+        *,
+        component: str | None = None,
+        keep: Literal["above", "below"] = "above",
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("value", mode="before")
     @classmethod

@@ -13,6 +13,7 @@ from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
 from xrfmap.ops.beside import is_correlated, sigma_field
 from xrfmap.ops.gaps import present
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import as_planes, refuse_cube, sigma_of
 from xrfmap.ops.tallies import descending
 
@@ -20,18 +21,30 @@ MAX_K = 100_000
 
 
 class Top(Op):
-    """The brightest pixels of each component, brightest first, with their places.
+    """Find the brightest pixels of each component, brightest first, and where they lie.
 
     Parameters
     ----------
     k
-        How many. Among equal pixels, the first in row order comes first.
+        How many pixels to find. Among equal pixels, the first in row order comes first.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Top(20, input="elements")
     """
 
     op = "top"
-    positional = ("k",)
 
     k: Annotated[int, Key(ge=1, le=MAX_K)] = 10
+
+    @signature_only
+    def __init__(
+        self, k: int = 10, *, input: str | None = None, mask: str | None = None
+    ) -> None: ...
 
     def bind(self, upstream: Upstream) -> Stage:
         refuse_cube(upstream.field, self.op)

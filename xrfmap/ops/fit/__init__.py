@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +13,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE
 from xrfmap.ops.base import Op, Stage, Upstream
 from xrfmap.ops.exposure import RANGES
+from xrfmap.ops.keys import signature_only
 from xrfmap.ops.normalize import Normalize
 from xrfmap.physics.model import Energy, Model
 from xrfmap.settings import fold
@@ -24,34 +25,42 @@ _ALL_OR_NONE = dict.fromkeys(("true", "all", "yes"), True) | dict.fromkeys(
 
 
 class Fit(Op):
-    """The counts of each line group or reference spectrum in every pixel.
+    """Fit every spectrum, giving a map of counts for each line group or reference spectrum.
 
     Parameters
     ----------
     model
-        A model.yaml, a PyXRF .json, a PyMca .cfg or a MAPS override file, or the keys of a
-        model.yaml as a mapping.
+        A model.yaml, a PyXRF .json, a PyMca .cfg or a MAPS override file; or the keys of a
+        model.yaml as a mapping; or the model that `xrfmap.calibrate` found.
     basis
-        In place of a model: an .npz file with the arrays `names` and `spectra`, or a mapping of
-        name to spectrum. The spectra have as many channels as the input.
+        Reference spectra in place of a model: an .npz file with the arrays `names` and `spectra`,
+        or a mapping of name to spectrum. The spectra have as many channels as the input.
     channels
-        The fit range, half-open. By default the model's, or all channels with a basis.
+        The fit range, half-open. By default it is the model's, or all channels with a basis.
     method
-        `weighted` is signed, unbiased least squares; `poisson` is non-negative maximum
-        likelihood; `nnls` gives PyXRF's numbers.
+        `weighted` is signed, unbiased least squares; `poisson` is non-negative maximum likelihood;
+        `nnls` gives PyXRF's numbers.
     background
         Whether to fit a continuum (`weighted`, `poisson`) or subtract SNIP's background (`nnls`).
     rcond
         `weighted` drops singular values below this share of the largest.
     correct
-        What to correct for where the scan calls for it: `true`, `false`, or some of `live_time`,
-        `i0`, `drift` and `diffraction`. By default all, but with `nnls` none.
+        What to correct for where the scan calls for it: True, False, or some of `live_time`, `i0`,
+        `drift` and `diffraction`. The default is all of them, but none with `nnls`.
     energy
         The beam's keV, or the tube's kV, in place of what the model and the scan say.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
+
+    Examples
+    --------
+    >>> step = ops.Fit("model.yaml")
+    >>> step = ops.Fit({"lines": ["Ca", "Fe"]}, energy=12, method="poisson", correct=False)
     """
 
     op = "fit"
-    positional = ("model",)
 
     model: Any = None
     basis: Any = None
@@ -64,6 +73,22 @@ class Fit(Op):
 
     # The scalers of a `normalize` step whose work this fit does on each detector's result.
     _divided_by: tuple[str, ...] = PrivateAttr(())
+
+    @signature_only
+    def __init__(
+        self,
+        model: Model | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        *,
+        basis: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        channels: Sequence[int] | None = None,
+        method: Literal["weighted", "poisson", "nnls"] = "weighted",
+        background: bool = True,
+        rcond: float = 1e-6,
+        correct: bool | str | Sequence[str] | None = None,
+        energy: float | str | None = None,
+        input: str | None = None,
+        mask: str | None = None,
+    ) -> None: ...
 
     @field_validator("correct", mode="before")
     @classmethod
