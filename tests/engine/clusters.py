@@ -10,6 +10,7 @@ import dask
 import distributed
 
 import xrfmap
+from tests.service.harness import until
 from xrfmap import ops
 
 PATIENCE_SECONDS = 60
@@ -50,6 +51,12 @@ def tasks_on(client):
     return {key for keys in client.processing().values() for key in keys}
 
 
+def wait_in(job, condition):
+    """Wait until `condition()` holds. If the future `job` ends first, raise its error."""
+    until(lambda: job.done() or condition())
+    assert not job.done(), job.result()
+
+
 class Gate:
     """A function that returns its input once the gate is open. Leaving its `with` opens it.
 
@@ -71,9 +78,6 @@ class Gate:
             self.inside -= 1
         return values
 
-    def step(self, **keys):
-        return ops.Apply(self, dtype="float64", components="same", **keys)
-
     def __enter__(self):
         return self
 
@@ -82,6 +86,11 @@ class Gate:
 
     def __reduce__(self):
         return _gate, (self._key,)
+
+
+def held_by(gate, **keys):
+    """A step that gives its input back once `gate` is open."""
+    return ops.Apply(gate, dtype="float64", components="same", **keys)
 
 
 def _gate(key):

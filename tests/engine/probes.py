@@ -29,11 +29,11 @@ class _Probing(Stage):
         self.op = op
         self.outputs = {"data": field.image(np.float64)}
 
-    def compute(self, block):
-        folder, core = Path(self.op.folder), block.core
+    def compute(self, piece):
+        folder, core = Path(self.op.folder), piece.core
         if core.pixels > self.op.most_pixels:
-            if block.device.name == "gpu":
-                block.device.xp.empty(2**42, np.uint8)
+            if piece.device.name == "gpu":
+                piece.device.xp.empty(2**42, np.uint8)
             raise MemoryError("no room")
         if core.y0 >= self.op.from_row:
             if (folder / "fail").exists():
@@ -42,9 +42,9 @@ class _Probing(Stage):
                 (folder / "hanging").touch()
                 time.sleep(0.02)
         (folder / f"{core.y0}_{core.x0}_{uuid.uuid4().hex}.call").touch()
-        counts = block.data.sum(axis=2, dtype=np.float64)
+        counts = piece.data.sum(axis=2, dtype=np.float64)
         # On the CPU, a view that cannot be written.
-        return {"data": block.device.xp.broadcast_to(counts, counts.shape)}
+        return {"data": piece.device.xp.broadcast_to(counts, counts.shape)}
 
 
 def calls(folder):

@@ -1,51 +1,59 @@
-import time
+"""How one job's blocks reach the workers."""
+
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import distributed
 import numpy as np
+import pytest
 
-import xrfmap
+from tests.engine.clusters import Gate, cluster, held_by, run_on, tasks_on, wait_in
 from xrfmap import ops
-from xrfmap.engine.cluster import _WorkerOnLoopback, local_cluster_options
 
-WORKERS, THREADS, BLOCKS = 4, 4, 160
-
-
-class Watcher(distributed.SchedulerPlugin):
-    """Notes the worker that each graph asks for, block by block, and who ran how many."""
-
-    def __init__(self):
-        self.graphs, self.ran = [], Counter()
-
-    def update_graph(self, scheduler, *, annotations, **_):
-        if workers := list(annotations["workers"].values()):
-            self.graphs.append(workers)
-
-    def transition(self, key, start, finish, *_, worker=None, **__):
-        if (start, finish) == ("processing", "memory") and not key[0].startswith("prepare"):
-            self.ran[worker] += 1
+IMAGE = np.arange(200.0).reshape(100, 2)
 
 
-def test_blocks_go_to_all_workers_in_few_graphs(tmp_path, monkeypatch):
-    # So that a loaded machine does not cut the wait for a batch short.
-    monkeypatch.setattr("xrfmap.engine.dispatch._POLL_SECONDS", 30)
-    image = np.arange(2.0 * BLOCKS).reshape(BLOCKS, 2)
-    np.save(tmp_path / "image.npy", image)
-    slow = ops.Apply(lambda v: time.sleep(0.02) or v + 1, dtype="float64", components="same")
-    sizes = {"n_workers": WORKERS, "threads_per_worker": THREADS, "processes": False}
-    with (
-        distributed.LocalCluster(
-            worker_class=_WorkerOnLoopback, **sizes, **local_cluster_options()
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
-        cluster.scheduler.add_plugin(watcher := Watcher())
-        keys = {"client": client, "device": "cpu", "block": (1, 2), "progress": False}
-        result = xrfmap.run(tmp_path / "image.npy", {"more": slow}, tmp_path / "out.zarr", **keys)
-    np.testing.assert_array_equal(result["more"], image + 1)
-    first, *refills = watcher.graphs
-    assert sorted(Counter(first).values()) == [2 * THREADS] * WORKERS
-    assert all(len(refill) >= len(first) / 4 for refill in refills[:-1])
-    assert watcher.ran.total() == BLOCKS
-    assert len(watcher.ran) == WORKERS
-    assert min(watcher.ran.values()) >= BLOCKS / WORKERS / 2
+@pytest.fixture
+def image(tmp_path):
+    np.save(tmp_path / "image.npy", IMAGE)
+    return tmp_path / "image.npy"
+
+
+def test_every_thread_gets_a_block_and_the_rest_are_kept_from_the_scheduler(image, tmp_path):
+    with cluster(workers=3, threads=2) as client, ThreadPoolExecutor() as pool:
+        with Gate() as gate:
+            steps = {"same": held_by(gate)}
+            job = pool.submit(run_on, client, image, steps, tmp_path / "out.zarr", block=(1, 2))
+            wait_in(job, lambda: gate.inside == 6)
+            assert list(Counter(gate.calls).values()) == [2, 2, 2]
+            assert 6 < len(tasks_on(client)) < len(IMAGE) / 2
+        np.testing.assert_array_equal(job.result()["same"], IMAGE)
+    assert len(gate.calls) == len(IMAGE)
+
+
+def test_the_first_blocks_reach_the_scheduler_together(image, tmp_path):
+    """The scheduler spends more on a graph than on a task."""
+
+    class Watcher(distributed.SchedulerPlugin):
+        largest = 0
+
+        def update_graph(self, scheduler, *, tasks, **_):
+            self.largest = max(self.largest, len(tasks))
+
+    steps = {"negative": ops.Apply(np.negative)}
+    with cluster(threads=8) as client:
+        client.cluster.scheduler.add_plugin(watcher := Watcher())
+        run_on(client, image, steps, tmp_path / "out.zarr", block=(5, 2))
+    assert watcher.largest >= 8
+
+
+def test_a_worker_that_joins_during_a_job_gets_blocks(image, tmp_path):
+    with cluster() as client, ThreadPoolExecutor() as pool:
+        with Gate() as gate:
+            steps = {"same": held_by(gate)}
+            job = pool.submit(run_on, client, image, steps, tmp_path / "out.zarr", block=(10, 2))
+            wait_in(job, lambda: gate.inside)
+            before = tasks_on(client)
+            client.cluster.scale(2)
+            wait_in(job, lambda: len(set(gate.calls)) == 2 and tasks_on(client) - before)
+        np.testing.assert_array_equal(job.result()["same"], IMAGE)

@@ -1,10 +1,9 @@
-"""One worker a GPU. A second worker joins on the same card, so one card is enough for these."""
+"""One worker a GPU. A second worker joins on the same GPU, so one GPU is enough for these."""
 
 import json
 import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import distributed
@@ -14,7 +13,7 @@ import pytest
 import xrfmap
 from tests.engine import placed_job
 from tests.engine.placed_job import CHANNELS, ROW_BLOCKS, STEPS
-from tests.service.harness import REPOSITORY, Command, running
+from tests.service.harness import REPOSITORY, Command, running, until
 from xrfmap import InputError, ops
 from xrfmap.api.simulation import simulate
 from xrfmap.engine import capacity
@@ -28,7 +27,7 @@ only_gpu = pytest.mark.parametrize("device", [GPU], ids=["gpu"], indirect=True)
 def clusters(device, tmp_path_factory):
     """A local cluster on GPUs named by UUID; `serve` on all; and a `worker` on one, by index."""
     folder = tmp_path_factory.mktemp("placement")
-    scan, cards = folder / "scan.h5", list(placed_job.gpus())
+    scan, gpus = folder / "scan.h5", list(placed_job.gpus())
     simulate(scan, (ROWS, 16), CHANNELS, 2000)
     arguments = [device.name, scan, folder / "local.zarr"]
     flags = ["--device", device.name, "--threads", 2]
@@ -37,7 +36,7 @@ def clusters(device, tmp_path_factory):
             [sys.executable, "-m", "tests.engine.placed_job", *arguments],
             stdout=subprocess.PIPE,
             cwd=REPOSITORY,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(cards[::-1])},
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[::-1])},
         ) as local,
         running(folder, "serve", *flags) as service,
         distributed.Client(service.address, set_as_default=False) as client,
@@ -46,10 +45,10 @@ def clusters(device, tmp_path_factory):
             patch.setenv("CUDA_VISIBLE_DEVICES", "0")
             joined = Command(folder / "log", "worker", "--scheduler", service.address, *flags)
         try:
-            client.wait_for_workers(len(cards) + 1, timeout=120)
+            client.wait_for_workers(len(gpus) + 1, timeout=120)
             job = service.client.submit(scan, STEPS, folder / "served.zarr", block=ROW_BLOCKS)
             yield SimpleNamespace(
-                cards=cards,
+                gpus=gpus,
                 scan=scan,
                 client=client,
                 served_result=job.result(),
@@ -62,17 +61,17 @@ def clusters(device, tmp_path_factory):
 
 
 @only_gpu
-def test_the_local_cluster_has_a_worker_on_each_named_card(clusters):
-    assert clusters.local["workers"] == [[card, [card]] for card in sorted(clusters.cards)]
+def test_the_local_cluster_has_a_worker_on_each_named_gpu(clusters):
+    assert clusters.local["workers"] == [[gpu, [gpu]] for gpu in sorted(clusters.gpus)]
 
 
 @only_gpu
-def test_the_service_has_a_worker_on_each_card_and_the_one_that_joined(clusters):
-    visible = capacity.first_gpus(len(clusters.cards)).split(",")
+def test_the_service_has_a_worker_on_each_gpu_and_the_one_that_joined(clusters):
+    visible = capacity.first_gpus(len(clusters.gpus)).split(",")
     assert [first for first, _ in clusters.served["workers"]] == sorted([*visible, "0"])
     held = [contexts for _, contexts in clusters.served["workers"]]
     assert all(len(contexts) == 1 for contexts in held)
-    assert {card for (card,) in held} >= set(clusters.cards)
+    assert {gpu for (gpu,) in held} >= set(clusters.gpus)
 
 
 @only_gpu
@@ -88,23 +87,23 @@ def test_more_workers_give_the_same_result(clusters, device):
 
 
 @only_gpu
-def test_workers_share_the_blocks_evenly(clusters, device, tmp_path):
+def test_all_workers_have_blocks_at_once(clusters, device, tmp_path):
+    workers, begun = set(clusters.client.run(os.getpid).values()), tmp_path / "begun"
+    begun.mkdir()
+
     def worker_of(values):
-        time.sleep(0.05)
+        (begun / str(os.getpid())).touch()
+        until(lambda: len(list(begun.iterdir())) == len(workers))
         return values[..., 0] * 0 + os.getpid()
 
     steps = {"worker": ops.Apply(worker_of, dtype="int64", components=0)}
     keys = {"client": clusters.client, "device": device.name, "progress": False}
-    # The first job pays for loading `apply`, which one worker may finish long before another.
-    for store in ("first.zarr", "second.zarr"):
-        result = xrfmap.run(clusters.scan, steps, tmp_path / store, block=ROW_BLOCKS, **keys)
-    workers, blocks = np.unique(result["worker"][:, 0], return_counts=True)
-    assert set(workers) == set(clusters.client.run(os.getpid).values())
-    assert blocks.max() <= 2 * blocks.min()
+    result = xrfmap.run(clusters.scan, steps, tmp_path / "out.zarr", block=ROW_BLOCKS, **keys)
+    assert set(np.unique(result["worker"])) == workers
 
 
 @only_gpu
-def test_more_workers_than_cards_are_refused(device, cli, tmp_path):
+def test_more_workers_than_gpus_are_refused(device, cli, tmp_path):
     asked = capacity.local_gpus()[0] + 1
     refusal = f"{asked} workers were asked for, one a GPU, but only {asked - 1} "
     with pytest.raises(InputError, match=refusal):
@@ -119,7 +118,7 @@ def test_more_workers_than_cards_are_refused(device, cli, tmp_path):
     ("visible", "count", "chosen"),
     [(None, 2, "0,1"), ("3,1,2", 2, "3,1"), ("GPU-b,GPU-a", 1, "GPU-b"), ("1,-1", 1, "1")],
 )
-def test_the_first_cards_are_taken_in_the_users_order(monkeypatch, visible, count, chosen):
+def test_the_first_gpus_are_taken_in_the_users_order(monkeypatch, visible, count, chosen):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

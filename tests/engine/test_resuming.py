@@ -2,15 +2,18 @@ import json
 import os
 import subprocess
 import sys
-import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import xarray
 
 import xrfmap
+from tests.engine.clusters import Gate, held_by, wait_in
 from tests.engine.probes import Probe, calls, contents
+from tests.service.harness import is_alive, until
 from xrfmap import InputError, RunError, ops
 
 CUBE = np.random.default_rng(0).random((12, 10, 16), dtype=np.float32)
@@ -47,9 +50,11 @@ def test_a_killed_run_ends_as_the_same_store(run, device, scan, tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, "-c", program], env=environment) as process:
         try:
-            while not ((tmp_path / "hanging").exists() and marked_corners(store)):
-                assert process.poll() is None
-                time.sleep(0.05)
+            until(lambda: (tmp_path / "hanging").exists() or process.poll() is not None)
+            assert process.poll() is None
+            until(lambda: marked_corners(store))
+            until((store / "_progress" / "blocks.json").exists)
+            workers = psutil.Process(process.pid).children(recursive=True)
             for overwrite in (False, True):
                 with pytest.raises(InputError, match="being written by another job"):
                     run(scan, probed_steps(tmp_path), store, overwrite=overwrite)
@@ -58,7 +63,7 @@ def test_a_killed_run_ends_as_the_same_store(run, device, scan, tmp_path):
     with pytest.raises(InputError, match="unfinished"):
         xrfmap.open(store)
     # Workers that outlive the killed process end with their cluster.
-    time.sleep(8 if device.name == "gpu" else 0)
+    until(lambda: not any(map(is_alive, workers)))
     (tmp_path / "hang").unlink()
     (store / "counts" / "data" / "0.left.partial").touch()
     done = marked_corners(store)
@@ -93,17 +98,34 @@ def test_a_resumed_run_completes_the_pyramid(run_cpu, tmp_path):
     assert contents(store) == contents(run_cpu(wide, steps, block=(3, 1001)).path)
 
 
-def test_a_store_that_was_begun_in_other_passes_is_not_resumed(run_cpu, scan, tmp_path):
-    store = tmp_path / "failed.zarr"
-    (tmp_path / "fail").touch()
-    with pytest.raises(RunError, match="as asked"):
-        run_cpu(scan, probed_steps(tmp_path), store, block=(2, 5))
-    (tmp_path / "fail").unlink()
-    blocks = store / "_progress" / "blocks.json"
-    blocks.write_text(json.dumps([*json.loads(blocks.read_text()), [2, 5]]))
-    with pytest.raises(InputError, match="takes other passes"):
-        run_cpu(scan, probed_steps(tmp_path), store)
-    assert marked_corners(store)
+def test_a_task_whose_store_was_replaced_writes_nothing(run_cpu, scan, tmp_path):
+    store = tmp_path / "out.zarr"
+    failing = ops.Apply(lambda _: 1 / 0, dtype="float64", components="same", input="counts")
+    with ThreadPoolExecutor() as pool:
+        with Gate() as gate:
+            steps = COUNTS | {"map": held_by(gate, input="counts")}
+            stale = pool.submit(run_cpu, scan, steps, store)
+            wait_in(stale, lambda: gate.inside)
+            store.rename(tmp_path / "set aside.zarr")
+            # This leaves a store that lacks the very chunk which the held task is about to write.
+            with pytest.raises(RunError, match="ZeroDivisionError"):
+                run_cpu(scan, COUNTS | {"map": failing}, store)
+            before = contents(store)
+        with pytest.raises(RunError, match=r"out\.zarr"):
+            stale.result()
+    assert contents(store) == before
+
+
+def test_a_second_job_in_the_same_process_is_refused_and_does_no_harm(run_cpu, scan, tmp_path):
+    store = tmp_path / "out.zarr"
+    with ThreadPoolExecutor() as pool:
+        with Gate() as gate:
+            steps = COUNTS | {"map": held_by(gate, input="counts")}
+            first = pool.submit(run_cpu, scan, steps, store)
+            wait_in(first, lambda: gate.inside)
+            with pytest.raises(InputError, match="being written by another job"):
+                run_cpu(scan, COUNTS, store, overwrite=True)
+        np.testing.assert_allclose(first.result()["map"], CUBE.sum(axis=2), rtol=1e-6)
 
 
 def test_a_finished_job_is_not_done_again(run_cpu, scan, tmp_path):

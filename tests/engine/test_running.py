@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -10,13 +12,15 @@ import numpy as np
 import psutil
 import pytest
 import xarray
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import ndimage
 
 import xrfmap
 from tests.conftest import has_gpu
+from tests.engine.clusters import cluster, run_on
 from tests.engine.probes import Probe, calls
 from xrfmap import InputError, RunError, XrfmapWarning, ops
-from xrfmap.engine import tiling
 from xrfmap.engine.cluster import connected
 
 CUBE = np.random.default_rng(0).integers(0, 60_000, (11, 13, 24), dtype=np.uint16)
@@ -64,9 +68,23 @@ def test_blocks_do_not_change_the_result(run, block):
     assert_standard(run(CUBE, STEPS, block=block))
 
 
-def test_a_block_of_many_pieces(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(tiling._Sizer, "_wanted_piece_bytes", lambda _: 600)
-    steps = STEPS | {"probe": Probe(folder=str(tmp_path)), "planes": ops.Median((1, 3))}
+@settings(max_examples=8)
+@given(
+    st.tuples(st.integers(3, 11), st.integers(4, 13)),
+    st.integers(9, 143),
+    st.integers(1, 2),
+    st.integers(1, 4),
+)
+def test_blocks_pieces_and_threads_do_not_change_the_result(block, most_pixels, workers, threads):
+    with tempfile.TemporaryDirectory() as folder, cluster(workers, threads) as client:
+        steps = STEPS | {"probe": Probe(folder=folder, most_pixels=most_pixels)}
+        scan = saved(Path(folder), "gzip")
+        assert_standard(run_on(client, scan, steps, Path(folder, "out.zarr"), block=block))
+
+
+def test_a_block_of_many_pieces(run, tmp_path):
+    probe = Probe(folder=str(tmp_path), most_pixels=12)
+    steps = STEPS | {"probe": probe, "planes": ops.Median((1, 3))}
     result = run(saved(tmp_path, "gzip"), steps, block=(11, 13))
     assert len(calls(tmp_path)) > 4
     assert_standard(result)
@@ -162,7 +180,7 @@ def test_the_device_is_printed_and_recorded(run, device, capsys):
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
-def test_a_missing_card_is_an_error(cpu_client, tmp_path):
+def test_a_missing_gpu_is_an_error(cpu_client, tmp_path):
     for client in (None, cpu_client):
         with pytest.raises(InputError, match="no usable GPU"):
             xrfmap.run(CUBE, STEPS, tmp_path / "out.zarr", device="gpu", client=client)

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.reading import opened, write
-from xrfmap.engine import sampling
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.grid import Window
 from xrfmap.sources.arrays import open_array
@@ -33,16 +32,14 @@ def sampled(source):
     st.sampled_from(["u2", "f4"]),
     st.booleans(),
 )
-def test_compressed_runs_are_read_together_and_equal_an_arrays(
+def test_the_sample_of_a_compressed_file_equals_that_of_an_array(
     tmp_path_factory, chunks, region, dtype, shuffle
 ):
     cube = CUBE.astype(dtype)
     if dtype == "f4":
         cube[::5, :, 0] = np.nan
     path = stored(tmp_path_factory.mktemp("scan"), cube, chunks, shuffle=shuffle)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(sampling, "read_window")
-        found = sampled(cropped(opened(path), region))
+    found = sampled(cropped(opened(path), region))
     np.testing.assert_array_equal(found, sampled(open_array(cube[region.slices])))
     y, x = found[:, :2].T.astype(int)
     np.testing.assert_array_equal(found[:, 2:], cube[region.slices][y, x])

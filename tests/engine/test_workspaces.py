@@ -1,73 +1,66 @@
-"""The lanes that the routes to the card share, with the CPU standing in for the card."""
+"""The buffers that pieces are read into, with many threads at once.
 
-import dataclasses
-import threading
-import time
+A step that is marked `on_host` shares a few buffers among all threads, as the routes to a GPU do.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pytest
 
-import xrfmap
-from xrfmap import ops
-from xrfmap.engine import driver, task, workspaces
-from xrfmap.engine.cluster import connected
-from xrfmap.engine.pieces import DevicePiece
-from xrfmap.kernels.device import CPU
+from tests.engine.clusters import Gate, cluster, run_on, wait_in
+from tests.reading import counts, write
+from xrfmap.ops.base import Op, Stage
+
+CUBE = counts(40, 4, 16)
+THREADS = 16
 
 
-@pytest.mark.parametrize("count", [workspaces.GPU_PIECES_AT_ONCE, workspaces.DOUBLE_PIECES_AT_ONCE])
-def test_many_blocks_and_threads_pass_through_the_few_lanes(tmp_path, monkeypatch, count):
-    cube = np.random.default_rng(0).integers(0, 9, (80, 4, 16), np.uint16)
-    np.save(tmp_path / "scan.npy", cube)
-    tile_passes, piece_for = driver.tile_passes, DevicePiece.piece_for
-    busy, seen, lock = set(), [], threading.Lock()
+class HeldSum(Op):
+    """Waits at the gate, and only then looks at its piece."""
 
-    def streamed(*arguments):
-        keys = {"route": "streamed", "shared_lanes": count}
-        return [dataclasses.replace(each, **keys) for each in tile_passes(*arguments)]
+    op = "held_sum"
+    gate: Any
+    on_host: bool
 
-    def slowly(piece, step):
-        with lock:
-            assert piece.lane not in busy
-            busy.add(piece.lane)
-            seen.append(len(busy))
-        time.sleep(0.03)
-        with lock:
-            busy.remove(piece.lane)
-        return piece_for(piece, step)
-
-    def slow_disk(writes):
-        writing.append(None)
-        most_writing.append(len(writing))
-        time.sleep(0.1)
-        write_all(writes)
-        writing.pop()
-
-    writing, most_writing, write_all = [], [], task.write_all
-    monkeypatch.setattr(task, "write_all", slow_disk)
-    monkeypatch.setitem(workspaces._spare, "cpu", spare := [])
-    monkeypatch.setattr(driver, "tile_passes", streamed)
-    monkeypatch.setattr(DevicePiece, "block_for", slowly)
-    with connected(device="cpu", workers=16) as (client, _):
-        keys = {"client": client, "device": "cpu", "block": (1, 4), "progress": False}
-        steps = {"counts": ops.Reduce("sum", over="channel")}
-        result = xrfmap.run(tmp_path / "scan.npy", steps, tmp_path / "out.zarr", **keys)
-    np.testing.assert_array_equal(result["counts"], cube.sum(axis=2))
-    assert 1 < max(seen) <= len(spare) <= count < 16
-    assert max(most_writing) <= count + workspaces.BLOCKS_BEING_WRITTEN
+    def bind(self, upstream):
+        return _HeldSumStage(self, upstream.field)
 
 
-def test_jobs_with_single_and_double_pieces_share_the_room():
-    held, most = [], []
+class _HeldSumStage(Stage):
+    def __init__(self, op, field):
+        self.gate, self.on_host = op.gate, op.on_host
+        self.outputs = {"data": field.image(np.float64)}
 
-    def work(count):
-        with workspaces.workspace_for_piece(CPU, count):
-            held.append(1 / count)
-            most.append(sum(held))
-            time.sleep(0.01)
-            held.remove(1 / count)
+    def compute(self, piece):
+        return {"data": self.gate(piece.data).sum(axis=2, dtype=np.float64)}
 
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(work, [workspaces.GPU_PIECES_AT_ONCE, workspaces.DOUBLE_PIECES_AT_ONCE] * 40))
-    assert 0.5 < max(most) <= 1
+
+def started(client):
+    return sum(client.run(lambda dask_worker: dask_worker.state.executing_count).values())
+
+
+def most_pieces_at_once(folder, on_host, jobs):
+    scan = write(folder / "scan.h5", {"counts": {"data": CUBE, "compression": "gzip"}})
+    with cluster(threads=THREADS) as client, ThreadPoolExecutor() as pool:
+        with Gate() as gate:
+            steps = {"counts": HeldSum(gate=gate, on_host=on_host)}
+            running = [
+                pool.submit(run_on, client, scan, steps, folder / f"{job}.zarr", block=(1, 4))
+                for job in range(jobs)
+            ]
+            wait_in(running[0], lambda: gate.inside >= (2 if on_host else THREADS))
+            wait_in(running[0], lambda: started(client) == THREADS)
+        for job in running:
+            np.testing.assert_array_equal(job.result()["counts"], CUBE.sum(axis=2))
+    return gate.most_inside
+
+
+def test_threads_do_not_read_over_each_others_pieces(tmp_path):
+    assert most_pieces_at_once(tmp_path, on_host=False, jobs=1) == THREADS
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_threads_that_share_buffers_hold_few_pieces_however_many_jobs_run(tmp_path, jobs):
+    assert 1 < most_pieces_at_once(tmp_path, on_host=True, jobs=jobs) <= THREADS / 2
