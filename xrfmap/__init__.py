@@ -8,7 +8,8 @@ from xrfmap.version import __version__
 
 if TYPE_CHECKING:
     from xrfmap import ops
-    from xrfmap.api.calibration import calibrate
+    from xrfmap.api.calibration import CalibratedModel, calibrate
+    from xrfmap.api.fitting import fit
     from xrfmap.api.result import Result, open
     from xrfmap.api.running import lazy, run
     from xrfmap.api.scan import Scan, open_scan
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `xrfmap --help` and the workers import only what they need.
 _HOMES = {
+    "CalibratedModel": "xrfmap.api.calibration",
     "Client": "xrfmap.client",
     "Job": "xrfmap.client",
     "Result": "xrfmap.api.result",
     "Scan": "xrfmap.api.scan",
     "calibrate": "xrfmap.api.calibration",
+    "fit": "xrfmap.api.fitting",
     "lazy": "xrfmap.api.running",
     "open": "xrfmap.api.result",
     "open_scan": "xrfmap.api.scan",
@@ -28,6 +31,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "CalibratedModel",
     "Client",
     "InputError",
     "Job",
@@ -38,6 +42,7 @@ __all__ = [
     "XrfmapWarning",
     "__version__",
     "calibrate",
+    "fit",
     "lazy",
     "open",
     "open_scan",
@@ -46,12 +51,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'xrfmap' has no attribute {name!r}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    return importlib.import_module(f"xrfmap.{name}")
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'xrfmap' has no attribute {name!r}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
+        return importlib.import_module(f"xrfmap.{name}")
 
 
 def __dir__() -> list[str]:

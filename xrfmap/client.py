@@ -6,13 +6,14 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from xrfmap.engine.tls import secured
 from xrfmap.errors import RunError, XrfmapError, XrfmapWarning
 from xrfmap.service.protocol import ACTIVE, Connection, ServiceLost, Unreachable
 
 if TYPE_CHECKING:
+    from xrfmap.api.input_keys import InputKeys
     from xrfmap.api.result import Result
     from xrfmap.api.running import Steps
     from xrfmap.grid import Shape
@@ -53,7 +54,7 @@ class Client:
         device: str = "auto",
         block: "Shape | str | None" = None,
         overwrite: bool = False,
-        **input: Any,
+        **input: "Unpack[InputKeys]",
     ) -> "Job":
         """Have the service check a job and queue it. The job does not need this process again.
 
@@ -66,13 +67,15 @@ class Client:
         InputError
             The job was refused, and nothing was written.
         """
+        from xrfmap.api.job_source import job_source
         from xrfmap.api.running import output_path
         from xrfmap.engine.workflow import as_workflow
         from xrfmap.grid import parse_shape
         from xrfmap.service.submission import pack_submission
 
         block = parse_shape(block, "block") if block is not None else None
-        workflow = as_workflow(steps).with_input(**input)
+        source, input_keys = job_source(source, input)
+        workflow = as_workflow(steps).with_input(**input_keys)
         submission = pack_submission(source, workflow, output_path(output), device, block)
         job = uuid.uuid4().hex[:12]
         self._upload(job, submission.arrays)

@@ -1,7 +1,13 @@
+import io
+import re
+import sys
+
 import numpy as np
 import pytest
 
-from xrfmap.api.progress_bar import suggest_the_cpu
+from xrfmap.api import progress_bar
+from xrfmap.api.progress_bar import ProgressBar, suggest_the_cpu
+from xrfmap.api.terminal import say
 from xrfmap.engine.capacity import Capacity
 from xrfmap.fields import CUBE, Field
 from xrfmap.kernels.device import CPU, GPU
@@ -10,8 +16,45 @@ from xrfmap.kernels.device import CPU, GPU
 @pytest.mark.parametrize(
     ("chosen", "rows", "hinted"),
     [(GPU, 31, True), (GPU, 3100, False), (CPU, 31, False)],
-    ids=["small", "large", "no card"],
+    ids=["small", "large", "no GPU"],
 )
-def test_the_cpu_is_suggested_only_for_a_small_map_on_a_card(capsys, chosen, rows, hinted):
+def test_the_cpu_is_suggested_only_for_a_small_map_on_a_gpu(capsys, chosen, rows, hinted):
     suggest_the_cpu(Field(CUBE, (rows, 31, 4096), np.dtype("u4")), Capacity(chosen, 1, 2, 2**30))
     assert ("--device cpu" in capsys.readouterr().err) == hinted
+
+
+def _count_to_three(**keys):
+    with ProgressBar("[red]scan\x1b[2J.zarr", **keys) as bar:
+        for done in range(4):
+            bar.update(1000 * done, 3000)
+            say(f"[bold]step {done}")
+
+
+def test_a_pipe_gets_plain_lines(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(progress_bar, "_SECONDS_BETWEEN_LINES_OF_A_LOG", -1)
+    _count_to_three()
+    out, err = capsys.readouterr()
+    assert (out, "\x1b" in err, "\r" in err) == ("", False, False)
+    assert re.findall(r"(\d+)%", err) == ["0", "33", "67", "100"]
+    assert re.match(r"\[red\]scan\\x1b\[2J.zarr .* 3,000/3,000 px", err.splitlines()[-1])
+
+
+def test_a_transient_bar_stays_out_of_a_pipe(capsys):
+    _count_to_three(transient=True)
+    assert capsys.readouterr().err.splitlines() == [f"[bold]step {n}" for n in range(4)]
+
+
+def test_a_terminal_shows_messages_above_the_bar_and_gets_its_cursor_back(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    _count_to_three()
+    assert sys.stderr is terminal
+    shown = terminal.getvalue()
+    assert "\x1b[2K[bold]step 2\n" in shown
+    assert "3,000/3,000 px" in shown
+    assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")

@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from xrfmap.api.input_keys import InputKeys
+from xrfmap.api.job_source import job_source
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.physics.groups import element_symbol
 from xrfmap.physics.model import Model
@@ -97,7 +99,7 @@ def calibrate(
     energy: float | str | None = None,
     tube: str | None = None,
     range: Range | None = None,
-    **input: Any,
+    **input: Unpack[InputKeys],
 ) -> CalibratedModel:
     """Refine the energy scale, resolution and peak shapes on a sum spectrum.
 
@@ -119,7 +121,8 @@ def calibrate(
         Keys of a workflow's `input` section, such as `dataset`, `detectors` and `region`.
     """
     start, notes = load_model(model) if model is not None else (Model(lines=()), ())
-    found, more = calibrate_from(start, source, lines, energy, tube, input, range=range)
+    source, keys = job_source(source, input)
+    found, more = calibrate_from(start, source, lines, energy, tube, keys, range=range)
     for note in (*notes, *more):
         warnings.warn(note, XrfmapWarning, stacklevel=2)
     return found

@@ -1,12 +1,14 @@
-"""What a job shows on standard error while it runs."""
+"""Show a job's device and progress on standard error."""
 
 import math
 import sys
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, Self
 
-from tqdm import tqdm
+import rich.progress
+from rich.console import Console
 
-from xrfmap.engine.cluster import dashboard_link
+from xrfmap.api.terminal import escaped, say
 from xrfmap.fields import CUBE, Field
 from xrfmap.kernels.device import GPU
 
@@ -16,49 +18,101 @@ if TYPE_CHECKING:
     from xrfmap.engine.capacity import Capacity
     from xrfmap.engine.driver import Progress
 
+_SECONDS_BETWEEN_REDRAWS = 0.25
 _SECONDS_BETWEEN_LINES_OF_A_LOG = 10
+_LINE_WIDTH = 100
 # Two cores fit this many values with any method before a GPU's cluster is up.
 _SMALL_CUBE = 100_000_000
 
 
 def announce(client: "distributed.Client", capacity: "Capacity") -> None:
-    print(f"Device: {capacity}", file=sys.stderr)
+    """Print the device and the dashboard's address."""
+    from xrfmap.engine.cluster import dashboard_link
+
+    say(f"Device: {capacity}")
     if link := dashboard_link(client):
-        print(f"Dashboard: {link}", file=sys.stderr)
+        say(f"Dashboard: {link}")
 
 
 def suggest_the_cpu(field: Field, capacity: "Capacity") -> None:
-    """For a job that started a cluster of its own, and left the choice of the device to us."""
+    """Say so if a map is too small to be worth starting a GPU cluster for."""
     if capacity.device == GPU and field.dims == CUBE and math.prod(field.shape) <= _SMALL_CUBE:
-        print("For a map this small, --device cpu is usually done sooner.", file=sys.stderr)
+        say("For a map this small, --device cpu is usually done sooner.")
+
+
+class _Amounts(rich.progress.ProgressColumn):
+    """How much is done, of how much, and for pixels how fast."""
+
+    def render(self, task: rich.progress.Task) -> str:
+        unit, speed = task.fields["unit"], task.finished_speed or task.speed
+        if unit != "px":
+            return f"{task.completed:.1f}/{task.total:,} {unit}"
+        return f"{task.completed:,}/{task.total:,} px" + (f", {speed:,.0f} px/s" if speed else "")
 
 
 class ProgressBar:
-    """Pixels done, their rate and the time left. Call it with each Progress, then close it."""
+    """A bar that appears at its first `update`. Use it as a context manager.
 
-    def __init__(self, label: str, shown: bool = True) -> None:
-        self._label, self._shown = label, shown
-        self._bar: tqdm | None = None
+    A terminal and a notebook redraw it in place. A pipe or a log gets a plain line now and then,
+    and one at the end. A `transient` bar shows only in a terminal, and leaves nothing behind.
+    """
 
-    def __call__(self, progress: "Progress") -> None:
-        if not self._shown:
-            return
-        if self._bar is None:
-            if progress.resumed_blocks:
-                done = f"{progress.resumed_blocks:,} of {progress.total_blocks:,}"
-                print(f"Resuming {self._label}: {done} blocks are done", file=sys.stderr)
-            watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-            self._bar = tqdm(
-                desc=self._label,
-                total=progress.total_pixels,
-                initial=progress.resumed_pixels,
-                unit="px",
-                unit_scale=True,
-                smoothing=0.05,
-                mininterval=0.2 if watched else _SECONDS_BETWEEN_LINES_OF_A_LOG,
-            )
-        self._bar.update(progress.done_pixels - self._bar.n)
+    def __init__(self, label: str, unit: str = "px", transient: bool = False) -> None:
+        self._label, self._unit, self._transient = escaped(label), unit, transient
+        # In a notebook, rich's own display would need ipywidgets.
+        self._in_terminal = sys.stderr.isatty()
+        self._in_notebook = "ipykernel" in sys.modules
+        console = Console(
+            stderr=True,
+            force_jupyter=False,
+            force_terminal=self._in_terminal,
+            width=None if self._in_terminal else _LINE_WIDTH,
+            soft_wrap=True,
+        )
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(20),
+            rich.progress.TaskProgressColumn(),
+            _Amounts(),
+            rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            refresh_per_second=1 / _SECONDS_BETWEEN_REDRAWS,
+            transient=transient,
+            redirect_stdout=False,
+        )
+        self._printed = time.monotonic()
 
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    def update(self, done: float, total: float) -> None:
+        if not self._bar.task_ids:
+            self._bar.add_task(self._label, total=total, completed=int(done), unit=self._unit)
+            if self._in_terminal:
+                self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        pause = _SECONDS_BETWEEN_REDRAWS if self._in_notebook else _SECONDS_BETWEEN_LINES_OF_A_LOG
+        if done < total and time.monotonic() - self._printed > pause:
+            self._print_line("\r" if self._in_notebook else "\n")
+
+    def show_job(self, progress: "Progress") -> None:
+        """Update the bar from a job's progress, and first say whether the job is resumed."""
+        if progress.resumed_blocks and not self._bar.task_ids:
+            done = f"{progress.resumed_blocks:,} of {progress.total_blocks:,}"
+            say(f"Resuming {self._label}: {done} blocks are done")
+        self.update(progress.done_pixels, progress.total_pixels)
+
+    def _print_line(self, end: str) -> None:
+        self._printed = time.monotonic()
+        if not (self._in_terminal or self._transient):
+            with self._bar.console.capture() as drawn:
+                self._bar.console.print(self._bar.get_renderable())
+            # The padding covers a longer line that this one replaces.
+            sys.stderr.write(drawn.get().rstrip().ljust(_LINE_WIDTH * self._in_notebook) + end)
+            sys.stderr.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        elif self._bar.task_ids:
+            self._print_line("\n")

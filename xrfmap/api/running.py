@@ -1,17 +1,18 @@
-"""Running a workflow: into a store, or as lazy arrays."""
+"""Run a workflow on one scan, into a store or as lazy arrays."""
 
-import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import distributed
 
+from xrfmap.api.input_keys import InputKeys
+from xrfmap.api.job_source import job_source
 from xrfmap.api.progress_bar import ProgressBar, announce, suggest_the_cpu
 from xrfmap.api.result import Result
+from xrfmap.api.terminal import say
 from xrfmap.engine.capacity import check_choice, cluster_capacity, local_capacity
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.driver import drive
@@ -40,7 +41,7 @@ def run(
     scheduler: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
-    **input: Any,
+    **input: Unpack[InputKeys],
 ) -> Result:
     """Run a workflow on one map, and write its result to a zarr store.
 
@@ -49,7 +50,7 @@ def run(
     Parameters
     ----------
     source
-        A file, ``"file.h5::/dataset"``, or a numpy, dask or xarray array.
+        A file, ``"file.h5::/dataset"``, a numpy, dask or xarray array, or a `Scan`.
     steps
         Names with their ops (from `xrfmap.ops`, or as dictionaries), or a workflow file.
     output
@@ -67,7 +68,11 @@ def run(
     progress
         Show the device, the dashboard's address and a progress bar on standard error.
     **input
-        Keys of the workflow's `input` section, such as `dataset`, `region` and `mask`.
+        How to read the scan, as for `xrfmap.open_scan`. These override the workflow's `input`.
+
+    Returns
+    -------
+    Result
 
     Raises
     ------
@@ -75,12 +80,21 @@ def run(
         The job was refused, and nothing was written.
     RunError
         The job failed. The blocks that were done are kept for the next run.
+
+    Examples
+    --------
+    >>> steps = {
+    ...     "elements": xrfmap.ops.Fit("model.yaml"),
+    ...     "counts": xrfmap.ops.Reduce(stat="sum", over="channel"),
+    ... }
+    >>> result = xrfmap.run("scan.h5", steps, "scan.zarr")
     """
     check_choice(device)
     if client is not None and scheduler is not None:
         raise InputError("pass client or scheduler, not both")
     block = parse_shape(block, "block") if block is not None else None
-    plan = make_plan(source, as_workflow(steps).with_input(**input))
+    source, keys = job_source(source, input)
+    plan = make_plan(source, as_workflow(steps).with_input(**keys))
     path = output_path(output)
     plan.check_apart_from_inputs(path)
     done = check_output(path, plan.record, overwrite)
@@ -89,18 +103,19 @@ def run(
         if device == "gpu" and client is None and scheduler is None:
             local_capacity(device)
         if progress:
-            print(f"{output} already holds this job's result", file=sys.stderr)
+            say(f"{output} already holds this job's result")
     else:
         chosen_here = device == "auto" and client is None and scheduler is None
         with (
             connected(client or scheduler, device, workers) as (client, capacity),
-            contextlib.closing(ProgressBar(path.name, progress)) as bar,
+            ProgressBar(path.name) as bar,
         ):
             if progress:
                 announce(client, capacity)
                 if chosen_here:
                     suggest_the_cpu(plan.scan.field, capacity)
-            drive(plan, path, client, capacity, block=block, overwrite=overwrite, on_progress=bar)
+            show = bar.show_job if progress else lambda _: None
+            drive(plan, path, client, capacity, block=block, overwrite=overwrite, on_progress=show)
     result = Result(path)
     _warn(note for note in result.attrs["warnings"] if note not in plan.warnings)
     return result
@@ -112,18 +127,33 @@ def lazy(
     *,
     device: str = "auto",
     block: Shape | str | None = None,
-    **input: Any,
+    **input: Unpack[InputKeys],
 ) -> dict[str, "xarray.DataArray"]:
-    """Each step's `data` as a dask-backed array. Nothing is written.
+    """Return each step's `data` as a dask-backed array. Nothing is written.
 
     The arrays are computed by the current Dask client, or else by Dask's threads. Steps that are
-    computed together, as in ``dask.compute(arrays)``, share one read. The parameters are those
-    of `run`.
+    computed together, as in ``dask.compute(arrays)``, share one read.
+
+    Parameters
+    ----------
+    source, steps, device, block, **input
+        As for `xrfmap.run`.
+
+    Returns
+    -------
+    dict of str to xarray.DataArray
+        The arrays, by the names of their steps.
+
+    Examples
+    --------
+    >>> arrays = xrfmap.lazy("scan.h5", {"elements": xrfmap.ops.Fit("model.yaml")})
+    >>> iron = arrays["elements"].sel(component="Fe_K").compute()
     """
     from xrfmap.engine.graph import lazy_arrays
 
     block = parse_shape(block, "block") if block is not None else None
-    plan = make_plan(source, as_workflow(steps).with_input(**input), pyramids=False)
+    source, keys = job_source(source, input)
+    plan = make_plan(source, as_workflow(steps).with_input(**keys), pyramids=False)
     _warn(plan.warnings)
     try:
         client = distributed.default_client()
@@ -133,6 +163,7 @@ def lazy(
 
 
 def output_path(output: str | os.PathLike) -> Path:
+    """The absolute path of an output as the user typed it."""
     return target_path(output).absolute()
 
 

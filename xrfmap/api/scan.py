@@ -1,28 +1,33 @@
 """Open a scan to look at its spectra and scalers, without running a job."""
 
 import operator
+import os
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 import xarray
 
 from xrfmap.api.input_keys import InputKeys
+from xrfmap.api.job_source import OpenedSource, job_source
 from xrfmap.api.scan_arrays import lazy_values, sum_pixels
 from xrfmap.api.scan_text import scan_text
 from xrfmap.engine.job_input import JobInput, open_input
-from xrfmap.engine.workflow import InputSettings, Workflow
+from xrfmap.engine.workflow import InputSettings
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import CUBE, IMAGE, Coordinate, Field
+from xrfmap.settings import absolute_path
 from xrfmap.sources.base import Source
 from xrfmap.sources.files import ScanSource
 
 
-class Scan:
+class Scan(OpenedSource):
     """A scan from `xrfmap.open_scan`. Its repr is what `xrfmap info` prints.
 
-    It keeps no file open, and reads values only when they are used.
+    It keeps no file open, and reads values only when they are used. It may be passed as the source
+    of `xrfmap.fit`, `xrfmap.run` and the like, which then read it with the same keys.
 
     Attributes
     ----------
@@ -32,8 +37,10 @@ class Scan:
     """
 
     def __init__(self, source: Any, settings: InputSettings) -> None:
-        self._settings = settings
+        named = isinstance(source, str | os.PathLike)
         self._input = open_input(source, settings)
+        self._source = absolute_path(source) if named else source
+        self._keys, self._settings = settings.given(), settings
         self.scalers: Mapping[str, xarray.DataArray] = _Scalers(self._input)
 
     def to_xarray(self) -> xarray.DataArray:
@@ -203,7 +210,8 @@ def open_scan(source: Any, **input: Unpack[InputKeys]) -> Scan:
     >>> scan.scalers["i0"].plot()
     >>> scan.spectrum(y=3, x=slice(4, 9)).attrs["live_time"]
     """
-    scan = Scan(source, Workflow(InputSettings(), {}).with_input(**input).input)
+    source, keys = job_source(source, input)
+    scan = Scan(source, InputSettings(**keys).relative_to(Path.cwd()))
     for note in scan._input.warnings:
         warnings.warn(note, XrfmapWarning, stacklevel=2)
     return scan

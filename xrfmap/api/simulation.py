@@ -1,6 +1,5 @@
 """Writing a simulated map as a NeXus file."""
 
-import contextlib
 import math
 import shutil
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import numpy as np
 import threadpoolctl
 from dask.utils import format_bytes
 
+from xrfmap.atomic import replacing
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window
 from xrfmap.physics.phantom import Phantom
@@ -57,20 +57,19 @@ def simulate(
     for existing in (path, model_path(path)):
         if existing.exists() and not overwrite:
             raise InputError(f"{existing} exists; replace it with --overwrite")
-    partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _refuse_if_too_large(path, math.prod(shape) * channels * 4, gzip)
         # HDF5's own driver crashes the process at exit once a write has failed.
-        with partial.open("w+b") as stream, h5py.File(stream, "w") as file:
+        with (
+            replacing(path) as partial,
+            partial.open("w+b") as stream,
+            h5py.File(stream, "w") as file,
+        ):
             _write_entry(file, phantom, gzip)
-        partial.replace(path)
         save_model(phantom.model, model_path(path))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _refuse_if_too_large(path: Path, size: int, gzip: bool) -> None:

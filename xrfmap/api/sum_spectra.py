@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xrfmap.api.job_source import as_map, is_spectrum
 from xrfmap.engine.job_input import open_input
 from xrfmap.engine.sums import summed
 from xrfmap.engine.workflow import InputSettings
@@ -15,6 +16,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.formats.spectrum_file import holds_spectrum, read_spectrum
 from xrfmap.settings import absolute_path
+from xrfmap.sources.arrays import open_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +34,10 @@ class Sums:
 
 def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     """Sum a map, opened with the `input` keys of a workflow, or read a single spectrum."""
-    if isinstance(source, np.ndarray) and source.ndim == 1:
-        return Sums(np.nan_to_num(source, posinf=0, neginf=0)[None], "a spectrum")
+    if is_spectrum(source):
+        scale = open_array(as_map(source)).field.calibration
+        counts = np.nan_to_num(np.asarray(source), posinf=0, neginf=0)
+        return Sums(counts[None], "a spectrum", calibration=scale)
     named = isinstance(source, str | os.PathLike)
     if named and holds_spectrum(path := absolute_path(source)):
         counts, calibration = read_spectrum(path)

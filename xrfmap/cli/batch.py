@@ -1,12 +1,12 @@
 """What the commands print about a batch."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
+from xrfmap.api.terminal import say
 from xrfmap.cli import FAILED, REFUSED
 
 if TYPE_CHECKING:
@@ -66,18 +66,6 @@ class Summary:
         """The batch as a whole counts as refused only if every job was."""
         if self._errors:
             raise typer.Exit(REFUSED if set(self._states) == {"refused"} else FAILED)
-
-
-def say(text: str) -> None:
-    """Print above any progress bar."""
-    from tqdm import tqdm
-
-    tqdm.write("\n    ".join(map(escaped, text.split("\n"))), file=sys.stderr)
-
-
-def escaped(text: str) -> str:
-    """Names come from files and other users, and must not send the terminal control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _counted(count: int, thing: str) -> str:

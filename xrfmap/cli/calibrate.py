@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xrfmap.cli import options
+from xrfmap.cli.verbose import Verbose
 from xrfmap.errors import InputError
 
 ModelFile = Annotated[
@@ -47,6 +48,7 @@ def calibrate(
     snake: options.Snake = None,
     detectors: options.Detectors = None,
     skip_bad_chunks: options.SkipBadChunks = False,
+    verbose: Verbose = False,
 ) -> None:
     """Refine a model on the sum spectrum. Given no lines, it identifies the elements."""
     from xrfmap.api import calibration

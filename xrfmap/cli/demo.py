@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from xrfmap.cli import options
+from xrfmap.cli.verbose import Verbose
 
 _SHAPE = (192, 288)
 _CHANNELS = 2048
@@ -26,6 +27,7 @@ def demo(
         Path, Option("--output", "-o", metavar="DIR", help="Where to put the files.")
     ] = Path("xrfmap-demo"),
     device: options.Device = "auto",
+    verbose: Verbose = False,
 ) -> None:
     """Simulate a map of a rock section, fit it, and write a report."""
     from xrfmap.api.running import run

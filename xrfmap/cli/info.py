@@ -5,6 +5,7 @@ import sys
 
 from xrfmap.api.terminal import escaped
 from xrfmap.cli import options
+from xrfmap.cli.verbose import Verbose
 
 
 def info(
@@ -17,6 +18,7 @@ def info(
     detectors: options.Detectors = None,
     pixel_size: options.PixelSize = None,
     position_unit: options.PositionUnit = None,
+    verbose: Verbose = False,
 ) -> None:
     """Show what xrfmap finds in a file, and where."""
     from xrfmap.api.scan_text import file_text

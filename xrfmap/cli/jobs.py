@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from xrfmap.api.terminal import escaped, say
 from xrfmap.cli import FAILED, REFUSED, options
-from xrfmap.cli.batch import escaped, say
 from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
 from xrfmap.errors import InputError, RunError
 
@@ -108,7 +108,7 @@ def wait(
 
 def follow(job: "Job", timeout: float | None = None, quietly: bool = False) -> None:
     """Show a job's progress until it ends. Raises RunError unless it is done."""
-    from tqdm import tqdm
+    from xrfmap.api.progress_bar import ProgressBar
 
     note, bar = None, None
     with contextlib.ExitStack() as stack:
@@ -118,12 +118,10 @@ def follow(job: "Job", timeout: float | None = None, quietly: bool = False) -> N
                     say(f"Job {job.id} is {now['note']}")
                 note = now["note"]
                 if bar is None and now["state"] == "running" and now["total_pixels"]:
-                    label = escaped(PurePath(now["output"]).name)
-                    style: dict[str, Any] = {"unit": "px", "unit_scale": True, "smoothing": 0.05}
-                    style |= {"total": now["total_pixels"], "initial": now["done_pixels"]}
-                    bar = stack.enter_context(tqdm(desc=label, leave=False, disable=None, **style))
-                if bar is not None:
-                    bar.update(now["done_pixels"] - bar.n)
+                    label = PurePath(now["output"]).name
+                    bar = stack.enter_context(ProgressBar(label, transient=True))
+                if bar is not None and now["total_pixels"]:
+                    bar.update(now["done_pixels"], now["total_pixels"])
         except KeyboardInterrupt:
             say(f"Job {job.id} goes on; `xrfmap cancel {job.id}` stops it")
             raise

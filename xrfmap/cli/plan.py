@@ -5,6 +5,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from xrfmap.cli import options
+from xrfmap.cli.verbose import Verbose
 from xrfmap.errors import XrfmapWarning
 from xrfmap.grid import parse_shape
 
@@ -27,6 +28,7 @@ def plan(
     skip_bad_chunks: options.SkipBadChunks = False,
     pixel_size: options.PixelSize = None,
     position_unit: options.PositionUnit = None,
+    verbose: Verbose = False,
 ) -> None:
     """Check a job and show its passes, blocks, outputs and memory, without running it."""
     from dask.utils import format_bytes

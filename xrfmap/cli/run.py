@@ -4,8 +4,10 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from xrfmap.api.terminal import say
 from xrfmap.cli import options
-from xrfmap.cli.batch import Summary, describe, say
+from xrfmap.cli.batch import Summary, describe
+from xrfmap.cli.verbose import Verbose
 from xrfmap.grid import parse_shape
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ def run(
     skip_bad_chunks: options.SkipBadChunks = False,
     pixel_size: options.PixelSize = None,
     position_unit: options.PositionUnit = None,
+    verbose: Verbose = False,
 ) -> None:
     """Run a workflow on one map or many. An interrupted run goes on where it stopped."""
     keys = options.input_keys(
@@ -94,14 +97,13 @@ def run_jobs(
 
 
 def _follow(batch: "Batch", running: "BatchRun") -> None:
-    from tqdm import tqdm
+    from xrfmap.api.progress_bar import ProgressBar
 
     summary = Summary(batch)
-    layout = "{percentage:3.0f}%|{bar}| {n:.1f}/{total} maps [{elapsed}<{remaining}]"
-    bar = tqdm(total=len(batch.jobs), bar_format=layout, smoothing=0.05, leave=False, disable=None)
+    bar = ProgressBar("Batch", "maps", transient=True)
 
     def advance(maps: float) -> None:
-        bar.update(min(maps, len(batch.jobs)) - bar.n)
+        bar.update(min(maps, len(batch.jobs)), len(batch.jobs))
 
     try:
         with bar, contextlib.closing(running.outcomes(batch.jobs, advance)) as outcomes:

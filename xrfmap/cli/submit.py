@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from xrfmap.api.terminal import say
 from xrfmap.cli import options
-from xrfmap.cli.batch import Summary, describe, say
+from xrfmap.cli.batch import Summary, describe
 from xrfmap.cli.jobs import follow
 from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
 from xrfmap.errors import InputError, RunError

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from xrfmap.errors import InputError, did_you_mean
-from xrfmap.formats import hdf5, lispix, npy, row_files, tiff, zarr
+from xrfmap.formats import hdf5, lispix, npy, row_files, single_spectrum, tiff, zarr
 from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.options import ReadOptions
 from xrfmap.formats.spectrum_file import holds_spectrum
@@ -89,6 +89,8 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescriptio
         )
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is an empty file, not HDF5 or any other format of maps")
-    hint = "; if it holds one spectrum, `xrfmap calibrate` fits it" * holds_spectrum(path)
+    # It is not among the FORMATS, or a search for maps would take every text file.
+    if holds_spectrum(path):
+        return single_spectrum.find_scan(path, options)
     others = ", ".join(each.NAME for each in FORMATS if each is not hdf5)
-    raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others}){hint}")
+    raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others})")

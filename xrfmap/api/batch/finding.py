@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xrfmap.errors import InputError
 from xrfmap.formats.row_files import PLACEHOLDER as ROW
+from xrfmap.formats.spectrum_file import holds_spectrum
 from xrfmap.settings import absolute_path
 from xrfmap.sources.opening import looks_like_input, split_location
 from xrfmap.store.checkpoint import FOLDER as PROGRESS_FOLDER
@@ -49,7 +50,11 @@ class Search:
             self.roots.append(root)
             matches = _matches(root, path.relative_to(root))
             for match in matches:
-                self._consider(match, dataset, root)
+                # Only a pattern such as *.mca asks for spectra; * would take every text file.
+                if match.suffix == path.suffix and holds_spectrum(match):
+                    self.maps.append(Found(match, dataset, named=False))
+                else:
+                    self._consider(match, dataset, root)
             if not matches:
                 # Its job fails like that of any missing file.
                 self.maps.append(Found(path, dataset, named=True))

@@ -1,0 +1,239 @@
+"""Fit a scan or a single spectrum: `xrfmap.fit`, and the work of the `fit` command."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import distributed
+
+from xrfmap import ops
+from xrfmap.api.calibration import CalibratedModel, Range, calibrate_from, overridden
+from xrfmap.api.input_keys import InputKeys
+from xrfmap.api.job_source import as_map, is_spectrum, job_source
+from xrfmap.api.result import Result
+from xrfmap.api.running import output_path, run
+from xrfmap.api.sum_spectra import sum_spectra
+from xrfmap.api.terminal import escaped, say
+from xrfmap.engine.capacity import check_choice
+from xrfmap.errors import XrfmapError, XrfmapWarning
+from xrfmap.grid import Shape
+from xrfmap.ops.base import Op
+from xrfmap.physics.model import Model
+from xrfmap.physics.reading import load_model, model_keys, readings
+from xrfmap.settings import absolute_path
+from xrfmap.store.record import find_record
+
+ModelSource = str | os.PathLike | Mapping[str, Any] | Model
+Corrections = bool | Sequence[str] | str
+
+
+def fit(
+    source: Any,
+    output: str | os.PathLike,
+    *,
+    model: ModelSource | None = None,
+    lines: Sequence[str] | str | None = None,
+    energy: float | str | None = None,
+    tube: str | None = None,
+    range: Range | None = None,
+    method: str = "weighted",
+    correct: Corrections | None = None,
+    device: str = "auto",
+    block: Shape | str | None = None,
+    workers: int | None = None,
+    client: distributed.Client | None = None,
+    scheduler: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **input: Unpack[InputKeys],
+) -> Result:
+    """Go from a scan to element maps, as the `fit` command does.
+
+    Without a model, the scan is calibrated first, and the model and a plot of it are written
+    beside the store: for ``scan.zarr``, as ``scan.calibrated.yaml`` and ``scan.calibrated.png``.
+
+    Parameters
+    ----------
+    source
+        A scan, as for `xrfmap.run`. One spectrum, as a file (.mca, .spe, text) or a 1-D array, is
+        fitted as a map of one pixel.
+    output
+        The store. If it holds an unfinished run of the same job, only the rest is done.
+    model
+        A model.yaml, or a PyXRF, PyMca or MAPS file; the keys of a model.yaml; or the `model` of
+        what `xrfmap.calibrate` returns. It is used without being refined.
+    lines
+        The line groups, such as ``["Fe", "Au_L"]``, in place of the model's. Without either, the
+        elements are identified.
+    energy
+        The beam's keV, or the tube's kV, in place of what the model or the scan says.
+    tube
+        The anode's element, if the source is an X-ray tube.
+    range
+        The lowest and highest keV to fit.
+    method
+        "weighted", "poisson", or "nnls" for PyXRF's numbers.
+    correct
+        True, False, or some of "live_time", "i0", "drift" and "diffraction". By default all that
+        the scan calls for, but none with "nnls".
+    device, block, workers, client, scheduler
+        Where and how the job runs, as for `xrfmap.run`.
+    overwrite
+        Replace an xrfmap store at `output`, and the model and plot beside it.
+    progress
+        Print what the command prints: the progress and, for one spectrum, the table of areas.
+    **input
+        How to read the scan, as for `xrfmap.open_scan`.
+
+    Returns
+    -------
+    Result
+        With the steps `counts` (each pixel's total), `spectrum` (the sum) and `elements`.
+
+    Raises
+    ------
+    InputError
+        The job was refused, and nothing was written.
+    RunError
+        The job failed. The blocks that were done are kept for the next run.
+
+    Examples
+    --------
+    >>> result = xrfmap.fit("scan.h5", "scan.zarr", energy=12)
+    >>> result.plot(components=["Fe", "Cu"])
+    >>> xrfmap.fit("film.h5", "film.zarr", model="scan.calibrated.yaml")
+    """
+    source, keys = job_source(source, input)
+    check_choice(device)
+    store = output_path(output)
+    options = {"method": method, "correct": correct}
+    recipe = FitRecipe(model, lines, energy, tube, range, options, keys, progress)
+    steps, calibrated = recipe.steps_for(source)
+    try:
+        result = run(
+            as_map(source) if is_spectrum(source) else source,
+            steps,
+            output,
+            device=device,
+            block=block,
+            workers=workers,
+            client=client,
+            scheduler=scheduler,
+            overwrite=overwrite,
+            progress=progress,
+            **keys,
+        )
+    finally:
+        if calibrated:
+            recipe.save_beside(store, calibrated, overwrite)
+    if progress and result["counts"].size == 1:
+        print(table_of_areas(result))
+    return result
+
+
+class FitRecipe:
+    """Chooses the steps that fit each scan. Making one checks the options, before any is read.
+
+    `options` are further keys of the `fit` step, and `keys` those of the `input` section.
+
+    Attributes
+    ----------
+    shared_steps
+        The steps of every scan; None if they depend on the scan.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | None,
+        lines: Sequence[str] | str | None,
+        energy: float | str | None,
+        tube: str | None,
+        range: Range | None,
+        options: Mapping[str, Any],
+        keys: dict[str, Any],
+        progress: bool = True,
+    ) -> None:
+        self._changes, self._range = (lines, energy, tube), range
+        self._options, self._keys = {**options, "energy": energy}, keys
+        self._say: Callable[[str], None] = say if progress else lambda text: None
+        self._calibrates = model is None
+        self.shared_steps: dict[str, Op] | None = None
+        given = Model(lines=()) if model is None else ops.Fit.from_mapping({"model": model}).model
+        if isinstance(given, Path) and lines is tube is range is None:
+            self.shared_steps = self._steps_with(absolute_path(given))
+            return
+        # A file of another program may have several readings, among which the spectrum decides.
+        models, notes = readings(absolute_path(given)) if isinstance(given, Path) else ([given], ())
+        self._models = [overridden(one, *self._changes, range=range) for one in models]
+        for note in notes:
+            warnings.warn(note, XrfmapWarning, stacklevel=3)
+        steps = self._steps_with(self._models[0])
+        if not self._calibrates and len(models) == 1:
+            self.shared_steps = steps
+
+    def steps_for(
+        self, source: Any, prefix: str = ""
+    ) -> tuple[dict[str, Op], CalibratedModel | None]:
+        """Return a scan's steps, and its calibration if it needed one. Messages get `prefix`."""
+        from xrfmap.ops.fit.beam import likeliest
+
+        if self.shared_steps:
+            return self.shared_steps, None
+        if not self._calibrates:
+            sums = sum_spectra(source, self._keys)
+            model = likeliest(self._models, sums.calibration, sums.spectra.sum(axis=0))
+            return self._steps_with(model), None
+        found, notes = calibrate_from(
+            Model(lines=()),
+            source,
+            *self._changes,
+            self._keys,
+            fit_follows=True,
+            range=self._range,
+            settings=self._options,
+        )
+        self._say(f"{prefix}Calibrated; lines: {', '.join(found.model.lines)}")
+        for note in notes:
+            warnings.warn(f"{prefix}{note}", XrfmapWarning, stacklevel=3)
+        return self._steps_with(found.model), found
+
+    def _steps_with(self, model: Model | Path) -> dict[str, Op]:
+        scale = (load_model(model)[0] if isinstance(model, Path) else model).calibration
+        return {
+            "counts": ops.Reduce(stat="sum", over="channel"),
+            "spectrum": ops.Reduce(stat="sum", over="pixels", calibration=scale),
+            "elements": ops.Fit.from_mapping({"model": model} | self._options),
+        }
+
+    def save_beside(self, store: Path, found: CalibratedModel, overwrite: bool) -> None:
+        """Write the model and its plot beside the store, if that was fitted with this model."""
+        path = store.with_name(f"{store.name.removesuffix('.zarr')}.calibrated.yaml")
+        try:
+            resolved = (find_record(store) or {}).get("resolved", {})
+            if resolved.get("elements", {}).get("model") != model_keys(found.model):
+                return
+            if path.exists() and not overwrite:
+                self._say(f"{path} exists, and was left as it is")
+            else:
+                self._say("Wrote {} and {}".format(*found.save(path, overwrite=overwrite)))
+        except XrfmapError as error:
+            warnings.warn(f"the model is in the store only: {error}", XrfmapWarning, stacklevel=3)
+
+
+def table_of_areas(result: Result) -> str:
+    """A table of each component's counts, sigma and verdict in the fit of one spectrum."""
+    fitted = result.dataset("elements")
+    pixel, verdicts = fitted.isel(y=0, x=0), fitted.attrs["verdicts"]
+    names = [str(name) for name in pixel["component"].values]
+    columns = {"Component": [escaped(name) for name in names]}
+    for title, array in (("Area (counts)", "data"), ("Sigma", "sigma")):
+        if array in pixel:
+            columns[title] = [f"{value:,.1f}" for value in pixel[array].values]
+    columns["Verdict"] = [verdicts.get(name, "") for name in names]
+    padded = []
+    for title, cells in columns.items():
+        pad = str.ljust if title in ("Component", "Verdict") else str.rjust
+        padded.append([pad(cell, max(map(len, [title, *cells]))) for cell in (title, *cells)])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
