@@ -1,4 +1,4 @@
-"""Lengths as people type them, and the coordinates that `pixel_size` and `position_unit` give."""
+"""Units of length, and the coordinates that the keys `pixel_size` and `position_unit` give."""
 
 import math
 import re
@@ -28,13 +28,13 @@ NO_POSITIONS = "`position_unit` has no effect, as the map has no positions; set 
 
 
 def unit_named(text: str) -> str | None:
-    """The usual spelling of a unit of length; None for any other text."""
+    """The symbol of a unit of length in any spelling, such as "um"; None for any other text."""
     word = text.strip().casefold().replace("metre", "meter")
     return _SYMBOLS.get(word.removesuffix("s") if len(word) > 2 else word)
 
 
 def parse_unit(text: str) -> str:
-    """As `unit_named`, but raises InputError."""
+    """The symbol of a unit of length in any spelling. Raises InputError for any other text."""
     if (unit := unit_named(text)) is None:
         raise InputError(f"{text!r} is no unit of length; use one of {', '.join(_UNITS)}")
     return unit
@@ -51,7 +51,7 @@ def full_name(text: str) -> str | None:
 
 
 def parse_pixel_size(value: object) -> tuple[str, str]:
-    """A pixel's height and width, each as "0.5 um", or as "0.5" if no unit was typed."""
+    """Read a pixel's height and width, each as "0.5 um", or as "0.5" if no unit was typed."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     parts = re.split(r"[,;xX×]|\s(?=[\d.])", re.sub(r"[\[\]()'\"]", "", text))
     matches = [_LENGTH.fullmatch(part.strip()) for part in parts if part.strip()]
@@ -74,7 +74,7 @@ def with_stated_scale(
     pixel_size: tuple[str, str] | None,
     position_unit: str | None,
 ) -> dict[str, Coordinate]:
-    """`coords` with y and x as the user says they are."""
+    """Return `coords` with the user's pixel size and unit applied to y and x."""
     stated = dict(coords)
     for dim, count, side in zip(IMAGE, shape, pixel_size or (None, None), strict=True):
         if side:

@@ -1,4 +1,4 @@
-"""Settings that people type: safe YAML, forgiving spelling, and errors that name the key."""
+"""Read users' text and YAML files, and check their keys with errors that name the key."""
 
 import io
 import os
@@ -20,7 +20,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 
 
 def fold(word: object) -> str:
-    """The spelling under which keys and choices are compared."""
+    """Spell a key or a choice as it is compared: in lower case, with underscores between words."""
     return re.sub(r"[\s-]+", "_", str(word).strip().casefold())
 
 
@@ -44,13 +44,14 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def from_mapping(cls, keys: object) -> Self:
-        """Build from whatever a YAML or JSON document holds in this place."""
+        """Build the settings from a value of a YAML or JSON document, which must be a mapping."""
         if not isinstance(keys, Mapping):
             raise InputError(f"expected keys with values, found {_brief(keys)}")
         return cls(**{str(key): value for key, value in keys.items()})
 
     @classmethod
     def _respelled(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys and fixed choices in their proper spelling. Refuses unknown ones."""
         respelled: dict[str, Any] = {}
         for key, value in keys.items():
             name = fold(key)
@@ -68,13 +69,13 @@ class Settings(pydantic.BaseModel):
         return respelled
 
     def relative_to(self, folder: Path) -> Self:
-        """These settings with every path made absolute, counted from `folder`."""
+        """Return these settings with every path made absolute, counted from `folder`."""
         paths = {key: _located(value, folder) for key, value in self if isinstance(value, Path)}
         return self.model_copy(update=paths)
 
 
 def absolute_path(path: str | os.PathLike, folder: Path = Path()) -> Path:
-    """A path as a user typed it. `Path.expanduser` would raise on a name such as `~old.h5`."""
+    """Make a typed path absolute. Unlike `Path.expanduser`, this accepts a name like `~old.h5`."""
     return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
@@ -92,6 +93,7 @@ def _brief(value: object) -> str:
 
 
 def _explained(error: pydantic.ValidationError) -> str:
+    """Word pydantic's error as one line that names the key."""
     # Each branch of a union reports its own failure; a message of ours says the most.
     problems = error.errors()
     problem = next((p for p in problems if p["type"] == "value_error"), problems[0])
@@ -130,7 +132,7 @@ def read_text(path: Path, kind: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps keys as typed (an element `No`, a step `01`) and refuses one given twice."""
+    """A YAML loader that keeps keys as typed (an element `No`, a step `01`) and refuses repeats."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -1,4 +1,4 @@
-"""Which axis is which in an array that does not say."""
+"""Work out which axis of an array is which, from the sizes and any labels."""
 
 import math
 import re
@@ -25,10 +25,12 @@ _FORMS = (IMAGE, POINTS, CUBE, STACK, ("detector", *IMAGE), DETECTOR_POINTS, DET
 
 
 def setting(axes: Sequence[str]) -> str:
+    """The key and the flag that set these axes, as a message quotes them."""
     return f"`axes: [{', '.join(axes)}]` (--axes {','.join(axes)})"
 
 
 def slow_axis(axes: Sequence[str]) -> str:
+    """Whichever of y and x is stored first."""
     return next((axis for axis in axes if axis in IMAGE), "y")
 
 
@@ -62,7 +64,7 @@ def guess_axes(
     is_row: bool = False,
     labels: Sequence[str | None] = (),
 ) -> tuple[tuple[str, ...] | None, str]:
-    """The axes, or None, and any doubt to tell the user. `shape` is the option of that name."""
+    """Return the axes, or None, and any doubt to tell the user. `shape` is the user's option."""
     axes, doubt = _by_sizes(stored, shape, is_row)
     if len(labels) != len(stored) or not (labelled := labelled_axes(labels)):
         return axes, doubt
@@ -121,7 +123,7 @@ def _channels_seem_first(stored: tuple[int, ...]) -> bool:
 
 
 def _channels_could_be_first(stored: tuple[int, ...]) -> bool:
-    """As in (2048, 64, 64): either end would do, but real spectra have 1,000 channels or more."""
+    """Whether the first axis is as long as a real spectrum and the last is not: (2048, 64, 64)."""
     first, _, last = stored
     return first >= 1000 > last and _is_usual_channel_count(first)
 

@@ -1,4 +1,4 @@
-"""What a format or a layout finds in a file, before the user's options are applied."""
+"""The description of a scan that a format or layout returns, before the user's options apply."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,17 +19,17 @@ class Scaler:
     Attributes
     ----------
     arrays
-        One, or one for each detector.
+        The values: one array, or one for each detector.
     origin
-        Where it comes from, for people.
+        Where in the file it comes from, as messages name it.
     detector_axis
-        Of a single array that holds a value for each detector.
+        The axis that counts detectors, if a single array holds a value for each.
     along
         For a list of positions beside a grid: which of the grid's two stored axes it follows.
     kind, gain
-        As in `Source.scaler`, where the layout tells.
+        For an I0, if the layout knows: "rate" or "counted", and the gain of its amplifier.
     is_clock
-        Set on a time that counts up through the scan. It has no role, whatever its name.
+        Whether this is a time that counts up through the scan, and so has no role.
     """
 
     arrays: tuple[Array, ...]
@@ -44,38 +44,38 @@ class Scaler:
 
 @dataclass(frozen=True)
 class ScanDescription:
-    """One map in a file.
+    """Where one scan's spectra, scalers and positions are in a file, and what the file says of it.
 
     Attributes
     ----------
     arrays
-        One, or one for each detector.
+        The spectra or maps: one array, or one for each detector.
     axes
-        Of each array, in stored order; None if the file does not tell.
+        The names of each array's axes, in stored order; None if the file does not tell.
     doubt
-        What to set if `axes` is None, or is a guess that could well be wrong.
+        Advice on what to set if `axes` is None, or is a guess that could well be wrong.
     shape
-        (ny, nx) of a list of points; or of the valid part of a grid that was allocated ahead.
+        The (ny, nx) of a list of points, or of the valid part of a grid that was allocated ahead.
     snake
-        None lets the positions tell.
+        Whether every other row runs backwards; None if the positions are to decide.
     row_lengths
         How many pixels of each row were measured, in the order of acquisition.
     misshapen
         By role: a dataset that has the role's name, but not one value for each pixel.
     positions
-        Those of the slow and of the fast axis, as far as their names tell.
+        The positions of the slow and of the fast motor, as far as their names tell.
     normalized_by
         The roles that the spectra were corrected for before they were stored.
     attrs, beside
-        Of a result: the stored attributes, and a function that finds the step's other maps.
+        For an xrfmap result: its attributes, and a function that finds the step's other maps.
     per_detector
         The same map with its detectors apart, if `arrays` is their sum.
     nan_is_gap
         Whether a pixel that is NaN throughout was masked or not measured, as in a result.
     by_name_only
-        Set on what is opened only when the user names it, such as an earlier fit.
+        Whether it is opened only when the user names it, as an earlier fit is.
     lookup
-        Finds another array of the same file by its path.
+        A function that finds another array of the same file by its path.
     origins
         Where the calibration, the energy and the shape come from.
     """
@@ -105,7 +105,7 @@ class ScanDescription:
     warnings: tuple[str, ...] = ()
 
     def scaler_named(self, name: str) -> Scaler | None:
-        """By the file's own name, in any spelling, or by one of ROLES."""
+        """Find a scaler by the file's own name for it, in any spelling, or by one of ROLES."""
         if name in self.scalers:
             return self.scalers[name]
         by_plain = {plain(key): value for key, value in reversed(list(self.scalers.items()))}
@@ -125,7 +125,7 @@ def detector_axis(shape: tuple[int, ...], pixels: tuple[int, ...], detectors: in
 
 
 def by_detector(scaler: Scaler) -> tuple[Array, ...]:
-    """One array for each detector, or a single one that they share."""
+    """A scaler's values as one array for each detector, or as a single array that they share."""
     if (axis := scaler.detector_axis) is None:
         return scaler.arrays
     array = scaler.arrays[0]
@@ -133,7 +133,7 @@ def by_detector(scaler: Scaler) -> tuple[Array, ...]:
 
 
 class Undecided(InputError):
-    """Several things in a file could be the map. `candidates` holds their names and shapes."""
+    """The error for a file with several possible maps. `candidates` has their names and shapes."""
 
     def __init__(self, message: str, candidates: list[dict[str, Any]] | None = None) -> None:
         super().__init__(message)
@@ -141,6 +141,7 @@ class Undecided(InputError):
 
 
 def undecided(file: object, problem: str, shapes: Mapping[str, tuple[int, ...]]) -> Undecided:
+    """Make the error that lists a file's datasets and asks the user to choose one."""
     most = 40
     width = max(map(len, list(shapes)[:most]))
     lines = [f"  {name:{width}}  {shape}" for name, shape in list(shapes.items())[:most]]

@@ -1,4 +1,4 @@
-"""Beam energies and calibrations, from values that may be in keV or in eV."""
+"""Read beam energies and calibrations from stored values that may be in keV or in eV."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _WIDEST_CHANNEL_KEV = 0.5
 
 
 def beam_energy(value: object, units: str = "") -> float | None:
-    """In keV, from a value in keV or eV."""
+    """The beam's energy in keV, from a value in keV or eV; None unless that is above 0."""
     if (energy := number(value)) is None or energy <= 0:
         return None
     # No beam for fluorescence is harder than 200 keV or softer than 200 eV.
@@ -19,7 +19,7 @@ def beam_energy(value: object, units: str = "") -> float | None:
 
 
 def calibration(*terms: object, units: str = "") -> Calibration | None:
-    """From offset, gain and perhaps a quadratic term, in keV or eV."""
+    """The calibration from offset, gain and perhaps a quadratic term, in keV or eV; or None."""
     offset, gain, quadratic, *_ = (*map(number, terms), None, None, None)
     # (0, 1) is what programs write for "not calibrated".
     if offset is None or gain is None or gain <= 0 or (not units and (offset, gain) == (0, 1)):
@@ -29,7 +29,7 @@ def calibration(*terms: object, units: str = "") -> Calibration | None:
 
 
 def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibration | None:
-    """From the energy of each channel."""
+    """The calibration that gives each channel these energies, or None if there is none."""
     if (
         energies is None
         or energies.ndim != 1

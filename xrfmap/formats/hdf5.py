@@ -1,4 +1,4 @@
-"""HDF5 files: choosing one among the scans that the layouts find."""
+"""Find the scan in an HDF5 file, by trying each facility's layout in turn."""
 
 import contextlib
 import dataclasses
@@ -67,7 +67,7 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
 
 
 def lookup(path: Path, name: str, frames: int | None = None) -> Array:
-    """A list of `frames` values loses its first, as the spectra have."""
+    """Open the dataset `name`. A list of `frames` values loses its first, as the spectra did."""
     with _opened(path, ReadOptions(dataset=name)) as tree:
         assert tree.wanted
         tree.require(tree.wanted)
@@ -78,12 +78,14 @@ def lookup(path: Path, name: str, frames: int | None = None) -> Array:
 
 
 def _in_layouts(tree: "Tree") -> Iterator[list[ScanDescription]]:
+    """Yield the scans of each layout that finds any."""
     from xrfmap.formats.layouts import LAYOUTS
 
     return (scans for layout in LAYOUTS if (scans := layout.find(tree)))
 
 
 def _named(tree: "Tree", name: str) -> ScanDescription:
+    """The scan whose spectra are the dataset `name`."""
     from xrfmap.formats.layouts import generic
     from xrfmap.formats.layouts.detectors import one_detector
 
@@ -96,6 +98,7 @@ def _named(tree: "Tree", name: str) -> ScanDescription:
 
 
 def _only_one(tree: "Tree", group: str) -> ScanDescription:
+    """The one scan under `group`. Raises InputError if there is none, or there are several."""
     from xrfmap.formats.layouts import generic
     from xrfmap.formats.layouts.detectors import one_detector
     from xrfmap.formats.layouts.tree import is_under
@@ -131,7 +134,10 @@ def _name(scan: ScanDescription) -> str:
 
 
 def _as_asked(scan: ScanDescription, options: ReadOptions, by_name: bool) -> ScanDescription:
-    """A stored sum is quicker to read, but will not do if only its parts have their times."""
+    """Choose between a scan's stored sum and its separate detectors.
+
+    The sum is quicker to read, but will not do if only the detectors have their times.
+    """
     if (apart := scan.per_detector) is None:
         return scan
     lacks_times = any(apart.scaler_named(r) and not scan.scaler_named(r) for r in DETECTOR_ROLES)
@@ -142,6 +148,7 @@ def _as_asked(scan: ScanDescription, options: ReadOptions, by_name: bool) -> Sca
 
 
 def _dangling(tree: "Tree") -> str:
+    """The part of a message that lists the file's broken links."""
     links = [f"{name} -> {target}" for name, target in tree.dangling.items()]
     more = f" and {len(links) - 5} more" if len(links) > 5 else ""
     subject = "links lead" if len(links) > 1 else "a link leads"

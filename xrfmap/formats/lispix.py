@@ -1,4 +1,4 @@
-"""Lispix: a .raw file of values, described by the .rpl file beside it."""
+"""Read Lispix maps: a .raw file of values, described by the .rpl file beside it."""
 
 import math
 import re
@@ -35,11 +35,12 @@ def recognises(path: Path, start: bytes) -> bool:
 
 
 def is_companion(path: Path) -> bool:
-    """A batch takes each pair once."""
+    """Whether this is the .rpl of a pair, which a batch skips so as to take the pair once."""
     return path.suffix.lower() == ".rpl"
 
 
 def _beside(path: Path, suffix: str) -> Path | None:
+    """The file with the same name and this suffix, in any letter case, if there is one."""
     if (exact := path.with_suffix(suffix)).is_file():
         return exact
     if path.is_symlink() and (linked := _beside(path.resolve(), suffix)):
@@ -49,6 +50,8 @@ def _beside(path: Path, suffix: str) -> Path | None:
 
 
 class _Header:
+    """The keys and values of an .rpl file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._values: dict[str, str] = {}
@@ -75,7 +78,7 @@ class _Header:
         return int(value.partition(".")[0])
 
     def number(self, key: str) -> float:
-        """0 if it is not given."""
+        """The value of `key` as a number, or 0 if it is not given."""
         try:
             # Scanners write the decimal mark of the computer that they run on.
             if math.isfinite(value := float(self.text(key, "0").replace(",", "."))):

@@ -7,7 +7,7 @@ POINTS_INSPECTED = 2**21
 
 
 def row_length(first: np.ndarray, second: np.ndarray) -> int | None:
-    """The points in a row of a raster, from the positions of its two motors in either order."""
+    """The number of points in a raster's row, from its two motors' positions in either order."""
     for slow, fast in ((first, second), (second, first)):
         if (length := _first_turn(fast)) and _is_raster(slow, fast, length):
             return length
@@ -15,6 +15,7 @@ def row_length(first: np.ndarray, second: np.ndarray) -> int | None:
 
 
 def _first_turn(fast: np.ndarray) -> int | None:
+    """The number of points before the fast motor first stops or turns back."""
     steps = np.diff(fast)
     if len(steps) < 2 or not np.isfinite(steps).all():
         return None

@@ -1,4 +1,4 @@
-"""numpy's .npy files. Only the header is parsed: nothing is ever unpickled."""
+"""Read numpy's .npy files. Only the header is parsed: nothing is ever unpickled."""
 
 import tokenize
 from pathlib import Path

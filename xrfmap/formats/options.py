@@ -1,4 +1,4 @@
-"""The keys that say how to read a file."""
+"""The options for reading a scan: its dataset, axes, shape, detectors and pixel size."""
 
 import re
 from typing import Any, Literal, Self
@@ -13,7 +13,7 @@ AXES = ("y", "x", "point", "detector", "channel", "component")
 
 
 class ReadOptions(Settings):
-    """Each key overrides what the file says; None leaves it to the file.
+    """The keys that say how to read a scan. Each overrides the file; None leaves it to the file.
 
     Lists may also be given as text, as on a command line: "point,channel", "11x11", "0,2".
     """

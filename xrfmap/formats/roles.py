@@ -1,4 +1,4 @@
-"""The scalers that measure a pixel's exposure: their names in files, and what their units tell."""
+"""Recognise I0, live time, real time and dead-time factor among scalers, by name and units."""
 
 import re
 
@@ -32,7 +32,7 @@ def plain(name: str) -> str:
 
 
 def role_named(name: str) -> str | None:
-    """The role that a scaler of this name has."""
+    """The key of ROLES that a scaler of this name stands for, or None."""
     return next((role for role, names in ROLES.items() if plain(name) in names), None)
 
 

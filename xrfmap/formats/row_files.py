@@ -1,4 +1,4 @@
-"""Maps stored as one file a row, named together as in scan7_{row}.h5."""
+"""Join files that each hold one row into one scan. They are named as in scan7_{row}.h5."""
 
 import dataclasses
 import functools
@@ -62,7 +62,7 @@ def join_rows(
     for scan in present:
         if _form(scan, at) != _form(first, at):
             raise InputError(
-                f"the rows differ: {_sketch(scan.arrays[0])}, but {_sketch(first.arrays[0])}"
+                f"the rows differ: {_described(scan.arrays[0])}, but {_described(first.arrays[0])}"
             )
     lengths = [min(array.shape[at] for array in scan.arrays) if scan else 0 for scan in scans]
     ny, width = options.shape or (len(scans), max(lengths))
@@ -100,7 +100,7 @@ def join_rows(
 
 
 def _in_order(pattern: Path, files: list[Path]) -> list[Path | None]:
-    """By number, with None for a number that is skipped."""
+    """The files in the order of their numbers, with None for a number that is skipped."""
     by_number: dict[int, Path] = {}
     for file in sorted(files):
         if (other := by_number.setdefault(_row_number(pattern, file) or 0, file)) != file:
@@ -119,10 +119,11 @@ def _in_order(pattern: Path, files: list[Path]) -> list[Path | None]:
 
 
 def _form(scan: ScanDescription, at: int) -> list[tuple]:
+    """The shapes and dtypes that all rows must share: all but the length of the axis `at`."""
     return [(array.shape[:at], array.shape[at + 1 :], array.dtype) for array in scan.arrays]
 
 
-def _sketch(array: Array) -> str:
+def _described(array: Array) -> str:
     return f"{array.label} is {array.shape} {array.dtype.name}"
 
 
@@ -134,6 +135,7 @@ def _joined(rows: Sequence[Sequence[Array] | None], at: int, width: int) -> tupl
 def _scaler(
     scans: list[ScanDescription | None], pick: Callable[..., Scaler | None], width: int
 ) -> Scaler | None:
+    """Join the scaler that `pick` takes from each row's scan."""
     scalers = [scan and pick(scan) for scan in scans]
     first = next((scaler for scaler in scalers if scaler), None)
     if first is None or first.along is not None:

@@ -1,4 +1,4 @@
-"""Files that hold one spectrum rather than a map: .spe, SPEC's .mca, and columns of text."""
+"""Read a file that holds one spectrum: .spe, SPEC's .mca, or columns of text."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def holds_spectrum(path: Path) -> bool:
-    """Whether a file is text, and named like a spectrum."""
+    """Whether a file is named like a spectrum, and is neither HDF5 nor .npy."""
     if path.suffix.lower() not in SUFFIXES or not path.is_file():
         return False
     try:
@@ -26,7 +26,7 @@ def holds_spectrum(path: Path) -> bool:
 
 
 def read_spectrum(path: Path) -> tuple[np.ndarray, Calibration | None]:
-    """The counts from channel 0 on, and the calibration if the file has one."""
+    """Read the counts from channel 0 on, and the calibration if the file has one."""
     text = read_text(path, "spectrum")
     try:
         if re.search(r"^\s*\$DATA:", text, re.IGNORECASE | re.MULTILINE):
@@ -46,7 +46,7 @@ def _numbers(text: str) -> np.ndarray:
 
 
 def _scale(offset: float, gain: float, quadratic: float = 0.0) -> Calibration | None:
-    """None for the 0 and 1 of an uncalibrated file. A gain above 1 is in eV."""
+    """The calibration with these terms, in eV if the gain is above 1; None for a gain of 0 or 1."""
     if gain <= 0 or gain == 1:
         return None
     unit = 1000 if gain > 1 else 1
@@ -54,14 +54,15 @@ def _scale(offset: float, gain: float, quadratic: float = 0.0) -> Calibration | 
 
 
 def _from_zero(counts: np.ndarray, first: float) -> np.ndarray:
+    """Pad counts that start at the channel `first`, so that they start at channel 0."""
     if not 0 <= first <= _MOST_CHANNELS - len(counts):
         raise InputError(f"its channels must lie between 0 and {_MOST_CHANNELS}")
     return np.pad(counts, (int(first), 0))
 
 
 def _spe(text: str) -> tuple[np.ndarray, Calibration | None]:
-    _, *pieces = re.split(r"^\s*\$(\w+):", text, flags=re.MULTILINE)
-    sections = dict(zip(map(str.upper, pieces[::2]), pieces[1::2], strict=True))
+    _, *parts = re.split(r"^\s*\$(\w+):", text, flags=re.MULTILINE)
+    sections = dict(zip(map(str.upper, parts[::2]), parts[1::2], strict=True))
     numbers = _numbers(sections["DATA"])
     if len(numbers) < 3 or len(numbers) - 2 != numbers[1] - numbers[0] + 1:
         raise InputError("$DATA must give the first and last channel, and then a count for each")
@@ -80,7 +81,7 @@ def _spec(text: str) -> tuple[np.ndarray, Calibration | None]:
 
 
 def _columns(text: str) -> tuple[np.ndarray, Calibration | None]:
-    """Counts alone, or after a column of channels or energies. Headings are passed over."""
+    """Read a column of counts, alone or after one of channels or energies. Headings are skipped."""
     text = re.sub(f'"({_NUMBER})"', r"\1", text)
     rows = [_numbers(row) for row in text.split("\n") if re.match(rf"\s*{_NUMBER}([\s,;]|$)", row)]
     if len(rows) < 2 or {len(row) for row in rows} not in ({1}, {2}):

@@ -1,4 +1,4 @@
-"""TIFF and BigTIFF images and stacks."""
+"""Read TIFF and BigTIFF images and stacks."""
 
 import math
 import struct
@@ -42,7 +42,7 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
 
 
 def _refuse_broken_chain(path: Path, tiff: Any) -> None:
-    """tifffile logs that the last pages are cut off, and goes on with those before them."""
+    """Refuse a file whose last pages are cut off, which tifffile would only log."""
     following = 1
     if len(tiff.pages):
         tiff.filehandle.seek(tiff.pages.next_page_offset)
@@ -54,6 +54,7 @@ def _refuse_broken_chain(path: Path, tiff: Any) -> None:
 
 
 def _chosen_series(path: Path, tiff: Any, dataset: str | None) -> tuple[int, ...]:
+    """The indices of tifffile's series that make up the map."""
     full = {
         f"/{i}": series for i, series in enumerate(tiff.series) if not series.keyframe.is_reduced
     }
@@ -112,6 +113,7 @@ def _scan(
 
 
 def _labels(tiff: Any, pages: list[Any], first: Any) -> list[str]:
+    """The names of a stack's components, from ImageJ, OME, page names or colours; or none."""
     names = (tiff.imagej_metadata or {}).get("Labels")
     if isinstance(names, str):
         names = [names]
@@ -133,7 +135,7 @@ def _labels(tiff: Any, pages: list[Any], first: Any) -> list[str]:
 
 
 def _coords(tiff: Any, page: Any) -> dict[str, Coordinate]:
-    """Dots per inch describe a print, not a sample, and are passed over."""
+    """The coordinates from the pixel size. Dots per inch describe a print, and are ignored."""
     units = str((tiff.imagej_metadata or {}).get("unit", "")).replace("\\u00B5", "µ")
     if not units and page.resolutionunit == _CENTIMETRE:
         units = "cm"

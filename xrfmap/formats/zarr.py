@@ -1,4 +1,4 @@
-"""zarr stores: plain arrays, xarray's datasets, OME-Zarr images and xrfmap's own results."""
+"""Read zarr stores: plain arrays, xarray's datasets, OME-Zarr images and xrfmap's own results."""
 
 import dataclasses
 import functools
@@ -50,6 +50,7 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
 
 
 def _as_result(scan: ScanDescription, root: Path, name: str) -> ScanDescription:
+    """Add to a scan the attributes and the other maps that an xrfmap result stores with it."""
     attrs = dict(_node(root, name).attrs)
     # The store writes this one anew from the coordinates.
     attrs.pop("coordinates", None)
@@ -113,7 +114,7 @@ def _multiscale(node: Any) -> dict[str, Any] | None:
 
 
 def _images(root: Path, name: str) -> dict[str, str]:
-    """What could be a map under `name`: the path that people use for it, and that of its array."""
+    """The possible maps under `name`, as {the path that people use: the path of its array}."""
     node = _node(root, name)
     if hasattr(node, "shape"):
         return {name: name} if node.ndim > 1 and node.dtype.kind in "biuf" else {}
@@ -127,6 +128,7 @@ def _images(root: Path, name: str) -> dict[str, str]:
 
 
 def _chosen(root: Path, name: str, options: ReadOptions) -> str:
+    """The path of the one array under `name` that is the map."""
     if hasattr(_node(root, name), "shape"):
         return name
     images = _images(root, name)

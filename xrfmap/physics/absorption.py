@@ -1,4 +1,4 @@
-"""What is lost in filters, in the sample and in the detector."""
+"""The absorption of X-rays in filters, in the sample and in the detector."""
 
 from functools import cache
 
@@ -21,7 +21,7 @@ _TABULATED_KEV = (0.11, 790.0)
 
 @cache
 def _substance(name: str) -> tuple[dict[int, float], float | None]:
-    """Mass fractions by atomic number, and the density where it is known."""
+    """A substance's mass fractions by atomic number, and its density where that is known."""
     named = {full.casefold(): full for full in xraylib.GetCompoundDataNISTList()} | _SHORT_NAMES
     if name.casefold() in named:
         data = xraylib.GetCompoundDataNISTByName(named[name.casefold()])
@@ -51,7 +51,7 @@ def _composition(material: Material) -> dict[int, float]:
 
 
 def attenuation(material: Material, energies: np.ndarray) -> np.ndarray:
-    """Mass attenuation coefficients in cm²/g."""
+    """A material's mass attenuation coefficients in cm²/g, at energies in keV."""
     tabulated = np.clip(energies, *_TABULATED_KEV).tolist()
     total = np.zeros(len(tabulated))
     for z, fraction in _composition(material).items():
@@ -85,7 +85,7 @@ def efficiency(sensor: Sensor, energies: np.ndarray) -> np.ndarray:
 
 
 def self_absorption(matrix: Matrix | None, beam: np.ndarray, lines: np.ndarray) -> np.ndarray:
-    """(line, beam energy): the yield relative to a sample that absorbs nothing.
+    """The yield relative to a sample that absorbs nothing, as (line, beam energy).
 
     For a thick sample it is in g/cm² instead: the depth from which the line is seen.
     """

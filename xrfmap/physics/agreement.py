@@ -1,4 +1,4 @@
-"""Whether a set of columns describes a sum spectrum, and whether another energy scale would."""
+"""Check whether a fit's columns describe a sum spectrum, or would on another energy scale."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,11 @@ _NOISE_ALLOWED = 2.0
 
 @dataclass(frozen=True)
 class Agreement:
-    """`unexplained` is the misfit beyond noise, as a share of the counts in peaks."""
+    """How well the columns describe a spectrum.
+
+    `unexplained` is the misfit beyond noise, as a share of the counts in peaks. `fault` words it
+    for the user if it is too large, and `off_scale` says that another energy scale would fit.
+    """
 
     unexplained: float
     fault: str = ""
@@ -30,12 +34,12 @@ class Agreement:
 
 
 def rebinned(counts: np.ndarray, edges: np.ndarray, new_edges: np.ndarray) -> np.ndarray:
-    """The same counts between other edges."""
+    """Redistribute counts from bins with `edges` to bins with `new_edges`."""
     return np.diff(np.interp(new_edges, edges, np.concatenate([[0], np.cumsum(counts)])))
 
 
 def judge(counts: np.ndarray, peaks: np.ndarray, zero: float) -> Agreement:
-    """Fit `peaks` and a continuum to `counts`, whose index `zero` is at no energy.
+    """Fit `peaks` and a continuum to `counts`, and rate the fit. `zero` is the index of 0 keV.
 
     Chi-square would not do: it grows with the counts, and any real map has enough of them to
     reject its model. This asks how much of the spectrum is in the wrong place.

@@ -1,4 +1,4 @@
-"""xraylib's tables of lines and cross-sections, as arrays."""
+"""Look up emission lines, edges and cross-sections in xraylib's tables."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _SHELL_OF = {m[1]: m[2] for name in dir(xraylib) if (m := _IUPAC.fullmatch(name)
 
 @dataclass(frozen=True)
 class Transition:
-    """One line: its IUPAC name, the shell it fills, its keV and its share of that shell's light."""
+    """An emission line: its IUPAC name, the shell it fills, its keV and its radiative rate."""
 
     name: str
     shell: str
@@ -29,7 +29,7 @@ class Transition:
 
     @property
     def family(self) -> str:
-        """Ka, Kb, L1, L2, L3 or M."""
+        """The line's family: Ka, Kb, L1, L2, L3 or M."""
         return next(
             f for f in ("Ka", "Kb", "L1", "L2", "L3", "M") if re.match(FAMILIES[f], self.name)
         )
@@ -70,7 +70,7 @@ def lowest_edge(group: Group) -> float:
 
 
 def excited_group(symbol: str, energy: float) -> str:
-    """The name of the deepest shell that a beam excites; of the usual one, if it excites none."""
+    """Name an element's deepest line group that a beam excites, or else its usual group."""
     usual = parse_group(symbol)
     groups = [Group(symbol, shell) for shell in "KLM"["KLM".index(usual.shell) :]]
     excited = (g for g in groups if transitions(g) and _LOWEST_USEFUL_KEV < lowest_edge(g) < energy)
@@ -87,7 +87,7 @@ def fluorescence_yield(z: int, shell: str) -> float:
 
 
 def cross_sections(z: int, shell: str, energies: np.ndarray) -> np.ndarray:
-    """cm²/g for all the lines of a shell, with the vacancies that cascade from deeper ones."""
+    """A shell's fluorescence cross-sections in cm²/g, with the cascade from deeper shells."""
     index = getattr(xraylib, f"{shell}_SHELL")
     return np.array(
         [_or_zero(xraylib.CS_FluorShell_Kissel, z, index, energy) for energy in energies.tolist()]

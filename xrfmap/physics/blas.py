@@ -1,4 +1,4 @@
-"""Keeps BLAS to one thread, a setting of the whole process, for as long as any thread asks.
+"""Limit BLAS to one thread, in the whole process, for as long as any thread asks for that.
 
 The matrices of a fit are too small to gain from more. On a busy machine the threads wait for one
 another, and a product of microseconds takes milliseconds.
@@ -19,7 +19,10 @@ _holders = 0
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Also a decorator. Unlike threadpoolctl's own limits, uses may overlap in any order."""
+    """Limit BLAS to one thread within a `with` block or a decorated function.
+
+    Unlike threadpoolctl's own limits, uses may overlap in any order.
+    """
     global _holders
     with _lock:
         if not _holders:
@@ -36,5 +39,5 @@ def one_blas_thread() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _libraries(modules: int) -> threadpoolctl.ThreadpoolController:
-    """The search takes milliseconds, so it is repeated only after an import."""
+    """The loaded BLAS libraries. The search is slow, so it is repeated only after an import."""
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -1,4 +1,4 @@
-"""From a model to the columns of a linear fit."""
+"""Build the columns of a linear fit (its design matrix) from a model."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class Design:
     matrix
         (channel, column). Each column sums to 1, so a coefficient is counts in the range.
     lines
-        Label, keV and column name of the main lines.
+        The label, keV and column name of each main line.
     sensitivity
         For each element's column, its counts in the range per g/cm² of the element, up to a
         factor that all share. Empty if the beam's energy is not known, or the matrix is thick.
@@ -67,7 +67,7 @@ def design(
     calibration, incident_energy
         What the data's file says; used where the model has none.
     detector
-        One of several, to use what the model (or else the file) has for it alone.
+        One of several detectors, whose own keys in the model (or else the file) are used.
     pyxrf
         Use only the lines that PyXRF knows, and no escape peaks of a fixed fraction.
     """
@@ -167,18 +167,20 @@ def usable(
     pyxrf: bool = False,
 ) -> tuple[list[Emission], list[str]]:
     """The columns that can appear between two energies, and warnings about the others."""
-    kept, dark, outside = [], [], []
+    kept, unexcited, outside = [], [], []
     for emission in candidates:
         if not emission.weights.sum() > 0:
-            dark += [_why_dark(emission.name, beam)] if emission.name in model.groups else []
+            unexcited += (
+                [_why_not_excited(emission.name, beam)] if emission.name in model.groups else []
+            )
         elif share_within(emission, model, ends) >= _LEAST_IN_RANGE[pyxrf]:
             kept.append(emission)
         elif emission.name in model.groups or emission.name in model.peaks:
             outside.append(f"{emission.name} ({emission.main_energy:.2f} keV)")
     warnings = []
-    if dark:
+    if unexcited:
         source = f"a beam of {beam.highest:.4g} keV" if beam else "the beam"
-        warnings.append(f"left out, as {source} cannot excite them: {', '.join(dark)}")
+        warnings.append(f"left out, as {source} cannot excite them: {', '.join(unexcited)}")
     if outside:
         span = f"{ends[0]:.2f} to {ends[1]:.2f} keV"
         warnings.append(f"left out, as they lie outside the range of {span}: {', '.join(outside)}")
@@ -192,7 +194,8 @@ def usable(
     return kept, warnings
 
 
-def _why_dark(name: str, beam: Beam | None) -> str:
+def _why_not_excited(name: str, beam: Beam | None) -> str:
+    """A group's name, with the reason that it emits nothing."""
     if not all(atoms.transitions(group) for group in parts(name)):
         return f"{name} (no such lines)"
     edge = max(atoms.lowest_edge(group) for group in parts(name))
@@ -202,6 +205,7 @@ def _why_dark(name: str, beam: Beam | None) -> str:
 
 
 def indistinguishable(names: tuple[str, ...], matrix: np.ndarray) -> list[str]:
+    """Warn of each set of columns that are too alike for a fit to tell apart."""
     gram = matrix.T @ matrix
     lengths = np.sqrt(np.diag(gram))
     values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
@@ -220,6 +224,7 @@ def indistinguishable(names: tuple[str, ...], matrix: np.ndarray) -> list[str]:
 def _main_lines(
     kept: list[Emission], model: Model, axis: np.ndarray
 ) -> tuple[tuple[str, float, str], ...]:
+    """The label, keV and column name of each line that is worth marking in a plot."""
     lines: list[tuple[str, float, str]] = []
     for emission in kept:
         at = shapes.centres(emission, model.compton)

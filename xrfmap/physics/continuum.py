@@ -1,4 +1,4 @@
-"""What lies under the peaks: PyXRF's SNIP background, and a continuum as columns of a fit."""
+"""The background under the peaks: PyXRF's SNIP, or a continuum that is fitted as columns."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,7 +30,7 @@ _LOWEST_LEVEL = 1e-3
 
 
 def snip_neighbours(channels: int, calibration: Calibration, width: float) -> np.ndarray:
-    """(pass, channel, 2): the channels that each pass of SNIP averages, exactly as in PyXRF.
+    """The channels that each pass of SNIP averages, as (pass, channel, 2), exactly as in PyXRF.
 
     PyXRF puts the calibration where the resolution belongs, counts energy from the start of the
     fit range, and looks no further than its channel 4096. Equal numbers need all three.
@@ -77,7 +77,7 @@ def peak_width(peaks: np.ndarray) -> float:
 
 @lru_cache(maxsize=8)
 def splines(channels: int, count: int) -> np.ndarray:
-    """(channel, count): B-splines on even knots, cubic if there are enough. They add up to 1."""
+    """B-splines on even knots, as (channel, count). They sum to 1; from 4 on they are cubic."""
     from scipy.interpolate import BSpline
 
     degree = min(3, count - 1)
@@ -88,7 +88,7 @@ def splines(channels: int, count: int) -> np.ndarray:
 
 
 def smooth_columns(peaks: np.ndarray) -> np.ndarray:
-    """Splines too stiff to pass for one of `peaks`. Each sums to 1."""
+    """The continuum's columns: splines too stiff to imitate one of `peaks`. Each sums to 1."""
     channels, lines = peaks.shape
     widths = channels / peak_width(peaks)
     count = min(round(widths / _COARSE_SPACING) + 3, round(widths / 2.5), _MOST_SPLINES)
@@ -109,7 +109,7 @@ def likeliest(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Learnt:
-    """What a sample of the map's spectra says about all of them.
+    """The continuum's columns and the channels' weights, as learnt from a sample of the spectra.
 
     Attributes
     ----------
@@ -124,10 +124,11 @@ class Learnt:
 
 
 def learn(peaks: np.ndarray, smooth: np.ndarray, counts: np.ndarray) -> Learnt:
-    """Study the sum of a sample's `counts`. `smooth` is from `smooth_columns`, or has no columns.
+    """Learn the continuum and the weights from `counts`, the sum of a sample of the spectra.
 
-    Where the sample's continuum has humps or edges that the smooth columns cannot follow, its
-    shape becomes one more column. Each pixel then pays for one parameter, not for a finer basis.
+    `smooth` is from `smooth_columns`, or has no columns. Where the sample's continuum has humps or
+    edges that the smooth columns cannot follow, its shape becomes one more column. That costs each
+    pixel one parameter, where a finer basis would cost many.
     """
     if not counts.sum() > 0:
         return Learnt(smooth, np.ones(len(counts)))
@@ -185,7 +186,7 @@ def _rough_continuum(
 
 
 def _least_expected(counts: np.ndarray) -> np.ndarray:
-    """What a fitted curve is raised to where counts are far above it, as under an unlisted line.
+    """A floor for the expected counts, for where a fit is far too low, as under an unlisted line.
 
     Unlike the counts themselves it hardly follows their noise, which would bias a weighted fit.
     """

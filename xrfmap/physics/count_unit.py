@@ -1,8 +1,8 @@
-"""The value of one count in spectra that were scaled before they were saved.
+"""Estimate the value of one count in spectra that were scaled before they were saved.
 
-Two things tell it: the step of a lattice on which a spectrum's values lie, and the noise between
-its channels. A lattice is exact, but rounding and interpolation make one too, so the noise must
-confirm it. The scatter between pixels tells nothing, since the sample has its part in that.
+Two things tell it: the step of the lattice (evenly spaced values) that a spectrum lies on, and the
+noise between its channels. A lattice is exact, but rounding and interpolation make one too, so the
+noise must confirm it. The scatter between pixels is of no use, since the sample varies too.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class CountUnit:
 
 
 def find(spectra: np.ndarray) -> CountUnit:
-    """The unit of one detector's finite (pixel, channel) spectra."""
+    """Estimate the value of one count in one detector's finite (pixel, channel) spectra."""
     if spectra.dtype.kind != "f" or _whole(spectra):
         return CountUnit()
     # A floor that was added to keep zeros off a logarithmic scale has no noise.
@@ -67,12 +67,13 @@ def find(spectra: np.ndarray) -> CountUnit:
 
 
 def of_each(xp: ModuleType, spectra: Array, typical: float) -> Array:
-    """The unit of each of some `stepped` (..., channel) spectra; `typical` where it is not told."""
+    """The value of one count in each `stepped` (..., channel) spectrum; `typical` where unclear."""
     steps = _steps(xp, spectra.reshape(-1, spectra.shape[-1]))
     return xp.where(xp.isnan(steps), typical, steps).astype(xp.float32).reshape(spectra.shape[:-1])
 
 
 def _whole(spectra: np.ndarray) -> bool:
+    """Whether the spectra hold nothing but whole numbers, and not just by float32's rounding."""
     batches = _batches(np, spectra)
     if not all(np.array_equal(batch, batch.round()) for batch in batches):
         return False
@@ -84,7 +85,7 @@ def _whole(spectra: np.ndarray) -> bool:
 
 
 def _batches(xp: ModuleType, spectra: Array) -> list[Array]:
-    """Runs of pixels whose scratch arrays fit a core's cache, or are worth a GPU's launch."""
+    """Split the pixels into runs whose scratch arrays fit a core's cache, or fill a GPU launch."""
     count = max(1, (2**16 if xp is np else 2**23) // max(spectra.shape[1], 1))
     return [spectra[start : start + count] for start in range(0, max(len(spectra), 1), count)]
 
@@ -150,13 +151,14 @@ def _lattice_is_of_counts(spectra: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _Noise:
-    """Variance over level, with its relative error, and the same for each pixel."""
+    """A spectrum's variance over its counts, the relative error of that, and the same by pixel."""
 
     value: float
     error: float
     each: np.ndarray
 
     def allows(self, unit: float) -> bool:
+        """Whether this noise is consistent with one count being worth `unit`."""
         return bool(abs(np.log(self.value / unit)) < np.hypot(_TOLERANCE, 3 * self.error))
 
 
@@ -185,7 +187,7 @@ def _paired(spectra: np.ndarray) -> np.ndarray:
 
 
 def _widened(narrow: _Noise | None, wide: _Noise | None) -> _Noise | None:
-    """The noise of very wide bins, from that of some bins and of bins twice as wide.
+    """Extrapolate the noise to very wide bins, from that of some bins and of bins twice as wide.
 
     Interpolation shares counts across a bin's edges, so the noise that it hides is inversely
     proportional to the bin's width. A steeper rise than it can cause is that of peaks.
@@ -198,7 +200,7 @@ def _widened(narrow: _Noise | None, wide: _Noise | None) -> _Noise | None:
 
 
 class _Windows:
-    """Each run of five bins in each spectrum: its squared difference, and that of plain counts."""
+    """For each run of five bins: its squared fourth difference, and that of plain counts."""
 
     def __init__(self, spectra: np.ndarray) -> None:
         # Scaled so that float32 holds their squares. Empty bins at either end tell nothing.

@@ -1,4 +1,4 @@
-"""The peaks that each column of a model is made of, before the detector blurs them."""
+"""The energies and strengths of the peaks in each column of a model, before detector broadening."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _JUST_ABOVE_KEV = 0.001
 
 @dataclass(frozen=True, eq=False)
 class Emission:
-    """One column's peaks.
+    """The peaks of one column of a fit.
 
     Attributes
     ----------
@@ -34,7 +34,7 @@ class Emission:
     steps
         A factor on each peak's step.
     labels
-        For plots; empty for a peak that has no name.
+        Each peak's name in plots; empty for a peak that has none.
     compton
         Whether `energies` are those of the beam, still to be shifted by the scattering angle.
     """
@@ -50,7 +50,7 @@ class Emission:
 
     @classmethod
     def plain(cls, name: str, energies: np.ndarray, weights: np.ndarray) -> "Emission":
-        """Peaks without adjustments, of which the strongest is labelled with `name`."""
+        """Make peaks without adjustments, of which the strongest is labelled with `name`."""
         none = np.zeros(len(energies))
         labels = np.where(weights == weights.max(initial=0), name, "")
         return cls(name, energies, weights, none, none, none + 1, labels)
@@ -59,6 +59,7 @@ class Emission:
         return replace(self, **{key: getattr(self, key)[keep] for key in _PER_PEAK})
 
     def pruned(self, share: float = _NEGLIGIBLE) -> "Emission":
+        """Drop the peaks that have no more than this share of the column's counts."""
         return self.where(self.weights > share * self.weights.sum())
 
     def scaled(self, factor: np.ndarray | float) -> "Emission":
@@ -70,13 +71,13 @@ class Emission:
 
 
 def merged(name: str, emissions: Sequence[Emission]) -> Emission:
-    """One column with the peaks of several, which are all Compton peaks or none."""
+    """Join several columns' peaks into one column. They must all be Compton peaks, or none."""
     arrays = {key: np.concatenate([getattr(e, key) for e in emissions]) for key in _PER_PEAK}
     return Emission(name, compton=emissions[0].compton, **arrays)
 
 
 def emissions(model: Model, beam: Beam | None, pyxrf: bool = False) -> list[Emission]:
-    """The model's columns in order. One that the beam cannot excite has no peaks."""
+    """The peaks of each of the model's columns. One that the beam cannot excite has none."""
     groups = [of_entry(name, model, beam, pyxrf) for name in model.groups]
     return groups + besides_elements(model, beam, pyxrf)
 
@@ -154,7 +155,7 @@ def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) ->
 
 
 def _piled(name: str, first: Emission, second: Emission) -> Emission:
-    """Two photons that arrive together and are counted as one."""
+    """The sum peaks of two groups: two photons that arrive together and are counted as one."""
     energies = np.add.outer(first.energies, second.energies).ravel()
     weights = np.outer(first.weights, second.weights).ravel()
     piled = Emission.plain(name, energies, weights).pruned()
@@ -163,6 +164,7 @@ def _piled(name: str, first: Emission, second: Emission) -> Emission:
 
 
 def _with_escape(emission: Emission, model: Model, pyxrf: bool) -> Emission:
+    """Add the escape peaks that the model asks for."""
     fixed = not isinstance(model.escape, bool)
     # PyXRF's files hold a fixed fraction, which its fit of single pixels leaves out.
     if not model.escape or (fixed and pyxrf) or not len(emission.energies):

@@ -22,10 +22,10 @@ _IONISATION = {"K": 5e13 * 2 * 0.35} | {
 
 @dataclass(frozen=True, eq=False)
 class Beam:
-    """Photons by energy, which sum to 1.
+    """The beam's energies in keV, and the share of its photons at each.
 
-    `sharp` holds the parts that scatter into peaks, as energies and photons, by the ending of
-    the names of their columns.
+    `sharp` holds the energies and photons of the parts that scatter into peaks. Its keys are the
+    endings of the columns' names, such as the `_L` of `elastic_L`.
     """
 
     energies: np.ndarray
@@ -62,7 +62,7 @@ def beam_of(model: Model, incident_energy: float | None) -> Beam | None:
 
 @lru_cache(maxsize=8)
 def _tube_spectrum(tube: Tube) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """Bremsstrahlung and the anode's lines after Ebel (X-Ray Spectrometry 28, 255)."""
+    """A tube's bremsstrahlung and anode lines, after Ebel (X-Ray Spectrometry 28, 255)."""
     z, kv = SYMBOLS.index(tube.anode) + 1, tube.voltage
     if kv <= _LOWEST_TUBE_KEV:
         raise InputError(f"tube: a voltage of {kv:g} kV makes no X-rays that leave the tube")
@@ -95,6 +95,7 @@ def _vacancies(z: int, kv: float, edge: float) -> float:
 
 
 def _leaving_anode(tube: Tube, z: int, energies: np.ndarray, overvoltage: np.ndarray) -> np.ndarray:
+    """The fraction of the photons made in the anode that leave it."""
     kv, log_z, log_u = tube.voltage, np.log(z), np.log(overvoltage)
     back = kv ** (0.1382 - 0.9211 / np.sqrt(z))
     back *= 0.1904 - 0.2236 * log_z + 0.1292 * log_z**2 - 0.0149 * log_z**3

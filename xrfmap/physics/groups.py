@@ -1,4 +1,4 @@
-"""The names of line groups: `Fe_K`, `Fe_Kb`, `W_L3`, and pile-ups such as `Fe_K+Cr_K`."""
+"""Parse the names of line groups: `Fe_K`, `Fe_Kb`, `W_L3`, and pile-ups such as `Fe_K+Cr_K`."""
 
 import re
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ _PILEUP_SIGN = re.compile(r"\s*([+-])\s*")
 
 @dataclass(frozen=True)
 class Group:
-    """Lines of one element: a key of FAMILIES or of SIEGBAHN."""
+    """A group of one element's lines. `family` is a key of FAMILIES or of SIEGBAHN."""
 
     symbol: str
     family: str

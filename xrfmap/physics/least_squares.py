@@ -1,6 +1,6 @@
-"""Least squares with many more rows than columns, which a Gram matrix makes several times faster.
+"""Solve least squares with many more rows than columns, several times faster by a Gram matrix.
 
-Column-major matrices are the fastest to weigh.
+Column-major matrices are the fastest to multiply by weights.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _LEAST_OWN_PART = 1e-3
 
 
 def non_negative_solver(matrix: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from a spectrum to its least-squares coefficients that are not negative."""
+    """Return a function that gives a spectrum's non-negative least-squares coefficients."""
     from scipy.optimize import nnls
 
     gram = matrix.T @ matrix
@@ -41,7 +41,7 @@ def non_negative(matrix: np.ndarray, spectrum: np.ndarray) -> np.ndarray:
 
 
 def signed(matrix: np.ndarray, side: np.ndarray, prior: np.ndarray | float = 0.0) -> np.ndarray:
-    """`prior` is the inverse of the variance that each coefficient has around 0."""
+    """Solve least squares without bounds. `prior` is the coefficients' inverse variance about 0."""
     gram = matrix.T @ matrix
     gram[np.diag_indices_from(gram)] += prior + 1e-12 * np.diag(gram)
     return np.linalg.solve(gram, side @ matrix)

@@ -1,4 +1,4 @@
-"""The line groups that a beam can excite, and those that explain a fitted peak as well."""
+"""Find the line groups outside a fit that would explain one of its peaks just as well."""
 
 import math
 from functools import cache
@@ -32,7 +32,7 @@ _LEFT_OVER = 0.3
 
 
 class Groups:
-    """The groups' columns in a spectrum's bins, which hold `step` channels of `axis` keV each."""
+    """Any line group's column, in bins of `step` channels. `axis` has the channels' keV."""
 
     def __init__(self, model: Model, axis: np.ndarray, step: int) -> None:
         self.model, self._axis, self._step = model, axis, step
@@ -45,7 +45,7 @@ class Groups:
         self._rivals: dict[Group, list[Group]] = {}
 
     def column(self, group: Group) -> np.ndarray:
-        """In proportion to the counts for equal masses; all 0 if the beam cannot excite it."""
+        """A group's column, in proportion to its counts per mass; all 0 if it is not excited."""
         if group not in self._columns:
             model = self.model
             lines = [of_entry(str(group), model, self.beam)]
@@ -98,14 +98,14 @@ class Groups:
 
 @cache
 def rarity(group: Group) -> int:
-    """0 for an element that samples commonly hold, 2 for one that they rarely do."""
+    """How rare an element is in samples: 0 if common, 1 if occasional and 2 if rare."""
     return 2 if is_rare(group) else 0 if is_common(group) else 1
 
 
 def unlisted(
     fit: Fit, names: list[str], groups: Groups, stands_out: np.ndarray, in_sum: np.ndarray
 ) -> dict[str, list[str]]:
-    """For components that stand out, the groups outside the fit that could take their place.
+    """For each significant component, name the groups outside the fit that could take its place.
 
     Unless a component shows `in_sum`, the spectrum says nothing, and a rarer group is no rival.
     """
@@ -149,14 +149,14 @@ def displaced(before: Fit, after: Fit) -> np.ndarray:
 
 
 def at_main_peaks(peaks: np.ndarray) -> np.ndarray:
-    """(component, other): whether the other has a strong line at the component's main peak."""
+    """For each (component, other): whether the other has a strong line at its main peak."""
     alike = peaks[peaks.argmax(axis=0)] > peaks.max(axis=0) / 2
     np.fill_diagonal(alike, False)
     return alike
 
 
 def deviations_without(fit: Fit, index: int, others: np.ndarray) -> float:
-    """How far component `index` would stand out if the `others` were not fitted."""
+    """The amount of component `index` in standard deviations, were the `others` not fitted."""
     shared = fit.covariance[index, others]
     slopes = np.linalg.solve(fit.covariance[np.ix_(others, others)], shared)
     variance = max(fit.covariance[index, index] - slopes @ shared, 1e-300)

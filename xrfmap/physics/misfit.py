@@ -1,4 +1,4 @@
-"""A fit of a sum spectrum that lets the peaks and the continuum be a little unlike the model's.
+"""Fit a sum spectrum, allowing its peaks and continuum to differ a little from the model's.
 
 Each way in which they may differ is one more column, with a normal prior. The spectrum settles
 those that it can, so a right model loses little precision, and a wrong one gets wider errors.
@@ -89,7 +89,7 @@ class Bins:
 
     @cached_property
     def gaussians(self) -> csr_array:
-        """(peak, bin): a peak of unit height in each bin."""
+        """A sparse (peak, bin) matrix with a peak of unit height centred on each bin."""
         count, reach = len(self.width), int(1.5 * self.width.max()) + 1
         distance = np.arange(-reach, reach + 1)
         at = np.arange(count)[:, None] + distance
@@ -97,8 +97,8 @@ class Bins:
         rows, columns = np.nonzero((at >= 0) & (at < count))
         return csr_array((values[rows, columns], (rows, at[rows, columns])), (count, count))
 
-    def summits(self, curves: np.ndarray, tops: np.ndarray) -> np.ndarray:
-        """(2, column): the keV of the maximum of (bin, column) at `tops`, and the FWHM there."""
+    def maxima(self, curves: np.ndarray, tops: np.ndarray) -> np.ndarray:
+        """The keV and the FWHM, as (2, column), of the maxima of `curves` near the bins `tops`."""
         around = (tops + np.arange(-1, 2)[:, None]).clip(0, len(curves) - 1)
         before, top, after = np.take_along_axis(curves, around, axis=0)
         beyond = (after - before) / np.maximum(2 * (2 * top - before - after), 1e-30)
@@ -106,7 +106,7 @@ class Bins:
         return np.array([self.energy[tops] + beyond.clip(-1, 1) * step, self.width[tops] * step])
 
     def escaped(self, peaks: np.ndarray) -> np.ndarray:
-        """The escape peaks of (bin, column)."""
+        """The escape peaks that the (bin, column) `peaks` give rise to."""
         found, last = np.zeros_like(peaks), len(peaks) - 1
         for loss, share in self.escapes:
             source = np.interp(self.energy + loss, self.energy, np.arange(last + 1))
@@ -117,7 +117,7 @@ class Bins:
         return found
 
     def piled(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """The sums of a photon of each of two curves."""
+        """The pile-up spectrum of one photon from `first` and one from `second`."""
         at = 2 * np.linspace(self.energy[0], self.energy[-1], 2 * len(first) - 1)
         return np.interp(self.energy, at, np.convolve(first, second), left=0, right=0)
 
@@ -131,13 +131,13 @@ class Components:
     kinds
         K, L, M, sum, elastic, compton, or reference for a spectrum of a basis.
     misfits
-        (way, bin, component): what one unit of each way to be wrong adds.
+        (way, bin, component): the change of a peak for one unit of each way in which it may differ.
     doubts
         The variance that each bin of `peaks` has beyond those.
     nearby
         The mean of `peaks` over a FWHM.
     energies, widths
-        Of each one's main peak, in keV.
+        The centre and the FWHM of each component's main peak, in keV.
     """
 
     bins: Bins
@@ -169,7 +169,7 @@ class Components:
         doubts = np.abs(peaks) * (near + (far - near) * np.minimum(above**2, 1))
         span = 2 * round(bins.typical_width / 2) + 1
         doubts, nearby = uniform_filter1d([doubts, np.abs(peaks)], span, axis=1)
-        return cls(bins, kinds, peaks, misfits, doubts**2, nearby, *bins.summits(peaks, tops))
+        return cls(bins, kinds, peaks, misfits, doubts**2, nearby, *bins.maxima(peaks, tops))
 
     def plus(self, column: np.ndarray, kind: str) -> "Components":
         other = Components.of(self.bins, column[:, None], (kind,))
@@ -179,7 +179,7 @@ class Components:
 
 
 class Fit:
-    """The components' `amounts` in a spectrum of `counts`, and their `covariance`.
+    """A fit of a spectrum of `counts`, which gives the components' `amounts` and `covariance`.
 
     Attributes
     ----------
@@ -188,7 +188,7 @@ class Fit:
     error, roughness
         The misfit that is left, as a share of the peaks and of the continuum.
     loss
-        -2 log of the chance of the counts.
+        -2 log likelihood of the counts.
     """
 
     def __init__(self, components: Components, counts: np.ndarray) -> None:
@@ -224,7 +224,7 @@ class Fit:
             self._weigh()
 
     def _columns(self, free: np.ndarray, level: np.ndarray) -> np.ndarray:
-        """`free`, then in units of their priors: the fine continuum, pile-up, and the misfits."""
+        """All columns: `free`, then the fine continuum, pile-up and misfits in units of priors."""
         misfits, sizes, count = self.components.misfits, self.sizes, len(self.counts)
         effects = np.sqrt((1 / self._noise) @ misfits**2) * sizes * _OWN[:, None]
         chosen = np.argsort(-effects, axis=None)[: min(_MOST_OWN, np.count_nonzero(effects > 0.3))]
@@ -242,16 +242,17 @@ class Fit:
 
     @property
     def _unsure(self) -> np.ndarray:
+        """The variance of each (bin, component) for a unit amount, from its uncertain shape."""
         return self._doubt**2 * self.components.doubts + (self.error * self.components.nearby) ** 2
 
     @property
     def _are_satellites(self) -> np.ndarray:
-        """Of the columns from pile-up on."""
+        """Which of the columns from pile-up on are sum peaks or escape peaks."""
         ways = np.concatenate([np.arange(len(_OWN)), self._ways])
         return np.concatenate([[True], ways == len(_OWN) - 1])
 
     def _weigh(self) -> None:
-        """Solve with the present errors."""
+        """Weight the bins by the present errors, solve, and update `loss`."""
         variance = self._noise + self._unsure @ self.sizes**2 + (self.roughness * self._level) ** 2
         self._weights = 1 / variance
         weighed = self._matrix * np.sqrt(self._weights)[:, None]
@@ -274,11 +275,11 @@ class Fit:
         self.residual = self.counts - self._matrix @ self._x
 
     def plus(self, column: np.ndarray, kind: str) -> "Fit":
-        """With one more component, whose amount is its counts."""
+        """Fit again with one more component, whose amount is its counts."""
         return Fit(self.components.plus(column / column.sum(), kind), self.counts)
 
     def without_satellites(self) -> "Fit":
-        """The same fit, but with the escape and sum peaks that no component has in its residual."""
+        """Fit again, leaving in the residual the escape and sum peaks that no component has."""
         held = self._piled + np.flatnonzero(self._are_satellites)
         other = copy.copy(self)
         other._gram = self._gram.copy()
@@ -287,7 +288,10 @@ class Fit:
         return other
 
     def deviations(self) -> np.ndarray:
-        """How far each amount stands out. Were it 0, its own misfit would add nothing to sigma."""
+        """Each amount in standard deviations.
+
+        These leave out the component's own misfit, which would add nothing were the amount 0.
+        """
         count, owners = len(self.amounts), self._owners
         covariance = self._root.T @ self._root[:, :count]
         squares = (self._matrix @ covariance * self._weights[:, None]) ** 2
@@ -316,7 +320,7 @@ class Fit:
         return self._matrix[:, self._piled] * self._x[self._piled]
 
     def added(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """What each of the (candidate, bin) `rows`, which may be sparse, would get in the fit.
+        """Estimate what each of the (candidate, bin) `rows`, dense or sparse, gets in the fit.
 
         Returns its amount, that amount's deviation, and the (candidate, component) amounts that a
         unit of it replaces.
@@ -328,9 +332,10 @@ class Fit:
         return rows @ (self.residual * self._weights) / own, own**-0.5, replaced
 
     def leaks(self, responses: np.ndarray) -> np.ndarray:
-        """(component, neighbour): the most that a count of the neighbour may add by its misfit.
+        """The most that one count of a neighbour may add to a component, by its misfit.
 
-        `responses` (component, bin) take a spectrum to the components' counts.
+        Returns (component, neighbour). `responses` (component, bin) take a spectrum to the
+        components' counts.
         """
         ways, count, first = len(_OWN), len(self.amounts), self._piled + 1
         # (component, way, column): how the columns with priors make up each component's misfit.
@@ -350,7 +355,7 @@ class Fit:
 
 
 def _tailed(peaks: np.ndarray, keep: float) -> np.ndarray:
-    """`peaks` spread downwards, each bin with the share `keep` of the one above it."""
+    """Give `peaks` a low-energy tail: each bin gets the share `keep` of the one above it."""
     bands = np.repeat([[-keep], [1.0]], len(peaks), axis=1)
     return (1 - keep) * lapack.dtbtrs(bands, peaks)[0]
 

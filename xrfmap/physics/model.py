@@ -34,7 +34,7 @@ class _Keys(Settings):
 
 
 class EnergyScale(_Keys):
-    """Energy = offset + gain * channel + quadratic * channel**2."""
+    """The energy calibration: energy = offset + gain * channel + quadratic * channel**2."""
 
     offset: float = 0.0
     gain: Positive
@@ -55,7 +55,7 @@ class EnergyScale(_Keys):
 
 
 class Resolution(_Keys):
-    """FWHM² = noise² + 2.355² * 0.00385 * fano * energy."""
+    """The detector's resolution: FWHM² = noise² + 2.355² * 0.00385 * fano * energy."""
 
     noise: NonNegative = 0.12
     fano: NonNegative = 0.114
@@ -67,7 +67,7 @@ class Resolution(_Keys):
 
 
 class PeakShape(_Keys):
-    """What lies below a Gaussian peak: tails relative to its area, a step to its height."""
+    """A peak's low-energy side: tails relative to its area, and a step relative to its height."""
 
     tail: NonNegative = 0.0
     tail_slope: Positive = 0.15
@@ -89,7 +89,7 @@ class Compton(_Keys):
 
 
 class Layer(_Keys):
-    """A sheet of a formula, a named material or mass fractions; density in g/cm³."""
+    """An absorbing sheet of a formula, a named material or mass fractions; density in g/cm³."""
 
     material: Material
     thickness: Thickness
@@ -133,7 +133,7 @@ class Adjustment(_Keys):
 
 
 class DetectorModel(_Keys):
-    """What one of several detectors has of its own."""
+    """The keys in which one of several detectors differs from the rest of the model."""
 
     calibration: EnergyScale | None = None
     resolution: Resolution | None = None
@@ -221,11 +221,11 @@ class Model(_Keys):
         return tuple(dict.fromkeys(self.lines + self.pileup))
 
     def changed(self, **keys: Any) -> "Model":
-        """This model with other values for some keys, checked like a new one."""
+        """Return this model with other values for some keys, checked like a new one."""
         return Model(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
 
     def with_energy(self, energy: float | str) -> "Model":
-        """This model with another keV of its beam, or kV of its tube. Its scatter peaks follow."""
+        """Return this model with another beam keV, or tube kV. Its scatter peaks follow."""
         if self.tube:
             return self.changed(tube=dict(self.tube) | {"voltage": energy})
         return self.changed(incident_energy=energy, beam=(), scatter=bool(self.scatter))

@@ -1,4 +1,4 @@
-"""Where the strong peaks of some spectra lie against a model's columns, each by itself."""
+"""Measure how far each strong peak of some spectra lies from where the model puts it."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _CLEAN = 6.0
 
 
 def aligned(spectra: np.ndarray, moves: np.ndarray, channels: np.ndarray) -> np.ndarray:
-    """(spectrum, channel): their counts in these channels of the model's scale.
+    """Resample each spectrum by its move onto these channels of the model's energy scale.
 
     The running sum is interpolated by a cubic, since a straight line would widen the peaks.
     """
@@ -32,15 +32,15 @@ def aligned(spectra: np.ndarray, moves: np.ndarray, channels: np.ndarray) -> np.
 
 @dataclass(frozen=True)
 class Reading:
-    """(spectrum, peak): shifts in channels, their variance from noise, and that from misfit."""
+    """The shifts in channels, and their variances from noise and from misfit: (spectrum, peak)."""
 
     shift: np.ndarray
     noise: np.ndarray
     misfit: np.ndarray
 
 
-class Gauge:
-    """Measures the shift of each strong peak.
+class ShiftFinder:
+    """Measures the shift of each strong peak from its place in the model.
 
     A line through the shifts has two terms: the shift at channel 0, and its growth up to the
     peaks' mean channel.
@@ -80,20 +80,22 @@ class Gauge:
         channels: tuple[int, int],
         peaks: np.ndarray,
         sharp: tuple[int, ...],
-    ) -> "Gauge | None":
+    ) -> "ShiftFinder | None":
+        """Choose the strong peaks of `spectra`; None if there is none to measure."""
         if not sharp or len(peaks) < 4 * peaks.shape[1] + 8:
             return None
         matrix = np.hstack([peaks, continuum.smooth_columns(peaks)])
-        gauge = cls(channels, matrix, np.array(sharp), spectra[:, slice(*channels)].sum(0))
-        return gauge if gauge.windows else None
+        finder = cls(channels, matrix, np.array(sharp), spectra[:, slice(*channels)].sum(0))
+        return finder if finder.windows else None
 
     def aligned(self, spectra: np.ndarray, lines: np.ndarray) -> np.ndarray:
+        """The fit range of each spectrum, with the shift that its line describes undone."""
         if not lines.any():
             return spectra[:, self.channels[0] : self.channels[-1] + 1]
         return aligned(spectra, STEADY + lines @ self.to_move, self.channels)
 
     def read(self, spectra: np.ndarray, relative: bool, any_width: bool = True) -> Reading:
-        """If `relative`, each peak is compared with its own mean shape and place.
+        """Measure the shifts. If `relative`, a peak is compared with its own mean shape and place.
 
         With `any_width`, a peak that is wider or narrower is no misfit: it still shows its place.
         """
@@ -127,7 +129,7 @@ class Gauge:
         return Reading(*np.transpose(results, (1, 2, 0)))
 
     def widenings(self, spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What all peaks of each spectrum have in variance beyond the model's, and its weight."""
+        """The variance that each spectrum's peaks have beyond the model's, and its weight."""
         x = (spectra * self.weights) @ self.matrix @ self.inverse
         fitted, bend = x @ self.matrix.T, x[:, self.sharp] @ self.bends.T / 2
         bend -= (bend * self.weights) @ self.matrix @ self.inverse @ self.matrix.T
@@ -137,7 +139,7 @@ class Gauge:
         return (pull * spectra).sum(axis=1) / whole, whole**2 / noise
 
     def chi2(self, spectra: np.ndarray, relative: bool) -> float:
-        """The misfit of the strong peaks."""
+        """The chi-squared of the fit around the strong peaks."""
         fitted = (spectra * self.weights) @ self.matrix @ self.inverse @ self.matrix.T
         residuals, total = spectra - fitted, 0.0
         for at in self.windows:
@@ -148,12 +150,12 @@ class Gauge:
         return total
 
     def equations(self, shift: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The normal equations of each spectrum's line."""
+        """The normal equations of the straight line through each spectrum's shifts."""
         weighed = self.design.T / variance[:, None]
         return weighed @ self.design, (weighed @ shift[..., None])[..., 0]
 
     def settled(self, spectra: np.ndarray, first: Reading, relative: bool) -> Reading:
-        """The shifts once the spectra are aligned, when the misfit is no longer their own."""
+        """Align and measure again until the shifts settle, and so add nothing to the misfit."""
         reading, lines = first, np.zeros((len(spectra), 2))
         for _ in range(_ROUNDS):
             normal, side = self.equations(reading.shift, reading.noise + reading.misfit)
@@ -179,6 +181,6 @@ class Gauge:
 
 
 def solved(normal: np.ndarray, side: np.ndarray, size: float) -> np.ndarray:
-    """Terms that the peaks do not determine stay within about `size`, mostly as gain."""
+    """Solve normal equations, holding undetermined terms within about `size`, mostly as gain."""
     prior = np.diag(np.resize([4.0, 1.0], side.shape[-1])) / size**2
     return np.linalg.solve(normal + prior, side[..., None])[..., 0]

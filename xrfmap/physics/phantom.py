@@ -80,7 +80,7 @@ def standard_model(n_channels: int) -> Model:
 
 
 class Phantom:
-    """Zoned mineral grains, cut by veins of ore with specks of gold.
+    """A simulated rock: zoned mineral grains, cut by veins of ore with specks of gold.
 
     The expected spectra of a window are ``abundance(window) @ spectra``. Over the whole map they
     average `counts` a pixel, 30 % of it continuum.
@@ -88,11 +88,11 @@ class Phantom:
     Attributes
     ----------
     model
-        Describes the peaks exactly.
+        The model that describes the peaks exactly.
     names
         The model's columns, in the order of `truth`.
     spectra
-        (phase, channel). The last is the continuum.
+        The spectrum of each phase, as (phase, channel). The last is the continuum.
     """
 
     def __init__(self, shape: Shape, n_channels: int, counts: float, seed: int = 0) -> None:
@@ -109,7 +109,7 @@ class Phantom:
         self.spectra[-1] = _continuum(columns.calibration.energy(np.arange(n_channels)))
 
     def abundance(self, window: Window) -> np.ndarray:
-        """(y, x, phase): the factor on each of `spectra`. It depends on position alone."""
+        """The factor on each of `spectra`, as (y, x, phase). It depends on position alone."""
         amounts = np.empty((*window.shape, len(self.spectra)))
         rows, x = max(1, _PIXELS_AT_ONCE // window.shape[1]), np.arange(window.x0, window.x1)
         for top in range(0, window.shape[0], rows):
@@ -118,7 +118,7 @@ class Phantom:
         return amounts
 
     def truth(self, window: Window) -> np.ndarray:
-        """(component, y, x): the expected counts of each of `names` in the fit range."""
+        """The expected counts of each of `names` in the fit range, as (component, y, x)."""
         return np.moveaxis(self.abundance(window)[..., :-1] @ self._contents, -1, 0)
 
     def _counts_of(self, recipe: str) -> list[float]:

@@ -1,4 +1,4 @@
-"""Model files: xrfmap's model.yaml, and those of other programs, told apart by their content."""
+"""Read and write model.yaml, and read the model files of PyXRF, PyMca and MAPS."""
 
 import os
 from pathlib import Path
@@ -22,7 +22,10 @@ def load_model(path: str | os.PathLike[str]) -> tuple[Model, tuple[str, ...]]:
 
 
 def readings(path: str | os.PathLike[str]) -> tuple[list[Model], tuple[str, ...]]:
-    """The models that a file may mean, likeliest first, and warnings. A spectrum can tell which."""
+    """Read every model that a file may mean, likeliest first, and the warnings.
+
+    A MAPS file has two meanings, and only a spectrum can tell which is right.
+    """
     path = Path(path)
     text = read_text(path, "model")
     reader = next((reader for reader in _FORMATS if reader.recognises(text)), None)

@@ -23,7 +23,7 @@ def sigma(resolution: Resolution, energy: np.ndarray | float) -> np.ndarray:
 
 
 def centres(emission: Emission, compton: Compton) -> np.ndarray:
-    """Where a column's peaks appear."""
+    """The keV at which a column's peaks appear, after any shift or Compton loss."""
     if not emission.compton:
         return emission.energies + emission.shifts
     loss = emission.energies / ELECTRON_KEV * (1 - math.cos(math.radians(compton.angle)))
@@ -37,7 +37,7 @@ def render(
     shape: PeakShape,
     compton: Compton,
 ) -> np.ndarray:
-    """(channel, column): counts per keV at the energies of `axis`, which ascend."""
+    """Compute the (channel, column) counts per keV at the energies of `axis`, which ascend."""
     # A peak narrower than this could fall between two channels.
     narrowest = 0.4 * (axis[-1] - axis[0]) / (len(axis) - 1)
     columns = np.zeros((len(emissions), len(axis)))

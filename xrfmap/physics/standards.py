@@ -1,4 +1,4 @@
-"""Comparing a sample's counts with those of a thin film of known contents."""
+"""Convert counts to µg/cm² by comparison with a thin film of known contents."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Factor:
-    """µg/cm² for one unit of a map.
+    """The µg/cm² that one unit of a map stands for.
 
     `basis` is `standard`, `interpolated` or `extrapolated`. `relative_error` is that of the
     standard's counts; all pixels share it, so it is not part of their sigma.
@@ -43,7 +43,7 @@ def compare(
     standard_sensitivity: Mapping[str, float],
     contents: Mapping[str, float],
 ) -> tuple[dict[str, Factor], list[str]]:
-    """The factor of each of the sample's `components` that is an element, and warnings.
+    """Return the factor of each of the sample's `components` that is an element, and warnings.
 
     What a standard's element yields beyond its model's `sensitivity` is the instrument's constant
     and any absorption that the model lacks. Absorption goes with the inverse cube of the energy,
@@ -95,7 +95,7 @@ def compare(
 
 
 def _group_of(name: str) -> Group | None:
-    """None for scatter, pile-up and whatever else is not one element."""
+    """The line group of a component; None for scatter, pile-up and all that is not one element."""
     try:
         return parse_group(name)
     except InputError:
@@ -109,6 +109,7 @@ def _inverse_cube(name: str) -> float:
 def _standards_lines(
     standard: Mapping[str, Measured], contents: Mapping[str, float]
 ) -> dict[str, Factor]:
+    """The factor of each of the standard's maps whose element it is known to contain."""
     groups = {name: group for name in standard if (group := _group_of(name))}
     known = {}
     for listed, mass in contents.items():

@@ -10,8 +10,11 @@ _WAVES = 12
 
 @dataclass(frozen=True)
 class Grains:
-    """For each point: a number in [0, 1) that its whole grain shares, its distance from the
-    grain's boundary, and its depth, from 0 at the boundary to 1 at the centre."""
+    """The grain that each point lies in.
+
+    `label` is a number in [0, 1) that the whole grain shares, `margin` the distance from the
+    grain's boundary, and `depth` runs from 0 at the boundary to 1 at the centre.
+    """
 
     label: np.ndarray
     margin: np.ndarray
@@ -19,7 +22,7 @@ class Grains:
 
 
 def inside(value: np.ndarray, limit: np.ndarray | float, softness: float) -> np.ndarray:
-    """1 where `value` is well below `limit`, 0 well above it, and smooth in between."""
+    """A soft mask: 1 where `value` is well below `limit`, 0 well above it, smooth in between."""
     ramp = np.clip(0.5 + (limit - value) / (2 * softness), 0, 1)
     return ramp**2 * (3 - 2 * ramp)
 

@@ -1,4 +1,4 @@
-"""The peaks of a sum spectrum that its columns leave out, and what they may be."""
+"""Find the peaks of a sum spectrum that a fit leaves out, and name what they may be."""
 
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
@@ -32,10 +32,11 @@ _MOST_ESCAPE, _MOST_PILED = 3.0, 0.2
 
 @dataclass(frozen=True, eq=False)
 class Peak:
-    """`column` sums to 1 and has the other lines of the first of `candidates` too.
+    """A peak that the fit leaves out.
 
-    `share` of it is what the fit lacks: 0 for a hump of the continuum or a listed group's line.
-    `kind` is one of `Components.kinds`.
+    `column` sums to 1 and has the other lines of the first of `candidates` too. `share` of it is
+    what the fit lacks: 0 for a hump of the continuum or a listed group's line. `kind` is one of
+    `Components.kinds`.
     """
 
     energy: float
@@ -59,7 +60,7 @@ class _Explanation:
 
 
 def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak], Fit]:
-    """What a fit of `names` leaves out, and the fit whose last components are those."""
+    """Return the peaks that a fit of `names` leaves out, and the fit with those added last."""
     bins, trials = fit.bins, fit.bins.gaussians
     found: list[Peak] = []
     is_scatter = np.zeros(len(bins.energy), bool)
@@ -77,7 +78,7 @@ def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak
         clear = np.where(is_taken, 0, amounts / sigma)
         if clear[at := clear.argmax()] < SIGNIFICANT:
             break
-        energy, width = bins.summits((amounts / sigma)[:, None], np.array([at]))[:, 0].tolist()
+        energy, width = bins.maxima((amounts / sigma)[:, None], np.array([at]))[:, 0].tolist()
         is_alone = min(amounts[at], 2 * (trials @ plain.residual / squares)[at]) > under[at]
         peak = _explained(plain, energy, width, is_alone, names, groups)
         found, names = [*found, peak], [*names, peak.name]
@@ -88,6 +89,7 @@ def search(fit: Fit, names: list[str], groups: Groups | None) -> tuple[list[Peak
 def _explained(
     fit: Fit, energy: float, width: float, is_alone: bool, names: list[str], groups: Groups | None
 ) -> Peak:
+    """Choose the best explanations of a peak: a line group, an escape or sum peak, or a hump."""
     axis = fit.bins.energy
 
     def gaussian(widths: float) -> np.ndarray:
@@ -123,7 +125,7 @@ def _explained(
 
 
 def _under_a_component(fit: Fit, options: list[_Explanation], best: _Explanation) -> _Explanation:
-    """`best`, unless an L or M group does better in the place of a fitted component."""
+    """Return `best`, unless an L or M group does better in the place of a fitted component."""
     bins, components = fit.bins, fit.components
     losses = {}
     for option in options:
@@ -158,6 +160,7 @@ def _elements(
     counts: float,
     wary: float,
 ) -> list[_Explanation]:
+    """The line groups that could make a peak of `counts` at `energy`."""
     options = {}
     here = np.abs(fit.bins.energy - energy) < width
     for rank in (2, 1, 0):

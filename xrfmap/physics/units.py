@@ -1,4 +1,4 @@
-"""Numbers as people type them: `12`, `12000` and `12 keV` are one energy."""
+"""Read energies and lengths as people type them: `12`, `12000` and `12 keV` are one energy."""
 
 import re
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def exceeds(value: Any, limit: float) -> bool:
 
 
 def kev(value: Any, in_ev: bool | None = None) -> Any:
-    """An energy in keV. A bare number is in eV if `in_ev`, or else if it is too large for keV.
+    """Convert an energy to keV. A bare number is in eV if `in_ev`, or if it is too large for keV.
 
     What is not a number comes back as it is, for validation to name.
     """
@@ -51,7 +51,7 @@ def kev(value: Any, in_ev: bool | None = None) -> Any:
 
 
 def cm(value: Any) -> Any:
-    """A length in cm."""
+    """Convert text such as "25 um" to cm. Anything without a unit comes back as it is."""
     length = _converted(value, lambda unit: _tidy(100 * metres(unit)))
     return value if length is None else length
 

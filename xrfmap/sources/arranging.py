@@ -1,4 +1,4 @@
-"""Applying the options `axes`, `shape`, `snake` and `detectors` to a numpy or dask array."""
+"""Apply the options `axes`, `shape`, `snake` and `detectors` to a numpy or dask array."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from xrfmap.formats.options import ReadOptions
 def arranged(
     array: Any, axes: tuple[str, ...], options: ReadOptions
 ) -> tuple[Any, tuple[str, ...]]:
-    """The array as an image, cube or stack, and its dims. A snake or a sum makes a copy."""
+    """Return the array as an image, cube or stack, with its dims. A snake or a sum makes a copy."""
     if len(axes) != array.ndim:
         raise InputError(f"axes {list(axes)} do not describe an array of shape {array.shape}")
     array, axes = _summed(array, axes, options)
@@ -40,6 +40,7 @@ def arranged(
 
 
 def _summed(array: Any, axes: tuple[str, ...], options: ReadOptions) -> tuple[Any, tuple[str, ...]]:
+    """Sum the chosen detectors, and return the array and the axes that remain."""
     count = array.shape[axes.index("detector")] if "detector" in axes else 1
     chosen = options.detectors if isinstance(options.detectors, tuple) else range(count)
     if max(chosen) >= count:
@@ -65,7 +66,7 @@ def _added(*detectors: Any) -> Any:
 
 
 def refuse_wrapped(detectors: Sequence[Any], total: Any, counted: Any = True) -> None:
-    """64-bit integers have no wider dtype for their `total`. It matters only where `counted`."""
+    """Raise InputError if a `total` of 64-bit integers has overflowed where `counted` is true."""
     if total.dtype.kind == "f" or detectors[0].dtype.itemsize < 8:
         return
     safe = np.iinfo(total.dtype).max // len(detectors)

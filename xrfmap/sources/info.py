@@ -1,4 +1,4 @@
-"""What was found in a file and where, as JSON values."""
+"""Describe an opened scan as JSON values, for `xrfmap info`."""
 
 import dataclasses
 from typing import Any
@@ -17,6 +17,7 @@ _SUSPICIOUS_SHARE = 0.15
 
 
 def describe(source: ScanSource) -> dict[str, Any]:
+    """What was found in the scan's file, where it was found, and any warnings."""
     scan, field, raster = source.scan, source.field, source.placement.raster
     array, components = scan.arrays[0], field.coords.get("component")
     known = {
@@ -55,14 +56,15 @@ def describe(source: ScanSource) -> dict[str, Any]:
         "components": components.values.tolist() if components else [],
         "scalers": {name: scaler.origin for name, scaler in source.scalers().items()},
         "pixel_size": source.options.pixel_size and list(source.options.pixel_size),
-        "exposure": {role: _told_of(source, role) for role in source.scaler_roles()},
+        "exposure": {role: _role_attributes(source, role) for role in source.scaler_roles()},
         "normalized_by": list(field.attrs.get("normalized_by", ())),
         "origins": {key: origin for key, origin in scan.origins.items() if origin and known[key]},
         "warnings": [*source.warnings, *_doubts_about_energies(source)],
     }
 
 
-def _told_of(source: ScanSource, role: str) -> dict[str, Any]:
+def _role_attributes(source: ScanSource, role: str) -> dict[str, Any]:
+    """The units, kind and gain of the scaler with this role, or why it cannot be used."""
     try:
         attrs = source.scaler(role).field.attrs
     except InputError as error:
@@ -71,6 +73,7 @@ def _told_of(source: ScanSource, role: str) -> dict[str, Any]:
 
 
 def _doubts_about_energies(source: ScanSource) -> list[str]:
+    """Warn if, by the file's calibration, many counts lie above the beam's energy."""
     field = source.field
     if field.calibration is None or field.incident_energy is None or source.placement.large_tiles:
         return []

@@ -1,4 +1,4 @@
-"""From what the user typed to a Source."""
+"""Open the scan that a path names, in whichever format it is."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
 
 
 def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> ScanSource:
-    """Describe the map at `location`: a path, `file.h5::/dataset`, or `scan_{row}.h5`.
+    """Open the scan at `location`: a path, `file.h5::/dataset`, or `scan_{row}.h5`.
 
     Raises InputError. No file stays open.
     """
@@ -36,7 +36,7 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
 
 
 def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
-    """The real, absolute path, and the dataset after `::`, if any."""
+    """Split `file.h5::/dataset` into the real, absolute path and the dataset, if one is named."""
     path, dataset = _split(location)
     return Path(os.path.realpath(path)), dataset
 

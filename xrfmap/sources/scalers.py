@@ -1,4 +1,4 @@
-"""Scalers and positions, laid out on the same pixels as the spectra."""
+"""Lay out a scan's scalers and positions on the same pixels as its spectra."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Pixels:
     skip_bad_chunks: bool = False
 
     def scaler_from(self, array: Array, detectors: int) -> Scaler:
-        """Tell from its shape how a dataset that the user names belongs to the pixels."""
+        """Make a scaler of a dataset that the user names. Its shape tells if it is by detector."""
         axis = detector_axis(array.shape, self.stored, detectors)
         return Scaler((array,), array.name, axis, units=array.units)
 
@@ -60,6 +60,7 @@ class Pixels:
         return Placement(arrays, axes, raster.stopped_after(values), (), self.skip_bad_chunks)
 
     def _spread(self, array: Array, scaler: Scaler) -> Placement:
+        """Repeat a list of positions along one axis across the other axis."""
         assert scaler.along is not None
         sizes = dict(zip(IMAGE, self.raster.shape, strict=True))
         dim = self.axes[scaler.along]
@@ -74,6 +75,7 @@ class Pixels:
         return Placement((Spread(array, IMAGE.index(dim), shape),), IMAGE, raster)
 
     def mismatch(self, scaler: Scaler, shape: tuple[int, ...]) -> InputError:
+        """The error for a scaler that does not have one value for each pixel."""
         return InputError(
             f"{scaler.origin} has the shape {shape}, which does not give one value for each of "
             f"the pixels, stored as {self.stored}"
@@ -81,21 +83,21 @@ class Pixels:
 
 
 def attributes(name: str, scaler: Scaler, known: Mapping[str, Scaler]) -> dict[str, Any]:
-    """Those of `Source.scaler`, for a scaler that was asked for as `name` among the `known`."""
-    twins = {key: each for key, each in known.items() if _is_part_of(scaler, each)}
-    told = next(iter(twins.values()), scaler)
+    """The role, units, kind and gain of a scaler that was asked for as `name` among the `known`."""
+    matches = {key: each for key, each in known.items() if _is_part_of(scaler, each)}
+    original = next(iter(matches.values()), scaler)
     role = role_named(name.rpartition("/")[2])
     # A second live time or I0 has the role as well, or a job could correct for both.
-    if role not in known or told.is_clock:
-        role = next((key for key in twins if key in ROLES), None)
+    if role not in known or original.is_clock:
+        role = next((key for key in matches if key in ROLES), None)
     attrs: dict[str, Any] = {"role": role, "units": scaler.units}
     if role == "i0":
-        attrs |= {"kind": i0_kind(told.units) or told.kind, "gain": told.gain}
+        attrs |= {"kind": i0_kind(original.units) or original.kind, "gain": original.gain}
     return {key: value for key, value in attrs.items() if value}
 
 
 def _is_part_of(part: Scaler, scaler: Scaler) -> bool:
-    """Whether `part` is that scaler, or one of its datasets under any path."""
+    """Whether `part` is `scaler` itself, or one of its datasets under any path."""
     array = part.arrays[0]
     is_dataset = array.address is not None and part.origin == array.name
     return part is scaler or (is_dataset and array.address in [a.address for a in scaler.arrays])
@@ -106,6 +108,7 @@ def mean(*values: np.ndarray) -> np.ndarray:
 
 
 def _profiles(placed: Placement, pixels: Pixels, position: Scaler) -> dict[str, np.ndarray]:
+    """A motor's typical position in each row (the key y) and in each column (x)."""
     if position.along is None or not isinstance(placed.arrays[0], Spread):
         return {dim: profile(placed, dim) for dim in IMAGE}
     ny, nx = placed.raster.shape
@@ -117,7 +120,7 @@ def _profiles(placed: Placement, pixels: Pixels, position: Scaler) -> dict[str, 
 def locate(
     positions: tuple[Scaler | None, Scaler | None], pixels: Pixels, warnings: list[str]
 ) -> tuple[dict[str, Scaler], dict[str, Coordinate]]:
-    """Tell which positions are y and which x, and make coordinates of them."""
+    """Decide which motor moves along y and which along x. Returns scalers and coordinates."""
     found = []
     problems: list[str] = []
     for position in positions:

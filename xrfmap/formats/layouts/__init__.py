@@ -1,6 +1,6 @@
-"""The ways in which facilities lay out HDF5 files.
+"""The layouts in which facilities write HDF5 files, one module each.
 
-A layout is a module with `find(tree) -> list[Scan]`, which is empty for a file of another kind.
+A layout is a module with `find(tree) -> list[ScanDescription]`, which is empty for other files.
 The first to find something wins; `generic` takes what is left.
 """
 

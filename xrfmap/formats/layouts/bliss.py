@@ -1,4 +1,4 @@
-"""Bliss (ESRF): one entry a scan, with flat lists of points."""
+"""The layout of Bliss (ESRF): one entry for each scan, with flat lists of points."""
 
 import dataclasses
 import itertools
@@ -82,7 +82,7 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> ScanDescription:
 
 
 def _scanned(motors: list[Scaler]) -> list[Scaler | None]:
-    """The slow and the fast motor, among all that were recorded at each point."""
+    """Find the slow and the fast motor among all that were recorded at each point."""
     if len(motors) <= 2:
         return [None, None, *motors][-2:]
     count = min(POINTS_INSPECTED // len(motors), *(motor.arrays[0].shape[0] for motor in motors))
@@ -97,7 +97,7 @@ def _scanned(motors: list[Scaler]) -> list[Scaler | None]:
 
 
 def _declared(tree: Tree, entry: str) -> tuple[Shape | None, str, tuple[str, str]]:
-    """The shape, where it stands, and the names of the slow and the fast motor."""
+    """The shape that the entry states, its path, and the names of the slow and the fast motor."""
     origin = f"{entry}/instrument/fscan_parameters"
     ny, nx = (number(tree.values(f"{origin}/{axis}_npoints")) for axis in ("slow", "fast"))
     slow, fast = (text(tree.values(f"{origin}/{axis}_motor")) for axis in ("slow", "fast"))

@@ -1,4 +1,4 @@
-"""Live times and dead-time factors, from what detectors' electronics record in their place."""
+"""Derive live times and dead-time factors from the counts, rates and times that files hold."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,7 +14,7 @@ _KEPT = ("ocr", "outputcounts", "ouputcounts", "outputcountrate", "eventcountrat
 
 
 def factor_from_rates(scalers: Mapping[str, Scaler]) -> Scaler | None:
-    """Input over output counts."""
+    """The dead-time factor as input counts over output counts, if the scalers have both."""
     by_plain = {plain(name): each for name, each in scalers.items()}
     for arrived in _ARRIVED:
         # Counts are never divided by a rate.
@@ -25,14 +25,14 @@ def factor_from_rates(scalers: Mapping[str, Scaler]) -> Scaler | None:
 
 
 def with_dead_time(scalers: Mapping[str, Scaler]) -> dict[str, Scaler]:
-    """The scalers, with `factor_from_rates` if nothing else in them tells the dead time."""
+    """Add `factor_from_rates` to the scalers, unless they have a live time or a factor already."""
     told = {"live_time", "dead_time_factor"}.intersection(map(role_named, scalers))
     factor = None if told else factor_from_rates(scalers)
     return {**scalers, **({"dead_time_factor": factor} if factor else {})}
 
 
 def with_live_time(scalers: Mapping[str, Scaler], real: str, factor: str) -> dict[str, Scaler]:
-    """The scalers, with `live_time` as the one named `real` over the one named `factor`."""
+    """Add a `live_time` to the scalers: the one named `real` divided by the one named `factor`."""
     live = None
     if real in scalers and factor in scalers:
         live = _divided(_live_time, scalers[real], scalers[factor], scalers[real].units)

@@ -1,4 +1,4 @@
-"""Scans whose detectors each have a group of their own."""
+"""Helpers for scans in which each detector has an HDF5 group of its own."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ def shared_members(tree: Tree, groups: list[str], rank: int) -> dict[str, Scaler
 
 
 def one_detector(scan: ScanDescription, index: int) -> ScanDescription:
-    """The part of a scan with one dataset a detector that belongs to one of them."""
+    """Narrow a scan that has a dataset for each detector to the detector `index`."""
     if len(scan.arrays) == 1:
         return scan
     scalers = dict(scan.scalers)
@@ -37,6 +37,7 @@ def one_detector(scan: ScanDescription, index: int) -> ScanDescription:
 def with_sum(
     summed: ScanDescription | None, apart: ScanDescription | None
 ) -> list[ScanDescription]:
+    """List the scan of the stored sum, with the detectors attached; else that of the detectors."""
     if summed:
         return [dataclasses.replace(summed, per_detector=apart)]
     return [apart] if apart else []

@@ -1,4 +1,4 @@
-"""GDA's raster scans (Diamond): `MCAs` of all the detectors beside their `AllElementSum`."""
+"""The layout of GDA's raster scans (Diamond): all detectors' `MCAs` beside `AllElementSum`."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ from xrfmap.fields import CUBE, Detector
 from xrfmap.formats.axes import DETECTOR_CUBE
 from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.layouts.detectors import with_sum
-from xrfmap.formats.layouts.neighbours import furnished
+from xrfmap.formats.layouts.neighbours import with_metadata
 from xrfmap.formats.layouts.quantities import with_i0
 from xrfmap.formats.layouts.stages import in_unit
 from xrfmap.formats.layouts.tree import Tree, join, leaf
@@ -33,7 +33,7 @@ def _scan(tree: Tree, entry: str, name: str, axes: tuple[str, ...]) -> ScanDescr
     count = min(array.shape[2], MAX_DETECTORS) if "detector" in axes else 0
     detectors = tuple(Detector(str(index)) for index in range(count))
     scan = ScanDescription("Diamond GDA", (array,), axes, snake=False, detectors=detectors)
-    scan = _with_exposure(furnished(tree, scan, entry))
+    scan = _with_exposure(with_metadata(tree, scan, entry))
     traced = [s for key, s in scan.scalers.items() if key.startswith("traj") and key.endswith("X")]
     stepped = [s for key, s in scan.scalers.items() if key.startswith(("sc_", "table_"))]
     if any(scan.positions) or len(traced) != 1:

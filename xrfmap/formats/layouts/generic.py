@@ -1,4 +1,4 @@
-"""Any other HDF5 file: the map is found by shapes and names, or the user names it."""
+"""Find the map in an HDF5 file of no known layout, by the shapes and names of its datasets."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from xrfmap.fields import CUBE, Detector
 from xrfmap.formats.axes import DETECTOR_CUBE, guess_axes
 from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.layouts.detectors import one_detector
-from xrfmap.formats.layouts.neighbours import furnished, is_result
+from xrfmap.formats.layouts.neighbours import is_result, with_metadata
 from xrfmap.formats.layouts.tree import Tree, is_under, leaf, natural, parent
 from xrfmap.formats.roles import role_named
 from xrfmap.readers.attributes import text
@@ -27,26 +27,30 @@ _PIXELS_COMPARED = 5
 
 
 def find(tree: Tree, group: str) -> list[ScanDescription]:
+    """The scans that the datasets under `group` could be."""
     everything = [name for name in tree.walk(group) if tree.shape(name)]
     names = _candidates(tree, everything, group)
     if not names:
-        return [dataclasses.replace(_bare(tree, [n]), by_name_only=True) for n in everything]
+        return [
+            dataclasses.replace(_without_metadata(tree, [n]), by_name_only=True) for n in everything
+        ]
     scans = _scans(tree, names)
-    return [_furnished(tree, scans[0], [])] if len(scans) == 1 else scans
+    return [_with_entry_metadata(tree, scans[0], [])] if len(scans) == 1 else scans
 
 
 def named(tree: Tree, name: str) -> ScanDescription:
+    """The scan whose data is the dataset that the user has named."""
     if len(tree.shape(name) or ()) < 3 and not (
         tree.options.shape or tree.options.axes or tree.is_row
     ):
-        return _bare(tree, [name])
+        return _without_metadata(tree, [name])
     others = [each for each in tree.walk("/") if tree.shape(each)]
     others = [n for n in _candidates(tree, others, "/") if tree.identity(n) != tree.identity(name)]
     for scan in _scans(tree, [name, *others]):
         own = [array.name for each in (scan, scan.per_detector) if each for array in each.arrays]
         if name not in own:
             continue
-        scan = _furnished(tree, scan, [other for other in others if other not in own])
+        scan = _with_entry_metadata(tree, scan, [other for other in others if other not in own])
         if scan.per_detector and scan.arrays[0].name != name:
             scan = scan.per_detector
         return one_detector(scan, [array.name for array in scan.arrays].index(name))
@@ -54,6 +58,8 @@ def named(tree: Tree, name: str) -> ScanDescription:
 
 
 def _candidates(tree: Tree, names: list[str], group: str) -> list[str]:
+    """Those of the datasets `names` that could be the measured map."""
+
     def is_measured(name: str) -> bool:
         while name != group and is_under(name, group):
             if is_result(tree, name):
@@ -93,17 +99,18 @@ def _candidates(tree: Tree, names: list[str], group: str) -> list[str]:
 
 
 def _deepest(depths: dict[str, int]) -> list[str]:
+    """Drop the datasets with few channels, if another has many."""
     if max(depths.values()) < _MANY_CHANNELS:
         return list(depths)
     return [name for name, depth in depths.items() if depth >= _FEW_CHANNELS]
 
 
 def _scans(tree: Tree, names: list[str]) -> list[ScanDescription]:
-    """Datasets that are the detectors of one map, and their sum, make one scan."""
+    """Group datasets into scans. The detectors of one map and their sum make one scan."""
     families: dict[tuple, list[str]] = {}
     for name in names:
         families.setdefault((_DETECTOR.sub("*", name, count=1), tree.shape(name)), []).append(name)
-    scans = [_bare(tree, family) for family in families.values()]
+    scans = [_without_metadata(tree, family) for family in families.values()]
     if len(scans) > 8:
         return scans
     for summed in scans:
@@ -115,7 +122,8 @@ def _scans(tree: Tree, names: list[str]) -> list[ScanDescription]:
     return scans
 
 
-def _bare(tree: Tree, names: list[str]) -> ScanDescription:
+def _without_metadata(tree: Tree, names: list[str]) -> ScanDescription:
+    """A scan of these datasets alone, without scalers, positions or calibration."""
     arrays = tuple(map(tree.array, sorted(names, key=natural)))
     labels = tree.attr(names[0], "DIMENSION_LABELS")
     if labels is None:
@@ -132,7 +140,7 @@ def _bare(tree: Tree, names: list[str]) -> ScanDescription:
 def _as_parts_of(
     tree: Tree, summed: ScanDescription, apart: ScanDescription
 ) -> ScanDescription | None:
-    """`apart` with its axes settled, if the values show that it adds up to `summed`."""
+    """Return `apart` with its axes settled if its values add up to `summed`, and else None."""
     total, first = summed.arrays[0], apart.arrays[0]
     if len(summed.arrays) > 1 or len(total.shape) != 3 or summed is apart or 0 in first.shape:
         return None
@@ -167,15 +175,16 @@ def _as_parts_of(
     return parts if counts else None
 
 
-def _furnished(tree: Tree, scan: ScanDescription, rivals: list[str]) -> ScanDescription:
+def _with_entry_metadata(tree: Tree, scan: ScanDescription, rivals: list[str]) -> ScanDescription:
+    """Add the metadata of the scan's entry to the scan, and to its separate detectors."""
     entry = "/" + scan.arrays[0].name.split("/")[1]
     is_entry = tree.is_group(f"{entry}/instrument") or leaf(entry).startswith("entry")
     root = entry if is_entry and tree.is_group(entry) else "/"
-    apart = scan.per_detector and furnished(tree, scan.per_detector, root, rivals)
+    apart = scan.per_detector and with_metadata(tree, scan.per_detector, root, rivals)
     if apart and len(apart.arrays) > 1:
         rivals = [*rivals, *(array.name for array in apart.arrays)]
     # Times for each detector stay with the detectors, so that the sum is seen to lack them.
     return dataclasses.replace(
-        furnished(tree, dataclasses.replace(scan, per_detector=None), root, rivals),
+        with_metadata(tree, dataclasses.replace(scan, per_detector=None), root, rivals),
         per_detector=apart,
     )

@@ -1,4 +1,4 @@
-"""Larch's map files (GSECARS)."""
+"""The layout of Larch's map files (GSECARS)."""
 
 import re
 from typing import Any
@@ -28,7 +28,7 @@ def find(tree: Tree) -> list[ScanDescription]:
 
 
 def _is_old_file(tree: Tree) -> bool:
-    """Old files share their root's name with PyXRF's, and may name their detectors alike."""
+    """Whether `/xrfmap` is an old Larch file's root. PyXRF's files have the same names."""
     if tree.children("/xrfmap", r"mca(\d+|sum)") or tree.attr("/xrfmap", "Last_Row") is not None:
         return True
     is_pyxrf = tree.rank("/xrfmap/scalers/val") == 3
@@ -82,7 +82,7 @@ def _calibration(tree: Tree, group: str) -> Calibration | None:
 
 
 def _gain(tree: Tree, environ: str) -> float | None:
-    """Of I0's amplifier in V/A, if its sensitivity is among the recorded process variables."""
+    """The gain of I0's amplifier in V/A, if its sensitivity is among the process variables."""
     columns = (tree.strings(f"{environ}/{key}") for key in ("name", "address", "value"))
     setting = {
         match[1]: value
@@ -94,7 +94,7 @@ def _gain(tree: Tree, environ: str) -> float | None:
 
 
 def _positions(tree: Tree, group: str) -> Positions:
-    """The fast motor comes first, then the slow one unless it is a line scan, then times."""
+    """The motors' positions. Larch stores the fast one, then any slow one, then times."""
     name = f"{group}/pos"
     if (shape := tree.shape(name)) is None or len(shape) != 3 or shape[2] < 2:
         return (None, None)

@@ -1,4 +1,4 @@
-"""The files of MAPS and XRF-Maps (APS): versions 9 and 10, and raw fly scans."""
+"""The layouts of MAPS and XRF-Maps (APS): versions 9 and 10, and raw fly scans."""
 
 import dataclasses
 from typing import Any
@@ -86,7 +86,7 @@ def find(tree: Tree) -> list[ScanDescription]:
 
 
 def _gain(tree: Tree, name: str) -> float | None:
-    """In V/A, from the places of the sensitivity's number and unit in the amplifier's menus."""
+    """An amplifier's gain in V/A, from the menu indices of its sensitivity's number and unit."""
     if tree.shape(name) != (3,) or (stored := tree.values(name)) is None:
         return None
     number, unit = stored[:2].tolist()
@@ -109,7 +109,7 @@ def _axis(tree: Tree, name: str, along: int) -> Scaler | None:
 
 
 def _position_unit(tree: Tree, scalers: dict[str, Scaler]) -> str:
-    """That of the outer scan's motor or of the coordinates, if the file has it, or else mm."""
+    """The unit of the outer scan's motor or of the coordinates, if the file has it; else mm."""
     listed = (tree.strings(f"/MAPS/Scan/Extra_PVs/{key}") for key in ("Names", "Values"))
     pvs = dict(zip(*listed, strict=False))
     pvs |= dict(line.partition(", ")[::2] for line in tree.strings("/MAPS/extra_pvs_as_csv"))

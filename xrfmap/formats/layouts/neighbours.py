@@ -1,4 +1,4 @@
-"""What lies around a dataset of spectra in a file that follows no stricter convention."""
+"""Find scalers, positions and energies near the spectra, in an HDF5 file of no strict layout."""
 
 import dataclasses
 import math
@@ -40,7 +40,7 @@ def is_result(tree: Tree, name: str) -> bool:
     )
 
 
-def furnished(
+def with_metadata(
     tree: Tree, scan: ScanDescription, root: str, rivals: Collection[str] = ()
 ) -> ScanDescription:
     """Add the scalers, positions, calibrations and beam energy that are found under `root`.
@@ -95,7 +95,7 @@ def furnished(
 def _scalers(
     tree: Tree, names: list[str], pixels: tuple[int, ...], detectors: int
 ) -> tuple[dict[str, Scaler], dict[str, Scaler]]:
-    """The datasets with one value a pixel, by name; and by role, those of a wrong shape."""
+    """The datasets with one value a pixel, by name; and those of a wrong shape, by role."""
     scalers: dict[str, Scaler] = {}
     misshapen: dict[str, Scaler] = {}
     dwells: dict[str, Scaler] = {}
@@ -167,7 +167,7 @@ def _calibration(tree: Tree, name: str, channels: int | None) -> tuple[Calibrati
 
 
 def find_beam_energy(tree: Tree, entry: str) -> tuple[float | None, str]:
-    """In keV, and where it stands."""
+    """The beam's energy in keV, or None, and the path at which it was found."""
     instrument = join(entry, "instrument")
     names = [join(instrument, name) for name in _BEAM] + [
         join(group, "energy")

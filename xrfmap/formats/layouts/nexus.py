@@ -1,4 +1,4 @@
-"""NeXus: the signal of an NXdata group, as NXfluo and Diamond's mapping scans write it."""
+"""The NeXus layout: the signal of an NXdata group, as in NXfluo and Diamond's mapping scans."""
 
 import dataclasses
 import re
@@ -9,7 +9,7 @@ from xrfmap.fields import CUBE
 from xrfmap.formats.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
 from xrfmap.formats.description import Scaler, ScanDescription
 from xrfmap.formats.energies import calibration_from_axis
-from xrfmap.formats.layouts.neighbours import furnished, is_result
+from xrfmap.formats.layouts.neighbours import is_result, with_metadata
 from xrfmap.formats.layouts.quantities import scaler, with_i0
 from xrfmap.formats.layouts.tree import Tree, absolute, join, parent
 from xrfmap.readers.attributes import number, text
@@ -38,6 +38,7 @@ def find(tree: Tree) -> list[ScanDescription]:
 
 
 def _default(tree: Tree) -> str | None:
+    """The group that the file's chain of `default` attributes leads to."""
     group = "/"
     for _ in range(8):
         if not (name := text(tree.attr(group, "default"))):
@@ -86,7 +87,7 @@ def _scan(tree: Tree, group: str, signal: str) -> ScanDescription | None:
         energy = join(group, names[axes.index("channel")])
         if found := calibration_from_axis(tree.values(energy), tree.units(energy)):
             scan = dataclasses.replace(scan, calibration=found, origins={"calibration": energy})
-    scan = furnished(tree, scan, parent(group))
+    scan = with_metadata(tree, scan, parent(group))
     # NXfluo defines its monitor as counts; any other monitor may read a current.
     is_fluo = text(tree.values(join(parent(group), "definition"))) == "NXfluo"
     return dataclasses.replace(scan, scalers=with_i0(scan.scalers, "counted")) if is_fluo else scan

@@ -1,4 +1,4 @@
-"""Praxes and phynx (CHESS): SPEC scans as flat lists of points."""
+"""The layout of Praxes and phynx (CHESS): SPEC scans as flat lists of points."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""PyXRF's files, as NSLS-II writes them."""
+"""The layout of PyXRF's files, as NSLS-II writes them."""
 
 import re
 from typing import Any
@@ -77,7 +77,7 @@ def _positions(tree: Tree) -> Positions:
 
 
 def _position_unit(tree: Tree, motors: list[str]) -> str:
-    """Empty if unknown: some of the beamlines' stages move in mm, and others in µm."""
+    """The unit of the positions, or "" if unknown: some stages move in mm, and others in µm."""
     stated = {text(tree.attr(_METADATA, f"param_{axis}_axis_units")) for axis in ("slow", "fast")}
     if units := {unit_named(each) for each in stated if each}:
         return (units.pop() or "") if len(units) == 1 else ""

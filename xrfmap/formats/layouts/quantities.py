@@ -1,4 +1,4 @@
-"""Scalers and earlier results, in the forms that several layouts share."""
+"""Make scalers, and stacks of earlier results, from HDF5 datasets. Several layouts use these."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ def scaled(array: Array, factor: float) -> Array:
 
 
 def scaler(tree: Tree, *names: str, along: int | None = None, units: str = "") -> Scaler:
-    """From one dataset, or one for each detector. Times come in seconds."""
+    """Make a scaler of one dataset, or of one for each detector. Times are converted to seconds."""
     arrays: tuple[Array, ...] = tuple(tree.array(name, direct=False) for name in names)
     origin = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     gain = number(tree.attr(names[0], "gain"))
@@ -54,7 +54,7 @@ def scaler(tree: Tree, *names: str, along: int | None = None, units: str = "") -
 
 
 def constant(tree: Tree, name: str, pixels: tuple[int, ...]) -> Scaler:
-    """From a dataset of one number that holds for every pixel."""
+    """Make a scaler of a dataset whose one number holds for every pixel."""
     array = tree.array(name, direct=False)
     every = Constant(number(tree.values(name)) or 0.0, pixels, array)
     return _in_seconds(Scaler((every,), name, units=array.units))
@@ -68,7 +68,7 @@ def _in_seconds(found: Scaler) -> Scaler:
 
 
 def first_values(array: Array) -> np.ndarray:
-    """A corner of the array, as floats; empty if it cannot be read."""
+    """Read the first few values along each axis, as floats; empty if they cannot be read."""
     try:
         corner = array.take(whole(tuple(min(size, _VALUES_INSPECTED) for size in array.shape)))
     except (OSError, DamagedChunks, InputError):
@@ -97,7 +97,7 @@ def _counts_up(readings: np.ndarray) -> bool:
 def named_planes(
     tree: Tree, values: str, names: str, axis: int, units: str | None = None
 ) -> dict[str, Scaler]:
-    """The planes along `axis` of one dataset, with the names and units that others list."""
+    """Make a scaler of each plane along `axis`. `values`, `names` and `units` are datasets."""
     if (shape := tree.shape(values)) is None or len(shape) != 3:
         return {}
     array = tree.array(values, direct=False)
@@ -112,7 +112,7 @@ def named_planes(
 
 
 def in_seconds(scalers: Mapping[str, Scaler]) -> dict[str, Scaler]:
-    """The scalers of a layout whose live and real times are in seconds unless they say not."""
+    """Give the unit "s" to those live and real times among the scalers that state none."""
     return {
         name: dataclasses.replace(each, units=each.units or "s")
         if role_named(name) in ("live_time", "real_time")
@@ -124,7 +124,7 @@ def in_seconds(scalers: Mapping[str, Scaler]) -> dict[str, Scaler]:
 def with_i0(
     scalers: Mapping[str, Scaler], kind: str, gain: float | None = None
 ) -> dict[str, Scaler]:
-    """The scalers, with what the layout knows of I0 added."""
+    """Give the I0 among the scalers the kind and the gain that the layout knows."""
     return {
         name: dataclasses.replace(each, kind=kind, gain=each.gain or gain)
         if role_named(name) == "i0"
@@ -136,7 +136,7 @@ def with_i0(
 def earlier_result(
     tree: Tree, layout: str, values: str, names: str, **shared: Any
 ) -> ScanDescription:
-    """Element maps that another program left in the file: a stack, opened only by name."""
+    """Describe the element maps that another program left in the file. They open only by name."""
     coords = {"component": Coordinate("component", np.array(tree.strings(names), dtype=str))}
     return ScanDescription(
         layout, (tree.array(values),), STACK, coords=coords, by_name_only=True, **shared

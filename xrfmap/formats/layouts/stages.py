@@ -1,4 +1,4 @@
-"""The units of positions that a layout implies but does not write down."""
+"""Give positions the unit that a layout implies but does not write down."""
 
 import dataclasses
 import re
@@ -17,7 +17,7 @@ _MOST_MILLIMETRES = 1000
 
 
 def in_unit(unit: str, positions: Positions, motors: Sequence[str] = ("", "")) -> Positions:
-    """The positions, with `unit` where they state none and their motor's name suits a length."""
+    """Give `unit` to the positions that state none, if their motor's name suits a length."""
     values = (first_values(each.arrays[0]) for each in positions if each)
     if unit == "mm" and any((np.abs(each) >= _MOST_MILLIMETRES).any() for each in values):
         return positions

@@ -1,4 +1,4 @@
-"""Looking around an open HDF5 file by path, as layouts do.
+"""Look up the groups, datasets and attributes of an open HDF5 file by path.
 
 Everything goes by the path that was walked from the root: behind an external link, an object's
 own `.name` and `.parent` belong to another file.
@@ -42,7 +42,7 @@ def natural(name: str) -> list[int | str]:
 
 
 class Tree:
-    """`dangling` collects the links that were met and lead nowhere, with their targets."""
+    """An open HDF5 file. `dangling` collects the broken links that were met, with their targets."""
 
     def __init__(self, path: Path, file: h5py.File, options: ReadOptions, is_row: bool) -> None:
         self.path, self.options, self.is_row = path, options, is_row
@@ -55,11 +55,12 @@ class Tree:
         self._attrs: dict[tuple[str, str], Any] = {}
 
     def close(self) -> None:
-        """Let go of everything, also in the files that links lead to."""
+        """Release every object, also in the files that links lead to."""
         self._held.close()
         self._nodes.clear()
 
     def get(self, name: str) -> Any:
+        """The group or dataset at this path, or None."""
         if name not in self._nodes:
             self._nodes[name] = self._follow(name)
         return self._nodes[name]
@@ -82,7 +83,7 @@ class Tree:
         return isinstance(self.get(name), h5py.Group)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """Of a dataset of real numbers; None for anything else."""
+        """The shape of a dataset of real numbers; None for anything else."""
         node = self.get(name)
         try:
             return (
@@ -92,6 +93,7 @@ class Tree:
             return None
 
     def rank(self, name: str) -> int | None:
+        """The number of axes of a dataset of real numbers; None for anything else."""
         return None if (shape := self.shape(name)) is None else len(shape)
 
     def children(self, group: str, pattern: str = ".*") -> list[str]:
@@ -132,11 +134,11 @@ class Tree:
                         waiting.append(name)
 
     def identity(self, name: str) -> int:
-        """Equal for all the paths to one object."""
+        """A number that is equal for all the paths to one object."""
         return hash(self.get(name))
 
     def distinct(self, names: list[str]) -> list[str]:
-        """The first of the paths to each object: a detector under two names counts once."""
+        """Keep the first path to each object, so that a detector under two names counts once."""
         first: dict[int, str] = {}
         return [name for name in names if first.setdefault(self.identity(name), name) == name]
 
@@ -155,7 +157,7 @@ class Tree:
             return None
 
     def values(self, name: str) -> np.ndarray | None:
-        """A small dataset, whole."""
+        """Read a small dataset whole; None if it is large, missing or unreadable."""
         node = self.get(name)
         try:
             if not isinstance(node, h5py.Dataset) or node.shape is None:

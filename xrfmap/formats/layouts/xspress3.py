@@ -1,4 +1,4 @@
-"""Xspress3 through EPICS areaDetector: frames of all the detectors, often one file a row."""
+"""The layout of Xspress3 under EPICS areaDetector: frames of all detectors, often a file a row."""
 
 import dataclasses
 
@@ -56,6 +56,7 @@ def find(tree: Tree) -> list[ScanDescription]:
 
 
 def _times(tree: Tree, groups: list[str], channels: list[str], rank: int) -> dict[str, Scaler]:
+    """The real time, dead-time factor and live time, from areaDetector's attributes."""
     paths = {
         leaf(name).upper(): name
         for group in groups
@@ -91,6 +92,7 @@ def _factor(
 
 
 def _starts_with_erase(scalers: dict[str, Scaler]) -> bool:
+    """Whether the first frame is so short that erasing the detector must have left it."""
     if "real_time" not in scalers:
         return False
     times = first_values(scalers["real_time"].arrays[0])

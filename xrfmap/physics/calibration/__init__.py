@@ -1,1 +1,1 @@
-"""From a sum spectrum to a model: `procedure.calibrate` is the way in."""
+"""Find a model from a sum spectrum. Start reading at `procedure.calibrate`."""

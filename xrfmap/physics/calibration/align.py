@@ -1,4 +1,4 @@
-"""Bringing the spectra of several detectors onto the channels of one."""
+"""Bring the spectra of several detectors onto the channels of one of them."""
 
 import numpy as np
 from scipy import ndimage
@@ -13,7 +13,7 @@ _WIDEST_SHIFT = 12  # standard deviations of a peak
 def mapping(
     spectrum: np.ndarray, reference: np.ndarray, sigma: float, guess: Calibration
 ) -> Calibration:
-    """The line from the channels of `reference` to those where `spectrum` has the same peaks."""
+    """Find the linear map from the channels of `reference` to the matching ones of `spectrum`."""
     ours, theirs = (_peaks_only(counts, sigma) for counts in (spectrum, reference))
     every = np.arange(len(reference))
     # The noise peak near channel 0 follows the electronics' thresholds, not the energy scale.
@@ -54,6 +54,6 @@ def _peaks_only(counts: np.ndarray, sigma: float) -> np.ndarray:
 
 
 def resampled(spectrum: np.ndarray, line: Calibration) -> np.ndarray:
-    """The counts of `spectrum` in the reference's channels."""
+    """Resample `spectrum` onto the reference's channels, by the `line` that `mapping` found."""
     edges = np.arange(len(spectrum) + 1) - 0.5
     return np.diff(np.interp(line.energy(edges), edges, np.append(0, np.cumsum(spectrum))))

@@ -1,4 +1,4 @@
-"""With the energy scale known: the beam's energy from its scatter, if nobody has stated it."""
+"""Find the beam's energy from its scatter peaks, once the energy scale is known."""
 
 from dataclasses import replace
 

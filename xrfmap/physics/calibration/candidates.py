@@ -32,7 +32,10 @@ _STRAY, _STRAY_SHIFTS, _STRAY_WIDENINGS = 8.0, (-0.04, 0.0, 0.04), (0.0, 0.06)
 
 @dataclass(frozen=True)
 class Candidate:
-    """`deeper` names the element's group of a deeper shell. Beside that, this one is expected."""
+    """A line group that may be in the spectrum, and the chi-squared `cost` of accepting it.
+
+    `deeper` names the element's group of a deeper shell. If that is chosen, this one is expected.
+    """
 
     emission: Emission
     cost: float
@@ -43,6 +46,7 @@ class Candidate:
         return self.emission.name
 
     def cost_beside(self, chosen: set[str]) -> float:
+        """The cost of accepting this group when the `chosen` ones are accepted already."""
         return (
             EXPECTED
             if _GOES_WITH.get(self.name, self.deeper) in chosen and self.cost
@@ -50,7 +54,7 @@ class Candidate:
         )
 
     def variants(self) -> list[Emission]:
-        """The group as absorption might leave it: with its higher lines weaker, or stronger."""
+        """Two extremes of what absorption may do: the group's higher lines weaker, or stronger."""
         above = np.log(self.emission.energies / self.emission.main_energy).clip(-0.15, 0.25)
         return [self.emission.scaled(1 + tilt * above) for tilt in (-2.5, 5)]
 
@@ -63,7 +67,7 @@ class Stray(Candidate):
 
 
 def strays(chosen: list[Candidate]) -> list[Candidate]:
-    """Rivals of the unusual groups, which win if a group's main peak is all that speaks for it."""
+    """Lone peaks that compete with unusual groups, and win if only a group's main peak shows."""
     return [
         Stray(Emission.plain(f"stray {at:.4f}", np.array([at]), np.ones(1)), group.cost + _STRAY)
         for group in chosen
@@ -119,7 +123,7 @@ def is_rare(group: Group) -> bool:
 
 
 def pileups(strongest: list[str], model: Model, beam: Beam | None) -> list[Candidate]:
-    """The sums of two photons of the strongest groups."""
+    """The pile-up candidates: the model's, and the sum of each pair of the strongest groups."""
     named = {frozenset(map(str, parts(name))) for name in model.pileup}
     pairs = [p for p in combinations_with_replacement(strongest, 2) if frozenset(p) not in named]
     return [Candidate(of_entry(name, model, beam), LISTED) for name in model.pileup] + [

@@ -1,4 +1,4 @@
-"""With the energy scale known: which lines a spectrum holds, and the shapes of its peaks."""
+"""Find a spectrum's line groups and peak shapes, once its energy scale is known."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,7 +27,10 @@ _FIRST_TRY = {"shape.tail": 0.01, "shape.step": 1e-4}
 
 @dataclass(frozen=True)
 class Contents:
-    """`model` has the escape peaks that were found; `counts` are by group, listed or not."""
+    """The line groups and shapes that were found.
+
+    `model` has the escape peaks that were found. `counts` are by group, listed or not.
+    """
 
     model: Model
     values: Values
@@ -70,14 +73,14 @@ def find_contents(target: Target, model: Model, beam: Beam | None, values: Value
 def _lacks_escape(
     target: Target, model: Model, beam: Beam | None, fit: refine.Refined, counts: dict[str, float]
 ) -> bool:
-    """Weak escape peaks can be ruled out only once everything else fits."""
+    """Whether the fit is better without escape peaks. That shows only once all else fits."""
     columns = _columns(counts, model.changed(escape=False), beam)
     without = refine.misfit(target, columns, fit.values, all_pileup(target, fit.values))
     return without < 0.97 * fit.misfit - _SIGNIFICANT**2
 
 
 def _with_likeliest_angle(target: Target, columns: list[Column], values: Values) -> Values:
-    """The optimiser cannot find a Compton peak that does not overlap its first guess."""
+    """Try several scattering angles: the optimiser misses a Compton peak far from its guess."""
     if not any(column.whole.compton for column in columns):
         return values
     trials = [values, *(values | {"compton.angle": float(angle)} for angle in SCATTER_ANGLES)]
@@ -101,6 +104,7 @@ def _columns(counts: dict[str, float], model: Model, beam: Beam | None) -> list[
 
 
 def _free(columns: list[Column], model: Model) -> list[str]:
+    """The keys of the values to refine."""
     free = [*refine.SCALE, *refine.WIDTH, "shape.tail", "shape.tail_slope", "shape.step"]
     if model.shape.long_tail:
         free += ["shape.long_tail", "shape.long_tail_slope"]
@@ -150,7 +154,7 @@ def _finished(
 
 
 def _step_matters(target: Target, columns: list[Column], full: refine.Refined) -> bool:
-    """A step's counts go into the maps, so it must not be one that only bends the continuum."""
+    """Whether the step survives a more flexible continuum. It must, as its counts go into maps."""
     supple = replace(target, sigmas_per_knot=target.sigmas_per_knot / 2)
     free, extra = ("shape.tail", "shape.tail_slope", "shape.step"), all_pileup(target, full.values)
     again = refine.refine(supple, columns, full.values, free, extra=extra, trials=5)
@@ -160,6 +164,7 @@ def _step_matters(target: Target, columns: list[Column], full: refine.Refined) -
 
 
 def _tail_matters(target: Target, columns: list[Column], full: refine.Refined) -> bool:
+    """Whether the fit is clearly worse without a tail."""
     # A tail's area trades against its slope, so its standard error says too little.
     without = full.values | {"shape.tail": 0.0}
     best = refine.refine(

@@ -1,4 +1,4 @@
-"""What the user of a calibration should be told to check."""
+"""The warnings that tell the user what to check in a calibration."""
 
 import numpy as np
 
@@ -13,8 +13,8 @@ _MOVED = 0.02  # the change of a given gain that the user is told of
 _WORTH_NAMING = 0.003  # of all the lines' counts
 _POOR_FIT = 0.1  # of the counts, in the wrong channels beyond what noise explains
 # Gain and offset can put any two peaks on two lines, so it takes a third to confirm them.
-_FEWEST_ANCHORS = 3
-_ANCHOR_SHARE, _ANCHOR_COUNTS = 0.01, 100
+_FEWEST_STRONG = 3
+_STRONG_SHARE, _STRONG_COUNTS = 0.01, 100
 _RARE_SHARE = 0.2
 _SCATTER = ("elastic", "compton")
 
@@ -25,7 +25,10 @@ def about_scale(
     rival: Values | None,
     guessed: dict[str, float] | None,
 ) -> list[str]:
-    """`guessed` is the counts of the model's columns, unless the user named its lines."""
+    """Warn of an energy scale that differs from the given one, or that is not certain.
+
+    `guessed` is the counts of the model's columns, or None if the user named its lines.
+    """
     doubts = []
     confirmed = bool(given) and abs(gain / given[0].gain - 1) <= _MOVED
     if given and not confirmed:
@@ -39,28 +42,29 @@ def about_scale(
             "fits nearly as well"
         )
     else:
-        reason = "" if confirmed or guessed is None else _unanchored(guessed)
+        reason = "" if confirmed or guessed is None else _why_unconfirmed(guessed)
     advice = "check the plot, and name elements you are sure of with --lines"
     return doubts + [f"{reason}; {advice}"] * bool(reason)
 
 
 def _strong(counts: dict[str, float]) -> dict[str, Group]:
-    least = max(_ANCHOR_SHARE * sum(counts.values()), _ANCHOR_COUNTS)
+    least = max(_STRONG_SHARE * sum(counts.values()), _STRONG_COUNTS)
     names = [n for n, count in counts.items() if count > least and not n.startswith(_SCATTER)]
     return {name: parts(name)[0] for name in names if len(parts(name)) == 1}
 
 
 def _shows(kinds: str | tuple[str, ...], counts: dict[str, float]) -> bool:
     found = sum(count for name, count in counts.items() if name.startswith(kinds))
-    return bool(found > max(_WORTH_NAMING * sum(counts.values()), _ANCHOR_COUNTS))
+    return bool(found > max(_WORTH_NAMING * sum(counts.values()), _STRONG_COUNTS))
 
 
-def _unanchored(counts: dict[str, float]) -> str:
+def _why_unconfirmed(counts: dict[str, float]) -> str:
+    """Why the strong peaks do not confirm the energy scale; empty if they do."""
     strong = _strong(counts)
-    anchors = [*strong, *["the scatter"] * _shows("elastic", counts)]
-    if len(anchors) < _FEWEST_ANCHORS:
+    evidence = [*strong, *["the scatter"] * _shows("elastic", counts)]
+    if len(evidence) < _FEWEST_STRONG:
         return (
-            f"the energy scale rests on {' and '.join(anchors) or 'weak peaks'} alone, and "
+            f"the energy scale rests on {' and '.join(evidence) or 'weak peaks'} alone, and "
             "neighbouring elements at another gain could fit as well"
         )
     rare = [name for name, group in strong.items() if candidates.is_rare(group)]
@@ -70,7 +74,7 @@ def _unanchored(counts: dict[str, float]) -> str:
 
 
 def about_beam(energy: float, guessed: dict[str, float]) -> list[str]:
-    """The scatter of a beam that is lower than was said passes for unusual elements."""
+    """Warn if unusual elements may be the scatter of a beam of less energy than was given."""
     suspects = [
         name
         for name, group in _strong(guessed).items()
@@ -85,6 +89,7 @@ def about_beam(energy: float, guessed: dict[str, float]) -> list[str]:
 
 
 def about_lines(model: Model, shown: dict[str, float]) -> list[str]:
+    """Warn of groups that the spectrum shows and the model lacks."""
     least = _WORTH_NAMING * sum(shown.values())
     lacking = [name for name, count in shown.items() if name not in model.groups and count > least]
     if not lacking:
@@ -96,6 +101,7 @@ def about_lines(model: Model, shown: dict[str, float]) -> list[str]:
 
 
 def about_fit(measured: np.ndarray, fitted: np.ndarray) -> list[str]:
+    """Warn if the fit misses much of the spectrum."""
     misplaced = (np.abs(measured - fitted).sum() - np.sqrt(np.abs(fitted)).sum()) / measured.sum()
     if misplaced <= _POOR_FIT:
         return []

@@ -1,7 +1,7 @@
-"""First guesses at gain and offset: where the peaks fall on lines, and their partners too.
+"""Guess at gain and offset by matching the spectrum's peaks to emission lines.
 
 Each peak votes. If it were the main line of some group, then for any gain the offset would
-follow, and the group's other lines would have to show at known distances and heights.
+follow, and the group's other lines (its partners) would show at known distances and heights.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ _ABSENT, _HIDDEN, _SEEN = 0.02, 0.4, 10.0
 
 
 def log_prior(offset: np.ndarray | float, gain: np.ndarray | float, peaks: Peaks) -> np.ndarray:
-    """Most detectors have an offset near zero and peaks about 150 eV wide."""
+    """The log prior of a scale: most detectors have an offset near 0 and a FWHM near 150 eV."""
     usual = shapes.sigma(Resolution(noise=0.1), offset + gain * peaks.typical)
     wider = np.log(peaks.sigma * gain / usual)
     width_term = -0.5 * (wider / np.where(wider > 0, 0.5, 0.25)) ** 2
@@ -43,6 +43,7 @@ def guesses(
     scatter: list[Emission],
     beam: Beam | None,
 ) -> list[Calibration]:
+    """The calibrations that get the most votes from the peaks."""
     least, most = np.log(np.array(_SIGMAS_KEV) / peaks.sigma)
     gains = np.exp(np.arange(least, most, _GAIN_STEP))
     mains, priors, distances, ratios = _patterns(candidates, scatter)
@@ -74,7 +75,7 @@ def guesses(
 
 
 def _through_zero(peaks: Peaks, candidates: list[Candidate]) -> list[Calibration]:
-    """The tallest peak as each likely K line, with no offset.
+    """The calibrations without offset that make the tallest peak each likely K line.
 
     Lines that overlap, such as Ti K and Ba L, look like neither, and so get few votes.
     """
@@ -96,7 +97,7 @@ def _maxima(scores: np.ndarray, gains: np.ndarray) -> list[Calibration]:
 def _support(
     level: np.ndarray, peaks: Peaks, index: int, partners: np.ndarray, ratios: np.ndarray
 ) -> np.ndarray:
-    """What the spectrum says of partners at these channels, `ratios` times as tall as a peak."""
+    """The factor on a vote from partners at these channels, `ratios` times as tall as the peak."""
     expected = np.maximum(ratios, 1e-9) * peaks.heights[index]
     miss = (partners[..., None] - peaks.channels) / (0.3 * peaks.sigma)
     mismatch = np.log(peaks.heights / expected[..., None]) / 0.5

@@ -1,4 +1,4 @@
-"""With the energy scale known: telling elements from escape peaks, sum peaks and each other."""
+"""Tell elements from escape peaks, sum peaks and each other, once the energy scale is known."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from xrfmap.physics.model import Layer, Model
 
 # What may be off without calling for another element, before the peaks' shapes are refined: the
 # counts, a peak's place (in standard deviations), and the strength of escape peaks.
-_TOLERANCE, _PLAY, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
+_TOLERANCE, _SHIFT, _ESCAPE_DOUBT = 0.03, 0.15, 0.1
 _STRICTNESS = 2.0
 # Once the misfit is allowed for by its shape, a common element needs 3.7 sigma and a rare one 6.2.
 _REFINED_PRICE = (0.75, 5.0)
@@ -30,7 +30,7 @@ _PILING_GROUPS = 5
 _PILING_COUNTS = 0.02  # of the strongest group's, for a group to take part in pile-up
 # An element that is gathered in a few pixels piles up more than its total suggests.
 _UNEVEN = 20.0
-_SUM_TOLERANCE, _SUM_PLAY = 0.012, 0.06
+_SUM_TOLERANCE, _SUM_SHIFT = 0.012, 0.06
 # Above these, a thin sensor stops less than half of the photons, and a tube's optics pass as few.
 _HALF_STOPPED_KEV, _HALF_PASSED_KEV = 15.0, 8.0
 _THINNEST_WINDOW, _TABLE_DOUBT = Layer(material="Be", thickness=8e-4), 2.0
@@ -38,6 +38,7 @@ _THINNEST_UNDER_A_TUBE = Layer(material="SiO2", thickness=2e-4, density=2.2)
 
 
 def offer(target: Target, model: Model, beam: Beam | None, values: Values) -> list[Candidate]:
+    """The candidate groups for this spectrum."""
     highest = calibration_of(values).energy(np.array(target.hi))
     found = candidates.elements(model, beam, float(highest))
     # The anode's own element cannot be told from its scattered lines.
@@ -52,12 +53,13 @@ def first_selection(
     values: Values,
     offered: list[Candidate] | None = None,
 ) -> Selection:
-    """The groups that show even though the shapes of peaks and scatter are not yet known."""
-    doubting = _doubting_escape(target, model, values)
-    return _unrefined(doubting, model, beam, values, offered or offer(target, model, beam, values))
+    """Select the groups that show even though the shapes of peaks and scatter are not yet known."""
+    tolerant = _with_escape_doubt(target, model, values)
+    return _unrefined(tolerant, model, beam, values, offered or offer(target, model, beam, values))
 
 
-def _doubting_escape(target: Target, model: Model, values: Values) -> Target:
+def _with_escape_doubt(target: Target, model: Model, values: Values) -> Target:
+    """Return `target` with an allowance for the uncertain strength of escape peaks."""
     doubt = _ESCAPE_DOUBT * escape_peaks(target, values, model.sensor) * bool(model.escape)
     return replace(target, doubt=doubt + target.doubt)
 
@@ -65,13 +67,13 @@ def _doubting_escape(target: Target, model: Model, values: Values) -> Target:
 def _unrefined(
     target: Target, model: Model, beam: Beam | None, values: Values, offered: list[Candidate]
 ) -> Selection:
-    rough = replace(target, tolerance=_TOLERANCE, play=_PLAY)
+    rough = replace(target, tolerance=_TOLERANCE, shift_tolerance=_SHIFT)
     fixed = nuisances(rough, values, besides_elements(model, beam))
     return Selection(rough, values, fixed, offered, _STRICTNESS)
 
 
 def with_likeliest_escape(target: Target, model: Model, beam: Beam | None, values: Values) -> Model:
-    """Every real detector has escape peaks, so they stay unless the spectrum speaks against."""
+    """Keep the sensor's escape peaks, unless germanium's or none at all fit clearly better."""
     trials = [model.changed(escape=True), model.changed(escape=False)]
     highest = beam.highest if beam else np.inf
     if "sensor" not in model.model_fields_set and highest > _GERMANIUM_EDGE:
@@ -96,7 +98,7 @@ def identify(
     so_far: dict[str, float],
     final: bool,
 ) -> dict[str, float]:
-    """The counts of the groups and sums that are called for.
+    """Return the counts of the groups and sum peaks that the spectrum needs.
 
     `fitted` are the groups that were found `so_far` and the scatter, as they were refined. The
     `final` choice is the more careful: what an earlier one left shows how rough the spectrum is.
@@ -117,7 +119,9 @@ def identify(
     # column, so the sums that get one of their own are then chosen without it.
     kept = [Candidate(c.emission, candidates.LISTED) for c in offered if c.name in counts]
     plain = replace(
-        _doubting_escape(target, model, values), tolerance=_SUM_TOLERANCE, play=_SUM_PLAY
+        _with_escape_doubt(target, model, values),
+        tolerance=_SUM_TOLERANCE,
+        shift_tolerance=_SUM_SHIFT,
     )
     return _selected(plain, model, values, scattered, kept + _sums(counts, model, beam))
 
@@ -132,7 +136,7 @@ def _sums(counts: dict[str, float], model: Model, beam: Beam | None) -> list[Can
 def _selected(
     target: Target, model: Model, values: Values, fixed: np.ndarray, offered: list[Candidate]
 ) -> dict[str, float]:
-    """The counts of the groups that are called for, without any that are too strong to be such."""
+    """Select groups and return their counts, leaving out any that come out impossibly strong."""
     rate = _highest_pileup_rate(target, values)
     price = (_STRICTNESS, 0.0) if target.covariance is None else _REFINED_PRICE
     emissions = {c.name: c.emission for c in offered}
@@ -163,7 +167,10 @@ def _selected(
 
 
 def _highest_ratio(shallower: Emission, deeper: Emission, model: Model) -> float:
-    """Of two groups of one element. The sample only ever weakens the shallower one."""
+    """The highest ratio of an element's shallower group to its deeper one.
+
+    Absorption in the sample only ever weakens the shallower one.
+    """
     tabulated = shallower.weights.sum() / deeper.weights.sum()
     layers = (_THINNEST_WINDOW, _THINNEST_UNDER_A_TUBE) if model.tube else (_THINNEST_WINDOW,)
     passed = absorption.transmission(layers, np.array([shallower.main_energy]))[0]
@@ -172,7 +179,7 @@ def _highest_ratio(shallower: Emission, deeper: Emission, model: Model) -> float
 
 
 def _highest_pileup_rate(target: Target, values: Values) -> float:
-    """Sum counts per squared count: no more than there are at twice the tallest peak's energy."""
+    """The most sum counts per squared count, from the counts at twice the tallest peak's energy."""
     tallest = round(target.channels[target.counts.argmax()])
     doubled = round(2 * tallest + values["calibration.offset"] / values["calibration.gain"])
     reach = int(2.5 * target.sigma) + 1

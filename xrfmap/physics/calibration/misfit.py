@@ -1,4 +1,4 @@
-"""How a measured spectrum may differ from its fit, though no element is missing from it.
+"""The covariance of a measured spectrum about its fit, when no element is missing from the fit.
 
 The differences have shapes: a peak a little off its place, too wide or with more of a tail, a line
 off its tabulated strength. As a covariance they hide only what looks like them, and so a weak peak
@@ -41,9 +41,9 @@ _STRETCH, _MORE_UNEVEN, _MORE_DISTORTED = 25.0, np.array([1, 3.5, 12, 40]), np.a
 def covariance(
     target: Target, values: Values, model: Model, emissions: Sequence[Emission], rough: bool
 ) -> np.ndarray:
-    """(bin, bin): of the counts about a fit of `emissions`, with their noise.
+    """The (bin, bin) covariance of the counts about a fit of `emissions`, with their noise.
 
-    The errors are the usual ones, or else as `rough` as what the fit leaves unexplained.
+    The errors have their usual sizes. If `rough`, they grow to match what the fit leaves over.
     """
     piled = all_pileup(target, values)
     matrix = np.hstack([refine.render(emissions, values, target.channels), piled, target.continuum])
@@ -61,7 +61,7 @@ def covariance(
     alike = {reach: _gaussian(apart / reach) for reach in (2, 3, 8)}
 
     def varying(size: np.ndarray, reach: int) -> np.ndarray:
-        """Of errors of `size` that are alike within `reach`."""
+        """The covariance of errors of `size` that are correlated within `reach`."""
         return np.outer(size, size) * alike[reach]
 
     compton = np.array([emission.compton for emission in emissions], float)
@@ -92,7 +92,7 @@ def covariance(
 def _as_called_for(
     part: np.ndarray, factors: np.ndarray, rest: np.ndarray, residual: np.ndarray, near: np.ndarray
 ) -> np.ndarray:
-    """A part of the covariance, its errors as many times larger as is likely `near` each bin."""
+    """Scale a part of the covariance by the likely one of `factors`, `near` each bin."""
     unlikeliness = [_unlikeliness(residual, rest + factor**2 * part) for factor in factors] @ near
     odds = np.exp(-0.5 * (unlikeliness - unlikeliness.min(axis=0)))
     likely = np.exp(np.log(factors) @ odds / odds.sum(axis=0))
@@ -105,7 +105,7 @@ def _gaussian(distance: np.ndarray) -> np.ndarray:
 
 
 def _distortions(peaks: np.ndarray, place: np.ndarray, bins_per_sigma: float) -> np.ndarray:
-    """(bin, kind): the ways in which peaks differ from the model's shape."""
+    """The ways in which peaks may differ from the model's shape, as (bin, kind)."""
     slope = np.gradient(peaks, place)
     curvature = np.gradient(slope, place)
     found = [_PLACE * slope, _WIDTH * curvature, _SKEW * np.gradient(curvature, place)]
@@ -123,7 +123,7 @@ def _tail(counts: np.ndarray, bins: float) -> np.ndarray:
 def _lines(
     emissions: Sequence[Emission], values: Values, model: Model, energy: np.ndarray
 ) -> np.ndarray:
-    """(bin, line): what each line may be off by, as tables and a tube's spectrum are imperfect."""
+    """The error of each line, as (bin, line): tables and a tube's spectrum are imperfect."""
     resolution = Resolution.model_construct(None, **refine.section(values, "resolution"))
     compton = Compton.model_construct(None, **refine.section(values, "compton"))
     found = [np.zeros((len(energy), 0))]
@@ -143,7 +143,7 @@ def _lines(
 
 
 def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | float]]:
-    """How far from each line, in keV, there may be what share of its counts more or less."""
+    """Pairs of a distance in keV from each line, and the uncertain share of its counts there."""
     weak = emission.weights < _WEAK_SHARE * emission.weights.sum()
     if emission.name.startswith(("elastic", "compton")):
         if not (model.tube and weak.size):
@@ -161,13 +161,13 @@ def _doubts(emission: Emission, model: Model) -> list[tuple[float, np.ndarray | 
 
 
 def _threshold(level: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """(bin, kind): the foot of the noise peak, or the counts that the electronics cut off."""
+    """The errors at the low end, as (bin, kind): the noise peak's foot, or counts cut off."""
     falling = np.exp(-np.minimum((place - place[0])[:, None] / np.array([1.5, 4.0]), 50))
     return _THRESHOLD * level[0] * falling
 
 
 def _dispersion(residual: np.ndarray, level: np.ndarray) -> float:
-    """Variance over counts, which is above 1 in a spectrum that was scaled up."""
+    """The variance over the counts, which is above 1 in a spectrum that was scaled up."""
     # The median of a squared standard normal variable is 0.455.
     steps = np.diff(residual, 2) ** 2 / (6 * np.maximum(level[1:-1], 1))
     return max(float(np.median(steps)) / 0.455, 1.0)

@@ -16,7 +16,7 @@ _WEAK_LINE_DOUBT = 0.25
 
 
 def nuisances(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
-    """Scatter at any angle, the zero peak and pile-up."""
+    """The columns for scatter at any angle, the zero peak and pile-up."""
     zero = [Emission.plain("zero", np.zeros(1), np.ones(1))]
     # The processor makes the zero peak, which need not be as wide as the lines' noise implies.
     widths = [{"resolution.noise": share * values["resolution.noise"]} for share in (0.5, 1, 1.6)]
@@ -53,7 +53,7 @@ def weak_line_doubt(
 
 
 def escape_peaks(target: Target, values: Values, sensor: Sensor) -> np.ndarray:
-    """Roughly: the counts in each channel that are escape peaks of the measured spectrum."""
+    """Estimate the counts in each channel that are escape peaks of the measured spectrum."""
     energy = calibration_of(values).energy(target.channels)
     knots = np.linspace(max(energy[0], 0.5), max(energy[-1], 1), 120)
     peaks = np.zeros(len(energy))

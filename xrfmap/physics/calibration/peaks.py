@@ -1,4 +1,4 @@
-"""The peaks of a spectrum, found without knowing its energy scale."""
+"""Find the peaks of a spectrum without knowing its energy scale."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _NARROWEST = 0.7  # channels, of the filter
 
 @dataclass(frozen=True)
 class Peaks:
-    """Positions in channels, heights above the surroundings, and significances.
+    """The peaks' positions in channels, heights above their surroundings, and significances.
 
     `sigma` is the standard deviation, in channels, of a typical peak, which lies at `typical`.
     """
@@ -82,7 +82,10 @@ def _vertex(before: np.ndarray, at: np.ndarray, after: np.ndarray) -> np.ndarray
 
 
 def _typical_peak(counts: np.ndarray) -> tuple[float, float]:
-    """A Gaussian's response is highest at a scale of √2 times its standard deviation."""
+    """The channel and the standard deviation of a typical peak.
+
+    A Gaussian responds most to the filter whose scale is √2 times its standard deviation.
+    """
     step = 2**0.25
     scales = _NARROWEST * step ** np.arange(np.log(max(len(counts), 64) / 24) / np.log(step) + 2)
     response, significance = np.stack([_curvature(counts, scale) for scale in scales], axis=1)

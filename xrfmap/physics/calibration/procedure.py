@@ -28,7 +28,7 @@ _LOWEST_KEV = 0.9  # below all of sodium's peak
 
 @dataclass(frozen=True, eq=False)
 class Calibrated:
-    """A refined model, its columns, and roughly their counts, by which the scale was judged."""
+    """A calibration's result: the model, its scale, its columns, and their rough counts."""
 
     model: Model
     scale: Scale
@@ -121,7 +121,7 @@ def _areas(columns: Design, spectrum: np.ndarray, sigma: float) -> np.ndarray:
 
 
 def _as_counts(spectra: np.ndarray) -> np.ndarray:
-    """Spectra that were divided by a time or a monitor, scaled back to Poisson's noise."""
+    """Scale spectra that were divided by a time or a monitor back to counts with Poisson noise."""
     counts = np.clip(np.nan_to_num(spectra.astype(float), posinf=0), 0, None)
     total = counts.sum(axis=0)
     if not total.any():
@@ -137,7 +137,7 @@ def _as_counts(spectra: np.ndarray) -> np.ndarray:
 def _aligned(
     spectra: np.ndarray, detectors: Sequence[Detector], reference: int
 ) -> tuple[dict[int, Calibration], list[str]]:
-    """For each working detector, the line from the reference's channels to its own."""
+    """For each working detector, the linear map from the reference's channels to its own."""
     sigma, theirs = find_peaks(spectra[reference]).sigma, detectors[reference].calibration
     lines, silent = {}, []
     for index, (spectrum, detector) in enumerate(zip(spectra, detectors, strict=True)):
@@ -159,7 +159,7 @@ def _aligned(
 def _usable_range(
     counts: np.ndarray, values: Values, beam: Beam | None, sigma: float
 ) -> tuple[float, float]:
-    """From above the electronics' threshold and noise, to the end of the scatter or the counts."""
+    """The keV to fit: from above the threshold and noise to the end of the scatter or counts."""
     energy = refine.calibration_of(values).energy(np.arange(len(counts)))
     # Many processors put all that overflows in the last channel.
     smooth = ndimage.gaussian_filter1d(counts[:-2], sigma)
@@ -218,7 +218,7 @@ def _model(contents: Contents) -> Model:
 def _own_values(
     spectrum: np.ndarray, line: Calibration, shared: Target, contents: Contents
 ) -> Values:
-    """One detector's scale, resolution and scattering angle, with the lines that all share."""
+    """Refine one detector's scale, resolution and scattering angle, with the shared lines."""
     scale, at_zero = refine.calibration_of(contents.values), -line.offset / line.gain
     values = contents.values | {
         "calibration.offset": float(scale.energy(np.array(at_zero))),
@@ -236,7 +236,7 @@ def _own_values(
 def _with_detectors(
     model: Model, each: dict[int, Values], detectors: Sequence[Detector], totals: np.ndarray
 ) -> Model:
-    """The model's own calibration becomes that of the detectors' plain sum."""
+    """Add each detector's own values. The model's calibration becomes that of their plain sum."""
     keys = [key for key in next(iter(each.values())) if key.startswith("calibration.")]
     weights = totals[list(each)]
     mean = {k: float(np.average([v[k] for v in each.values()], weights=weights)) for k in keys}

@@ -47,7 +47,7 @@ _FEW_COUNTS = 3.0
 
 @dataclass(frozen=True)
 class Column:
-    """An emission, and parts of it whose strength may be refined, by their key in the values."""
+    """A column's peaks, and the parts of it whose strength may be refined, by key in the values."""
 
     whole: Emission
     adjustable: Mapping[str, Emission] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Refined:
-    """All the values, the standard errors of those that were free, and chi-squared."""
+    """A refinement's result: all values, the standard errors of the free ones, and chi-squared."""
 
     values: Values
     errors: Values
@@ -71,13 +71,14 @@ class Refined:
 
 
 def values_of(model: Model) -> Values:
-    """What can be refined in a calibrated model, by dotted key."""
+    """The values of a calibrated model that can be refined, by dotted key."""
     groups = ("calibration", "resolution", "shape", "compton")
     values = {f"{g}.{key}": value for g in groups for key, value in getattr(model, g)}
     return values | {"scatter_shift": 0.0}
 
 
 def section(values: Values, name: str) -> dict[str, float]:
+    """The values whose keys start with `name` and a dot, by the rest of the key."""
     return {key[len(name) + 1 :]: v for key, v in values.items() if key.startswith(f"{name}.")}
 
 
@@ -86,7 +87,7 @@ def calibration_of(values: Values) -> Calibration:
 
 
 def render(emissions: Sequence[Emission], values: Values, channels: np.ndarray) -> np.ndarray:
-    """(bin, column): counts for each unit of the emissions' weights, in bins at `channels`."""
+    """The (bin, column) counts per unit of the emissions' weights, in bins at `channels`."""
     gain, step = values["calibration.gain"], channels[1] - channels[0]
     # Adding up neighbouring channels widens every peak, just as more noise would.
     noise = np.hypot(
@@ -176,7 +177,7 @@ def refine(
 def _slopes(
     present: list[tuple[Column, float]], values: Values, units: Values, target: Target
 ) -> np.ndarray:
-    """(bin, parameter): the change of the fitted peaks for one of `units` of each."""
+    """The change of the fitted peaks for one of `units` of each parameter, as (bin, parameter)."""
     nudge = 1e-4
 
     def in_counts(columns: list[tuple[Column, float]], at: Values) -> list[Emission]:

@@ -1,4 +1,4 @@
-"""Finding the energy scale of a spectrum whose gain and elements are both unknown.
+"""Find the energy scale of a spectrum whose gain and elements are both unknown.
 
 Moseley's law makes the peaks fall on the lines of neighbouring elements almost as well as on the
 right ones. So the best few guesses are fitted in full, where the weaker lines, the scatter peaks
@@ -36,7 +36,7 @@ _CLOSE_CALL = 10.0
 
 @dataclass(frozen=True)
 class Scale:
-    """A fitted guess, and another that is nearly as good, if there is one."""
+    """A fitted energy scale and its score, with any `rival` that is nearly as good."""
 
     values: Values
     score: float
@@ -51,10 +51,10 @@ def find_scale(
     candidates: list[Candidate],
     given: list[Calibration],
 ) -> Scale:
-    """The likeliest calibration and resolution. Those `given` are tried too, and preferred."""
+    """Find the likeliest calibration and resolution. Those `given` are tried too, and preferred."""
     target = _target(counts, peaks, given)
     if beam is None:
-        target = _doubting_scatter(target, peaks)
+        target = _with_scatter_doubt(target, peaks)
     simple = [replace(c, emission=c.emission.pruned(2e-3)) for c in candidates]
     scatter = besides_elements(model, beam)
     # A few peaks may all be blends, whose widths mislead; they are also quick to fit.
@@ -110,8 +110,8 @@ def _target(counts: np.ndarray, peaks: Peaks, given: list[Calibration]) -> Targe
     return replace(target, doubt=0.15 * background + tails + 2e-4 * target.smoothed(1).max())
 
 
-def _doubting_scatter(target: Target, peaks: Peaks) -> Target:
-    """Without the beam's energy, the last peaks may be scatter, which no column would fit."""
+def _with_scatter_doubt(target: Target, peaks: Peaks) -> Target:
+    """Discount the last peaks: they may be scatter, which has no column without a beam energy."""
     tallest = peaks.channels[peaks.heights.argmax()]
     for last in last_peaks(target.spectrum, peaks)[:1]:
         first = last - 14 * peaks.sigma
@@ -153,12 +153,12 @@ def _listed_show(target: Target, selection: Selection) -> list[bool]:
 
 
 def _judged(target: Target, selection: Selection) -> float:
-    """The score, made worse if the user named lines and none of them shows."""
+    """A selection's score, made worse if the user named lines and none of them shows."""
     shown = _listed_show(target, selection)
     return selection.score * (_NONE_SHOWS if shown and not any(shown) else 1)
 
 
 def _fixed(target: Target, values: Values, scatter: list[Emission]) -> np.ndarray:
-    """The candidates carry silicon's escape peaks, but they may be stronger, or germanium's."""
+    """The nuisance columns, and more escape peaks: they may be stronger, or germanium's."""
     escapes = [escape_peaks(target, values, Sensor(material=m)) for m in ("Si", "Ge")]
     return np.column_stack([nuisances(target, values, scatter), *escapes])

@@ -1,4 +1,4 @@
-"""Choosing the fewest, likeliest line groups that explain a spectrum."""
+"""Choose the fewest, likeliest line groups that explain a spectrum."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,9 @@ _ROUGH_GROUPS = 14
 
 
 class Selection:
-    """Stepwise regression in which each candidate must pay in chi-squared.
+    """A stepwise regression that accepts a candidate only if it lowers chi-squared by its price.
 
-    The price is its cost times `strictness`, and the `surcharge`.
+    The price is its cost times `strictness`, plus the `surcharge`.
 
     A candidate is any non-negative mixture of its two variants, so a Kb line that absorption has
     made stronger is not taken for the next element. A `rough` selection only adds, and stops early.
@@ -55,7 +55,7 @@ class Selection:
 
     @property
     def score(self) -> float:
-        """Chi-squared plus the costs paid."""
+        """Chi-squared plus the prices of the chosen groups."""
         return self._score(self._chosen)
 
     def counts(self) -> dict[str, float]:

@@ -21,9 +21,9 @@ class Target:
     They are fitted in bins as wide as the peaks allow, which is several times as quick.
 
     No model follows a spectrum of millions of counts to within its counting noise. `tolerance`
-    is the relative misfit across a peak that is let pass as well, so that the largest peaks do
-    not decide everything. `play` is how far, in standard deviations, a peak may sit off its place,
-    and `doubt` any further counts that a bin may be off by. Once there is a fit, the
+    is the relative misfit across a peak that is allowed as well, so that the largest peaks do not
+    decide everything. `shift_tolerance` is how far a peak may be off its place, in standard
+    deviations, and `doubt` any further counts that a bin may be off by. Once there is a fit, the
     `covariance` of the bins about it says all this better.
     """
 
@@ -32,25 +32,25 @@ class Target:
     hi: int
     sigma: float
     tolerance: float
-    play: float = 0.0
+    shift_tolerance: float = 0.0
     doubt: np.ndarray | float = 0.0
     covariance: np.ndarray | None = None
     sigmas_per_knot: float = 18
 
     @property
     def step(self) -> int:
-        """The channels in a bin."""
+        """The number of channels in a bin."""
         channels = self.hi - self.lo
         step = min(int(self.sigma / _BINS_PER_SIGMA), channels // _FEWEST_BINS)
         return max(step, math.ceil(channels / _MOST_BINS))
 
     def binned(self, spectrum: np.ndarray) -> np.ndarray:
-        """The sum in each bin, of values for every channel."""
+        """Sum values that are given for every channel into the bins."""
         bins = (self.hi - self.lo) // self.step
         return spectrum[self.lo : self.lo + bins * self.step].reshape(bins, -1).sum(axis=1)
 
     def per_channel(self, misfit: float) -> float:
-        """The reduced chi-squared that single channels would give, and at least 1."""
+        """The reduced chi-squared that single channels would give, but at least 1."""
         return 1 + max(misfit / len(self.counts) - 1, 0) / self.step
 
     def smoothed(self, sigmas: float) -> np.ndarray:
@@ -71,37 +71,39 @@ class Target:
         return self.smoothed(0.5)
 
     @cached_property
-    def passed(self) -> np.ndarray:
+    def allowance(self) -> np.ndarray:
         """The counts by which each bin may be off, besides its noise."""
-        flanks = self.play * self.sigma * np.gradient(self.level, self.step)
+        shift = self.shift_tolerance
+        flanks = shift * self.sigma * np.gradient(self.level, self.step)
         # Lines have Lorentzian wings, which the model lacks.
-        parts = (self.tolerance * self.level, flanks, self.play / 8 * self.smoothed(3), self.doubt)
+        parts = (self.tolerance * self.level, flanks, shift / 8 * self.smoothed(3), self.doubt)
         return np.sqrt(sum(np.square(part) for part in parts))
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """1 / standard deviation. What is `passed` does not average out across a peak."""
-        return (np.maximum(self.level, self.step) + self.sigma / self.step * self.passed**2) ** -0.5
+        """The inverse of each bin's standard deviation. `allowance` does not average out."""
+        systematic = self.sigma / self.step * self.allowance**2
+        return (np.maximum(self.level, self.step) + systematic) ** -0.5
 
     @cached_property
     def _root(self) -> np.ndarray | None:
         return None if self.covariance is None else np.linalg.cholesky(self.covariance)
 
     def whitened(self, columns: np.ndarray) -> np.ndarray:
-        """(bin, column), in units in which the bins' errors are independent and 1."""
+        """Scale (bin, column) to units in which the bins' errors are independent and 1."""
         if self._root is None:
             return columns * self.weights[:, None]
         return solve_triangular(self._root, columns, lower=True, check_finite=False)
 
     @cached_property
     def continuum(self) -> np.ndarray:
-        """(bin, spline): too stiff to follow a peak."""
-        pieces = max(1, round((self.hi - self.lo) / (self.sigmas_per_knot * self.sigma)))
-        knots = np.pad(np.linspace(self.lo, self.hi, pieces + 1), 3, mode="edge")
+        """The continuum's columns, as (bin, spline). They are too stiff to follow a peak."""
+        segments = max(1, round((self.hi - self.lo) / (self.sigmas_per_knot * self.sigma)))
+        knots = np.pad(np.linspace(self.lo, self.hi, segments + 1), 3, mode="edge")
         return BSpline.design_matrix(self.channels, knots, 3).toarray()
 
     def solve(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Non-negative coefficients of `columns` and then the continuum, and weighted residuals."""
+        """Fit `columns`, then the continuum. Returns coefficients >= 0 and weighted residuals."""
         matrix = self.whitened(np.hstack([columns, self.continuum]))
         data = self.whitened(self.counts[:, None])[:, 0]
         norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-150)
@@ -110,7 +112,7 @@ class Target:
 
 
 def solve_normal(gram: np.ndarray, projections: np.ndarray) -> np.ndarray:
-    """Non-negative least squares from the normal equations of columns of unit length."""
+    """Solve non-negative least squares from the normal equations of columns of unit length."""
     lower = np.linalg.cholesky(gram + 1e-9 * np.eye(len(gram)))
     return nnls(lower.T, solve_triangular(lower, projections, lower=True), maxiter=30 * len(gram))[
         0

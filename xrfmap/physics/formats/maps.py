@@ -1,4 +1,4 @@
-"""The files of MAPS and XRF-Maps: `KEY: value` lines among comments in free text."""
+"""Read the parameter files of MAPS and XRF-Maps: `KEY: value` lines among free comments."""
 
 import math
 import re
@@ -79,7 +79,7 @@ def _nonzero(word: str) -> bool:
 
 
 def _group(name: str) -> Group:
-    """In MAPS a bare symbol means the K lines, however heavy the element."""
+    """Parse a group as MAPS does: a bare symbol means the K lines, however heavy the element."""
     return parse_group(f"{name}_K" if name.isalpha() else name)
 
 
@@ -100,7 +100,7 @@ class _Values:
         return default
 
     def ignored(self) -> list[str]:
-        """Every unread key that holds a number other than 0, so that a new one is not missed."""
+        """The unread keys that hold a number other than 0, so that a new key is not missed."""
         keys = [
             key
             for key in self.unread

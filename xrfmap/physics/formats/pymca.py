@@ -1,4 +1,4 @@
-"""PyMca's fit configuration (.cfg): an INI file whose values are lists."""
+"""Read PyMca's fit configuration (.cfg): an INI file whose values are lists."""
 
 import configparser
 import math
@@ -162,7 +162,10 @@ def _beam(config: _Config) -> dict[str, Any]:
 
 
 def _scattering_angle(config: _Config) -> float:
-    """From `Matrix = flag, material, density, thickness, in, out, flag, angle`, even if off."""
+    """The angle from `Matrix = flag, material, density, thickness, in, out, flag, angle`.
+
+    It counts even if the matrix is switched off.
+    """
     angles = [_number(word, "Matrix") for word in config.words("attenuators", "matrix")[4:] if word]
     way_in, way_out = [*angles, 45.0, 45.0][:2]
     angle = angles[3] if len(angles) == 4 and angles[2] else way_in + way_out
@@ -194,7 +197,7 @@ def _add_attenuators(keys: dict[str, Any], config: _Config, ignored: list[str]) 
 
 
 def _layer(config: _Config, name: str, words: list[str]) -> dict[str, Any] | None:
-    """`flag, material, density, thickness`; None if it is switched off or absorbs nothing."""
+    """Read `flag, material, density, thickness`; None if it is switched off or absorbs nothing."""
     if len(words) < 4:
         raise InputError(f"{name}: expected `flag, material, density, thickness`")
     if not _number(words[0], name) or words[1] == "-":
@@ -228,7 +231,7 @@ def _matrix(
 
 
 def _without_count(formula: str) -> str:
-    """PyMca writes a pure element as Si1."""
+    """Turn Si1, as PyMca writes a pure element, into Si."""
     symbol = formula.removesuffix("1").capitalize()
     return symbol if formula.endswith("1") and symbol in SYMBOLS else formula
 

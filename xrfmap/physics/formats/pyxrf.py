@@ -1,4 +1,4 @@
-"""PyXRF's parameter file: JSON, with each number under the key `value`."""
+"""Read PyXRF's parameter file: JSON, with each number under the key `value`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The y and x coordinates of a map, from the motor positions of its pixels."""
+"""Derive a map's y and x coordinates from the motor positions of its pixels."""
 
 import warnings
 
@@ -13,6 +13,7 @@ _MOST_POINTS_READ_WHOLE = 2**16
 
 
 def first_rows(position: Placement, count: int = _LINES_SAMPLED) -> np.ndarray:
+    """Read a motor's positions in up to `count` rows at the top of the map."""
     ny, nx = position.raster.shape
     return positions_in(position, Window(0, min(count, ny, max(POINTS_INSPECTED // nx, 1)), 0, nx))
 
@@ -32,18 +33,20 @@ def profile(position: Placement, dim: str) -> np.ndarray:
 
 
 def positions_in(position: Placement, window: Window) -> np.ndarray:
+    """Read a motor's positions in a window; NaN where a pixel was not measured."""
     values = np.empty((1, *window.shape))
     measured = position.read(window, values)
     return values[0] if measured is None else np.where(measured, values[0], np.nan)
 
 
 def span(values: np.ndarray) -> float:
+    """The range of the finite values, or 0 if there are none."""
     finite = values[np.isfinite(values)]
     return float(np.ptp(finite)) if len(finite) else 0.0
 
 
 def as_coordinate(values: np.ndarray) -> np.ndarray | None:
-    """`values` if they run one way, continued in even steps over rows that were never reached."""
+    """Return `values` with the gaps filled in even steps, or None unless they run one way."""
     known = np.flatnonzero(np.isfinite(values))
     if len(known) < min(len(values), 2):
         return None

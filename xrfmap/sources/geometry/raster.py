@@ -1,4 +1,4 @@
-"""Settling a scan's shape and direction from the options, the file and the positions."""
+"""Decide a scan's shape, and whether it snakes, from the options, the file and the positions."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from xrfmap.sources.geometry.placement import Raster
 def settle_raster(
     scan: ScanDescription, axes: tuple[str, ...], options: ReadOptions, warnings: list[str]
 ) -> Raster:
-    """Appends to `warnings`."""
+    """Return the scan's shape, direction and measured pixels. Appends to `warnings`."""
     label = scan.arrays[0].label
     sizes = [dict(zip(axes, array.shape, strict=True)) for array in scan.arrays]
     if "point" in axes:
@@ -47,6 +47,7 @@ def settle_raster(
 
 
 def _missing(label: str, raster: Raster) -> str:
+    """The warning for a scan that lacks some of its pixels."""
     assert raster.row_lengths is not None
     ny, nx = raster.shape
     short = np.flatnonzero(raster.row_lengths < nx).tolist()
@@ -77,6 +78,7 @@ def _shape_of_list(
     options: ReadOptions,
     warnings: list[str],
 ) -> Shape:
+    """The (ny, nx) of a list of `count` points, from the options, the file or the positions."""
     label = scan.arrays[0].label
     seen = row_length(*tracks) if len(tracks) == 2 else None
     if shape := options.shape or scan.shape:
