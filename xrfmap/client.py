@@ -1,4 +1,4 @@
-"""Submitting jobs to the service and following them, from any process."""
+"""Submit jobs to the service and follow them, from any process."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ class Client:
     Parameters
     ----------
     address
-        The scheduler's. By default XRFMAP_SCHEDULER, or else port 8786 of this machine.
+        The scheduler's address. By default XRFMAP_SCHEDULER, or else port 8786 of this machine.
     tls_dir
         The folder that `xrfmap certs` wrote. By default XRFMAP_TLS_DIR, if that is set.
 
@@ -37,6 +37,12 @@ class Client:
     ------
     InputError
         If no service answers there, or it runs another release of xrfmap.
+
+    Examples
+    --------
+    >>> client = xrfmap.Client("127.0.0.1:8786")
+    >>> job = client.submit("scan.h5", "workflow.yaml", "scan.zarr")
+    >>> result = job.result()
     """
 
     def __init__(self, address: str | None = None, *, tls_dir: str | os.PathLike | None = None):
@@ -58,9 +64,17 @@ class Client:
     ) -> "Job":
         """Have the service check a job and queue it. The job does not need this process again.
 
-        The parameters are those of `xrfmap.run`. Relative paths count from this process's folder.
-        Arrays, and the files that steps name, are sent along; the cluster must see an input file,
-        a mask file and the output.
+        Relative paths count from this process's folder. Arrays, and the files that steps name, are
+        sent along; the cluster must see an input file, a mask file and the output.
+
+        Parameters
+        ----------
+        source, steps, output, device, block, overwrite, **input
+            As for `xrfmap.run`.
+
+        Returns
+        -------
+        Job
 
         Raises
         ------
@@ -102,19 +116,30 @@ class Client:
             raise
 
     def job(self, id: str) -> "Job":
-        """By its id, or the first four or more characters of it. Raises InputError if none."""
+        """Return a job that was submitted earlier, by any process.
+
+        Parameters
+        ----------
+        id
+            The job's id, or its first four or more characters.
+
+        Raises
+        ------
+        InputError
+            If the service knows no such job.
+        """
         return Job(self._connection, self._connection.call("status", job=str(id))["id"])
 
     def jobs(self) -> list["Job"]:
-        """Every job that the service remembers, oldest first."""
+        """Return every job that the service remembers, oldest first."""
         return [Job(self._connection, status["id"]) for status in self.statuses()]
 
     def statuses(self) -> list[dict[str, Any]]:
-        """The `Job.status` of every job, in one call."""
+        """Return the `Job.status` of every job, in one call."""
         return self._connection.call("jobs")
 
     def close(self) -> None:
-        """Jobs go on. No connection is kept open between calls, so their handles stay good too."""
+        """Do nothing: no connection stays open between calls. Jobs and their handles go on."""
 
     def __enter__(self) -> Self:
         return self
@@ -140,11 +165,11 @@ class Job:
         self._connection, self._warned = connection, set(warned or ())
 
     def status(self) -> dict[str, Any]:
-        """Its `state` (queued, running, done, failed or cancelled), `progress` and more."""
+        """Return the `state` (queued, running, done, failed or cancelled), `progress` and more."""
         return self._connection.call("status", job=self.id)
 
     def watch(self, timeout: float | None = None) -> Iterator[dict[str, Any]]:
-        """Yield its status, a few times a second, until it has ended.
+        """Yield the job's status, a few times a second, until it has ended.
 
         A restart of the service is waited out for a minute. Raises TimeoutError after `timeout`
         seconds; the job goes on.
@@ -170,6 +195,11 @@ class Job:
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Block until the job is done, and return its last status.
 
+        Parameters
+        ----------
+        timeout
+            The most seconds to wait; no limit by default.
+
         Raises
         ------
         RunError
@@ -192,7 +222,7 @@ class Job:
         return next(status for status in self.watch(timeout) if status["state"] not in ACTIVE)
 
     def result(self, timeout: float | None = None) -> "Result":
-        """Wait for the job and open its store, which this process must be able to see."""
+        """Wait for the job as `wait` does, and open its store, which this process must see."""
         from xrfmap.api.result import Result
 
         return Result(self.wait(timeout)["output"])

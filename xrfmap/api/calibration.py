@@ -1,4 +1,4 @@
-"""Calibrating a model on a map's sum spectrum."""
+"""Calibrate a model on a scan's sum spectrum."""
 
 import os
 import re
@@ -44,6 +44,7 @@ class CalibratedModel:
 
     @property
     def model(self) -> Model:
+        """The refined model, for `xrfmap.fit` or `xrfmap.ops.Fit`."""
         return self._found.model
 
     @property
@@ -57,7 +58,20 @@ class CalibratedModel:
         return float(np.mean((fit.measured - fit.fitted) ** 2 / np.maximum(fit.fitted, 1)))
 
     def save(self, path: str | os.PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
-        """Write the model.yaml, and beside it a plot of the fit as .png; return both paths."""
+        """Write the model, and beside it a plot of the fit as .png.
+
+        Parameters
+        ----------
+        path
+            The model's file, such as ``"model.yaml"``.
+        overwrite
+            Replace the two files if they exist.
+
+        Returns
+        -------
+        tuple of Path
+            The paths of the model and of the plot.
+        """
         from xrfmap.report.calibration_plot import save_plot
 
         paths = outputs_of(path)
@@ -118,7 +132,22 @@ def calibrate(
     range
         The lowest and highest keV to fit, in place of the model's or of what the spectrum suggests.
     **input
-        Keys of a workflow's `input` section, such as `dataset`, `detectors` and `region`.
+        How to read the scan, as for `xrfmap.open_scan`.
+
+    Returns
+    -------
+    CalibratedModel
+
+    Raises
+    ------
+    InputError
+        If the source cannot be read, or its spectrum cannot be calibrated.
+
+    Examples
+    --------
+    >>> found = xrfmap.calibrate("scan.h5", energy=12)
+    >>> found.save("model.yaml")
+    >>> result = xrfmap.fit("next_scan.h5", "next_scan.zarr", model=found.model)
     """
     start, notes = load_model(model) if model is not None else (Model(lines=()), ())
     source, keys = job_source(source, input)
@@ -140,9 +169,10 @@ def calibrate_from(
     range: Range | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> tuple[CalibratedModel, tuple[str, ...]]:
-    """`calibrate`, with its warnings returned, less those that a fit which follows will give.
+    """Calibrate from the model `start`, and return the warnings instead of raising them.
 
-    `settings` are the other keys of that fit.
+    If `fit_follows`, the warnings that the fit will give are left out. `settings` are the other
+    keys of that fit.
     """
     from xrfmap.api.sum_spectra import sum_spectra
     from xrfmap.engine.preview import aligned_sum, fit_of_sum
@@ -188,7 +218,7 @@ def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Ca
 
 
 def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:
-    """The model with the scan's energy or its own, whichever the scatter bears out."""
+    """Return the model with the scan's beam energy or its own, as the scatter peak shows."""
     from xrfmap.ops.fit.beam import is_in_doubt, with_true_beam
 
     scaled = start
@@ -209,7 +239,7 @@ def overridden(
     *,
     range: Range | None = None,
 ) -> Model:
-    """`model` with what was given beside it. A bare symbol gets the shell that the beam excites."""
+    """Return `model` with these options applied. A bare symbol gets the shell that is excited."""
     if range is not None:
         model = model.changed(range=_ends(range), channels=None)
     if tube is not None:
@@ -242,7 +272,7 @@ def _ends(range: Range) -> tuple[str, ...]:
 
 
 def outputs_of(path: str | os.PathLike) -> tuple[Path, Path]:
-    """Where a model and its plot are written."""
+    """The paths that a model and its plot are written to."""
     target = target_path(path)
     if not target.name or target.suffix.lower() == ".png":
         raise InputError(f"cannot write a model to {target}: name a file such as model.yaml")

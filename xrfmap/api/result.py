@@ -1,4 +1,4 @@
-"""A finished result store."""
+"""Open a finished result store, to read, plot, report or export it."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,7 +32,17 @@ class Result(Mapping[str, "xarray.DataArray"]):
         self.attrs: dict[str, Any] = read_record(self.path)
 
     def dataset(self, step: str) -> "xarray.Dataset":
-        """All the arrays of a step, and its attributes."""
+        """Return all the arrays of a step, with its attributes.
+
+        Parameters
+        ----------
+        step
+            The step's name.
+
+        Returns
+        -------
+        xarray.Dataset
+        """
         if step not in self.attrs["workflow"]["steps"]:
             raise KeyError(unknown("step", step, self))
         return open_group(self.path, step)
@@ -48,7 +58,11 @@ class Result(Mapping[str, "xarray.DataArray"]):
             A step, or an array of one, such as ``"elements/chi2"``; ``"elements/sum_spectrum"``
             shows a fit. By default the element maps.
         components
-            Those to draw; all by default.
+            The components to draw; all by default. ``"Fe"`` names ``"Fe_K"`` if no other fits.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
         """
         from xrfmap.report.plot import plot
 
@@ -89,7 +103,7 @@ class Result(Mapping[str, "xarray.DataArray"]):
         format
             "tiff", "csv" or "nexus". By default, what the suffix of `path` says.
         steps
-            Those to write; all by default.
+            The steps to write; all by default.
         overwrite
             Replace files of the same names. Other files in the folder are left alone.
         """
@@ -131,9 +145,24 @@ class Result(Mapping[str, "xarray.DataArray"]):
 def open(path: str | os.PathLike) -> Result:
     """Open a result store.
 
+    Parameters
+    ----------
+    path
+        The zarr store that a job wrote.
+
+    Returns
+    -------
+    Result
+
     Raises
     ------
     InputError
         If `path` is not an xrfmap store, or its job has not finished.
+
+    Examples
+    --------
+    >>> result = xrfmap.open("scan.zarr")
+    >>> result["elements"].sel(component="Fe_K").plot()
+    >>> result.report("scan.html", rgb=["Fe", "Ca", "K"])
     """
     return Result(path)

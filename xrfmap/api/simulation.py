@@ -1,4 +1,4 @@
-"""Writing a simulated map as a NeXus file."""
+"""Write a simulated map as a NeXus file."""
 
 import math
 import shutil
@@ -33,7 +33,7 @@ _MOST_COUNTS = 1e9
 
 
 def model_path(scan: Path) -> Path:
-    """Where the model of a simulated scan is kept."""
+    """The path of the model that is written beside a simulated scan."""
     return scan.with_suffix(".model.yaml")
 
 
@@ -119,7 +119,7 @@ def _write_entry(file: h5py.File, phantom: Phantom, gzip: bool) -> None:
 def _batches(
     phantom: Phantom, chunk_pixels: int | None
 ) -> Iterator[tuple[Window, np.ndarray | list[bytes]]]:
-    """Counts for stretches of rows, drawn and compressed by all cores since h5py would use one."""
+    """Yield the counts window by window. All cores compress them, where h5py would use one."""
 
     def draw(window: Window) -> tuple[Window, np.ndarray | list[bytes]]:
         random = np.random.default_rng([phantom.seed, window.y0, window.x0])

@@ -1,4 +1,4 @@
-"""Each detector's sum spectrum, read in this process so that calibrating needs no cluster."""
+"""Read each detector's sum spectrum in this process, so that calibrating needs no cluster."""
 
 import math
 import os
@@ -21,7 +21,7 @@ from xrfmap.sources.arrays import open_array
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """`spectra` is (detector, channel). `origin` says in words what was summed."""
+    """Sum `spectra` as (detector, channel). `origin` says in words what was summed."""
 
     spectra: np.ndarray
     origin: str

@@ -14,8 +14,9 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command: that of `arguments`, or by default this process's own."""
     if arguments is None:
-        _spare_the_collector()
+        _collect_garbage_less()
     from xrfmap.cli.app import app
 
     with warnings.catch_warnings():
@@ -28,8 +29,8 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(REFUSED if isinstance(error, InputError) else FAILED)
 
 
-def _spare_the_collector() -> None:
-    """Searching the libraries' objects for cycles, as they load and at exit, takes a second."""
+def _collect_garbage_less() -> None:
+    """Save the second that the garbage collector would spend on imports and at exit."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
 

@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""The Typer application, which lists the commands."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What the commands print about a batch."""
+"""Print what a batch holds and how its jobs ended."""
 
 from collections import Counter
 from pathlib import Path
@@ -32,7 +32,7 @@ def describe(batch: "Batch") -> None:
 
 
 class Summary:
-    """A line for each job as it ends, and the totals."""
+    """Prints a line for each job as it ends, and then the totals."""
 
     def __init__(self, batch: "Batch") -> None:
         self._batch = batch
@@ -40,7 +40,7 @@ class Summary:
         self._errors: list[str] = []
 
     def add(self, job: "BatchJob", state: str, error: str = "") -> None:
-        """Any `state` but "refused" and "failed" is a success."""
+        """Print how a job ended. Any `state` but "refused" and "failed" is a success."""
         self._states[state] += 1
         total = str(len(self._batch.jobs))
         what = f"{job.name}: {error}" if error else job.name
@@ -63,7 +63,7 @@ class Summary:
             say(f"Failed: {error}")
 
     def exit_on_failure(self) -> None:
-        """The batch as a whole counts as refused only if every job was."""
+        """Exit with status 2 if every job was refused, or with 1 if any other went wrong."""
         if self._errors:
             raise typer.Exit(REFUSED if set(self._states) == {"refused"} else FAILED)
 

@@ -1,4 +1,4 @@
-"""xrfmap calibrate"""
+"""The `calibrate` command: refine a model on a scan's sum spectrum."""
 
 import sys
 from pathlib import Path

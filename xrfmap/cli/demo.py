@@ -1,4 +1,4 @@
-"""xrfmap demo"""
+"""The `demo` command: simulate a scan, fit it and write a report."""
 
 import shlex
 import sys

@@ -1,4 +1,4 @@
-"""xrfmap export"""
+"""The `export` command: write a result for other programs."""
 
 import sys
 from typing import Annotated
@@ -18,7 +18,7 @@ def export(
         str | None, Option(metavar="tiff|csv|nexus", help="By default, what PATH ends in.")
     ] = None,
     steps: Annotated[
-        str | None, Option(metavar="A,B,...", help="Those to write; all by default.")
+        str | None, Option(metavar="A,B,...", help="The steps to write; all by default.")
     ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace files of the same names.")

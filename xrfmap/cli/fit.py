@@ -1,4 +1,4 @@
-"""xrfmap fit"""
+"""The `fit` command: go from scans to element maps."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

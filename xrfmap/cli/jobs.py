@@ -1,4 +1,4 @@
-"""xrfmap jobs, status, wait, cancel and resume"""
+"""The commands for the service's jobs: `jobs`, `status`, `wait`, `cancel` and `resume`."""
 
 import contextlib
 import json
@@ -51,7 +51,7 @@ def status(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a job's state, progress and error."""
-    found = _found([job], scheduler, tls_dir)[0].status()
+    found = _jobs_by_id([job], scheduler, tls_dir)[0].status()
     if as_json:
         print(json.dumps(found, indent=2))
         return
@@ -92,7 +92,7 @@ def wait(
 
     deadline = None if timeout is None else time.monotonic() + timeout
     all_done = True
-    for job in _found(jobs, scheduler, tls_dir):
+    for job in _jobs_by_id(jobs, scheduler, tls_dir):
         try:
             follow(job, None if deadline is None else max(deadline - time.monotonic(), 0))
         except TimeoutError:
@@ -132,8 +132,8 @@ def follow(job: "Job", timeout: float | None = None, quietly: bool = False) -> N
 
 def cancel(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir = None) -> None:
     """Stop jobs, and keep their finished blocks."""
-    found = _found(jobs, scheduler, tls_dir)
-    # From the last, or each cancellation would start the next in the queue.
+    found = _jobs_by_id(jobs, scheduler, tls_dir)
+    # In reverse order, or each cancellation would start the next job in the queue.
     for job in reversed(found):
         print(f"Job {job.id} is {_state(job.cancel())}", file=sys.stderr)
 
@@ -141,7 +141,7 @@ def cancel(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir =
 def resume(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir = None) -> None:
     """Queue failed or cancelled jobs again, for the blocks that they lack."""
     all_resumed = True
-    for job in _found(jobs, scheduler, tls_dir):
+    for job in _jobs_by_id(jobs, scheduler, tls_dir):
         try:
             print(f"Job {job.id} is {_state(job.resume())}", file=sys.stderr)
         except InputError as error:
@@ -151,7 +151,7 @@ def resume(jobs: JobIds, scheduler: Service = DEFAULT_SERVICE, tls_dir: TlsDir =
         raise typer.Exit(REFUSED)
 
 
-def _found(ids: list[str], scheduler: str, tls_dir: Any) -> list["Job"]:
+def _jobs_by_id(ids: list[str], scheduler: str, tls_dir: Any) -> list["Job"]:
     from xrfmap.client import Client
 
     client = Client(scheduler, tls_dir=tls_dir)

@@ -31,21 +31,26 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier resul
 Dataset = Annotated[str | None, Option(metavar="PATH", help="The dataset that holds the map.")]
 Axes = Annotated[
     str | None,
-    Option(metavar="A,B,...", help="As stored, of y, x, point, detector, channel, component."),
+    Option(
+        metavar="A,B,...", help="The stored axes, of y, x, point, detector, channel, component."
+    ),
 ]
-MapShape = Annotated[str | None, Option(metavar="NYxNX", help="For a flat list of points.")]
+MapShape = Annotated[
+    str | None, Option(metavar="NYxNX", help="The rows and columns of a flat list of points.")
+]
 Snake = Annotated[bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")]
 Detectors = Annotated[
-    str | None, Option(metavar="0,1,...|all", help="Those to sum, in place of any stored sum.")
+    str | None,
+    Option(metavar="0,1,...|all", help="The detectors to sum, in place of any stored sum."),
 ]
 SkipBadChunks = Annotated[
     bool, Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on.")
 ]
 PixelSize = Annotated[
-    str | None, Option(metavar="SIZE", help="As in 0.5um, or 2x0.5um along y and x.")
+    str | None, Option(metavar="SIZE", help="A pixel's size: 0.5um, or 2x0.5um along y and x.")
 ]
 PositionUnit = Annotated[
-    str | None, Option(metavar="mm|um|nm", help="Of the positions, if the file does not say.")
+    str | None, Option(metavar="mm|um|nm", help="The positions' unit, if the file does not say.")
 ]
 
 

@@ -1,4 +1,4 @@
-"""xrfmap plan"""
+"""The `plan` command: check a job and show how it would run."""
 
 import math
 import warnings

@@ -1,4 +1,4 @@
-"""xrfmap report"""
+"""The `report` command: write a result as one HTML page."""
 
 import csv
 import sys
@@ -24,7 +24,7 @@ def report(
         Option("--output", "-o", metavar="FILE", help="By default beside RESULT, as .html."),
     ] = None,
     rgb: Annotated[
-        str | None, Option(metavar="R,G,B", help="The components of the composite.")
+        str | None, Option(metavar="R,G,B", help="The components to show as red, green and blue.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""xrfmap run"""
+"""The `run` command: run a workflow on one scan or on a batch."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""xrfmap serve, scheduler, worker and certs"""
+"""The commands that start the service: `serve`, `scheduler`, `worker` and `certs`."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ _LOOPBACK = "127.0.0.1"
 
 StateDir = Annotated[Path, Option(metavar="DIR", help="Keeps job records and uploaded arrays.")]
 Host = Annotated[str, Option(metavar="ADDR", help="Where the scheduler listens.")]
-Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")]
+Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free port.")]
 DashboardHost = Annotated[str, Option(metavar="ADDR", help="The dashboard has no login.")]
 Prefix = Annotated[str, Option(metavar="/PATH", help="Serve the dashboard under this path.")]
 Insecure = Annotated[
@@ -37,13 +37,14 @@ Workers = Annotated[
     ),
 ]
 Threads = Annotated[
-    int | None, Option(metavar="N", help="Of each process; by default they share all cores.")
+    int | None, Option(metavar="N", help="Threads of each process; by default all cores are used.")
 ]
 Service = Annotated[
     str, Option(metavar="ADDR", envvar="XRFMAP_SCHEDULER", help="The scheduler's address.")
 ]
 TlsDir = Annotated[
-    Path | None, Option(metavar="DIR", envvar="XRFMAP_TLS_DIR", help="From `xrfmap certs`.")
+    Path | None,
+    Option(metavar="DIR", envvar="XRFMAP_TLS_DIR", help="The folder of `xrfmap certs`."),
 ]
 DEFAULT_SERVICE = f"{_LOOPBACK}:8786"
 
@@ -127,7 +128,8 @@ def worker(
         str | None, Option(metavar="ADDR", help="By default, the interface to the scheduler.")
     ] = None,
     port: Annotated[
-        int | None, Option(metavar="N", min=0, max=65535, help="The first worker's; others follow.")
+        int | None,
+        Option(metavar="N", min=0, max=65535, help="The first worker's port; others follow."),
     ] = None,
     tls_dir: TlsDir = None,
     insecure: Insecure = False,

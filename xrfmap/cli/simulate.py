@@ -1,4 +1,4 @@
-"""xrfmap simulate"""
+"""The `simulate` command: write a simulated scan."""
 
 import enum
 import sys
@@ -21,7 +21,7 @@ def simulate(
     channels: Annotated[int, Option(metavar="N", help="Channels of a spectrum.")] = 2048,
     counts: Annotated[float, Option(metavar="N", help="Mean counts a pixel.")] = 2400,
     compression: Annotated[
-        Compression, Option(case_sensitive=False, help="Of the spectra.")
+        Compression, Option(case_sensitive=False, help="How the spectra are compressed.")
     ] = Compression.none,
     seed: Annotated[int, Option(metavar="N", min=0, help="Another seed, another sample.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the files.")] = False,

@@ -1,4 +1,4 @@
-"""xrfmap submit"""
+"""The `submit` command: hand jobs to the service."""
 
 import warnings
 from typing import TYPE_CHECKING, Annotated, Any
@@ -77,7 +77,7 @@ def _submit_batch(
         for item in batch.jobs:
             try:
                 with warnings.catch_warnings():
-                    warnings.showwarning = _naming(item)
+                    warnings.showwarning = _warning_printer(item)
                     job = client.submit(item.source, steps, item.output, **settings)
             except Unreachable:
                 raise
@@ -93,7 +93,7 @@ def _submit_batch(
                 summary.add(item, "queued")
         for item, job in queued:
             with warnings.catch_warnings():
-                warnings.showwarning = _naming(item)
+                warnings.showwarning = _warning_printer(item)
                 try:
                     follow(job, quietly=True)
                     summary.add(item, "done")
@@ -106,5 +106,5 @@ def _submit_batch(
     summary.exit_on_failure()
 
 
-def _naming(item: "BatchJob") -> Any:
+def _warning_printer(item: "BatchJob") -> Any:
     return lambda message, *_, **__: say(f"Warning: {item.name}: {message}")

@@ -1,4 +1,4 @@
-"""Many maps at once: finding them, naming their stores, sharing them out and running them."""
+"""Batches: find many maps, name their stores, split them into shards and run them."""
 
 from xrfmap.api.batch.listing import Batch, BatchJob, list_batch
 

@@ -1,4 +1,4 @@
-"""Running a batch's jobs on one cluster, a few at a time."""
+"""Run a batch's jobs on one cluster, a few at a time."""
 
 import concurrent.futures
 import itertools
@@ -37,9 +37,9 @@ class Outcome:
 
 @dataclass
 class BatchRun:
-    """Several drivers share the workers, which stay busy while one opens a file or seals a store.
+    """Runs several jobs at once, so that the workers stay busy while one opens or closes files.
 
-    `workflow_of` is called in the drivers' threads, with each job's source.
+    Each job has a driver thread, which calls `workflow_of` with the job's source.
     """
 
     workflow_of: Callable[[str], Workflow]

@@ -1,4 +1,4 @@
-"""From files, folders and globs to the maps among them."""
+"""Find the maps among files, folders and globs."""
 
 import glob
 import os
@@ -23,7 +23,10 @@ _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 @dataclass(frozen=True)
 class Found:
-    """`path` is absolute, with its links unresolved. `named` is false if a search found it."""
+    """A map to process.
+
+    `path` is absolute, with its links unresolved. `named` is false if a search found it.
+    """
 
     path: Path
     dataset: str | None
@@ -36,7 +39,7 @@ class Found:
 
 @dataclass
 class Search:
-    """What the arguments come to. `roots` are the folders that they start from."""
+    """Collects the maps that the arguments name. `roots` are the folders they start from."""
 
     output: Path
     maps: list[Found] = field(default_factory=list)
@@ -104,12 +107,12 @@ def is_one_map(argument: str) -> bool:
 
 
 def real(path: Path) -> Path:
-    """Like `resolve`, which raises on a loop of links."""
+    """The path with its links resolved. Unlike `Path.resolve`, it accepts a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def _split(argument: str) -> tuple[Path, str | None]:
-    """The output mirrors the names that the user sees, so links are not resolved."""
+    """An argument's path and dataset. Links stay, since the output mirrors the names as typed."""
     _, dataset = split_location(argument)
     name = argument.removesuffix(f"::{dataset}") if dataset else argument
     if not os.path.lexists(name):
@@ -123,7 +126,7 @@ def _split(argument: str) -> tuple[Path, str | None]:
 
 
 def _is_pattern(path: Path) -> bool:
-    """A name that exists stands for itself, whatever its characters."""
+    """Whether a path is a glob. A name that exists is none, whatever its characters."""
     missing = (part for part in (path, *path.parents) if not os.path.lexists(part))
     return any(_WILDCARD.search(part.name) for part in missing)
 

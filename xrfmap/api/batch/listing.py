@@ -1,4 +1,4 @@
-"""The jobs that a command's inputs come to. Nothing is run or written here."""
+"""List the jobs for a command's inputs. Nothing is run or written here."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from xrfmap.store.record import find_record
 
 @dataclass(frozen=True)
 class BatchJob:
-    """`source` and `output` are as `xrfmap.run` takes them; `name` is short, for people."""
+    """One job: `source` and `output` as `xrfmap.run` takes them, and a short `name` to print."""
 
     source: str
     output: Path
@@ -27,9 +27,10 @@ class BatchJob:
 
 @dataclass(frozen=True)
 class Batch:
-    """`jobs` are this shard's, of `total`. If `single`, the output is itself the store.
+    """The `jobs` of one shard, out of the `total` of all shards.
 
-    `passed_over` gives, for each reason, the names of the files that were left out for it.
+    If `single`, one map was named, and the output is its store and not a folder. `passed_over`
+    gives, for each reason, the names of the files that were left out for it.
     """
 
     jobs: list[BatchJob]
@@ -101,7 +102,7 @@ def _check_folder(output: Path) -> None:
 
 
 def _without_repeats(search: Search) -> list[Found]:
-    """In natural order. Of several names for one file, one that is no link is kept."""
+    """The maps in natural order, each once, under a name that is no link if it has one."""
     first: dict[tuple, Found] = {}
     for found in sorted(search.maps, key=lambda f: (not f.named, real(f.path) != f.path, f.source)):
         key = (real(found.path), (found.dataset or "").strip("/"))
@@ -121,7 +122,7 @@ def _own_files(workflow: Workflow | None) -> Iterator[Path]:
 
 
 def _parts_of_masters(maps: Sequence[Found], options: ReadOptions) -> set[Path]:
-    """The files to which one of the maps leaves its detectors' data."""
+    """The files that hold the detector data of a master file among the maps."""
     from xrfmap.readers.hdf5.links import outside_links
 
     parts: set[Path] = set()

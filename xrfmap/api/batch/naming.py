@@ -1,4 +1,4 @@
-"""Where in the output folder each map's store goes."""
+"""Name each map's store in a batch's output folder."""
 
 import hashlib
 import os
