@@ -1,4 +1,7 @@
-"""Descriptions of arrays: all that sources, steps and the store know of each other."""
+"""Describe an array by its dims, dtype and coordinates, without its values.
+
+Sources, steps and the store tell each other what they hold with a `Field`.
+"""
 
 import math
 import re
@@ -75,7 +78,7 @@ class Coordinate:
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """An array without its values.
+    """The description of an array: its dims, shape, dtype and labels, but no values.
 
     A field with `y` and `x` is a map, and its dims are IMAGE, STACK or CUBE. Any other is a
     summary of a whole map, such as a sum spectrum.
@@ -83,18 +86,20 @@ class Field:
     Attributes
     ----------
     dtype
-        In the machine's byte order.
+        The dtype of the values, in the machine's byte order.
     coords
-        By name. `y` and `x` hold positions where they are known, and a stack has `component`.
+        The coordinates by name: `y` and `x` if positions are known, and a stack's `component`.
     gaps
         Whether a pixel may be missing because it is masked or was never measured. An integer
         array has no value for such a pixel, so a step then writes floats.
-    calibration, incident_energy
-        Of the spectra (summed over detectors) and of the beam, in keV, where known.
+    calibration
+        The energy scale of the spectra, summed over detectors, if it is known.
+    incident_energy
+        The energy of the beam in keV, if it is known.
     detectors
-        Those that are read; empty if the source does not tell detectors apart.
+        The detectors that are read. It is empty if the source does not tell them apart.
     attrs
-        Stored with the array. JSON values only.
+        JSON values that are stored with the array.
     """
 
     dims: tuple[str, ...]
@@ -109,7 +114,7 @@ class Field:
 
     @property
     def needs_lower_level(self) -> bool:
-        """Whether a pyramid goes on below it."""
+        """Whether this map is large enough to need a pyramid level of half its size."""
         return self.dims in (IMAGE, STACK) and max(self.map_shape) > LONGEST_SIDE_OF_LAST_LEVEL
 
     @property
@@ -126,7 +131,7 @@ class Field:
 
     @property
     def depth(self) -> int:
-        """Values in one pixel: channels, components, or 1."""
+        """The number of values in one pixel: its channels, its components, or 1."""
         return math.prod(size for dim, size in self.sizes.items() if dim not in IMAGE)
 
     @property
@@ -135,7 +140,7 @@ class Field:
         return np.result_type(self.dtype, np.float32) if self.gaps else self.dtype
 
     def index(self, window: Window) -> tuple[slice, ...]:
-        """Select the pixels of `window` in an array with these dims."""
+        """The index that selects the pixels of `window` in an array with these dims."""
         spatial = dict(zip(IMAGE, window.slices, strict=True))
         return tuple(spatial.get(dim, slice(None)) for dim in self.dims)
 
@@ -144,6 +149,7 @@ class Field:
         return tuple((self.sizes | dict(zip(IMAGE, pixels, strict=True))).values())
 
     def cropped(self, window: Window) -> "Field":
+        """The description of the pixels in `window`."""
         index = dict(zip(self.dims, self.index(window), strict=True))
         coords = {
             name: replace(coord, values=coord.values[index[coord.dim]])

@@ -17,6 +17,7 @@ def ceil_div(count: int, step: int) -> int:
 
 
 def rounded_up(count: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `count`."""
     return ceil_div(count, multiple) * multiple
 
 
@@ -31,6 +32,7 @@ class Window:
 
     @classmethod
     def covering(cls, shape: Shape) -> "Window":
+        """The window of a whole map of this shape."""
         return cls(0, shape[0], 0, shape[1])
 
     @property
@@ -79,7 +81,7 @@ class Grid:
 
     @property
     def counts(self) -> Shape:
-        """Tiles along y and along x."""
+        """The number of tiles along y and along x."""
         ny, nx = self.area.shape
         return (ceil_div(ny, self.tile[0]), ceil_div(nx, self.tile[1]))
 
@@ -99,7 +101,7 @@ class Grid:
 
 
 def parse_shape(shape: object, name: str) -> Shape:
-    """Accept (ny, nx), or the text NYxNX."""
+    """Parse (ny, nx) or the text NYxNX. `name` is what an error calls the value."""
     sides: Any = (
         re.split(r"\s*[x×,]\s*", shape.strip().lower()) if isinstance(shape, str) else shape
     )

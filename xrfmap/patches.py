@@ -19,16 +19,18 @@ class PatchGrid:
     Parameters
     ----------
     shape
-        (ny, nx) of the map.
+        The map's (ny, nx).
     patch
-        (height, width) of a patch; 0 means the whole axis.
+        The (height, width) of a patch; 0 means the whole axis.
     overlap
         The fraction of a patch that it shares with the next one, from 0 to below 1.
 
     Examples
     --------
-    >>> for window in PatchGrid(image.shape, (64, 64), overlap=0.25):
-    ...     predict(image[window.slices])
+    >>> image = np.zeros((100, 150))
+    >>> grid = PatchGrid(image.shape, (64, 64), overlap=0.25)
+    >>> np.stack([image[window.slices] for window in grid]).shape
+    (6, 64, 64)
     """
 
     shape: Shape
@@ -48,7 +50,7 @@ class PatchGrid:
 
     @property
     def size(self) -> Shape:
-        """(height, width) of every patch."""
+        """The (height, width) of every patch."""
         return (self.patch[0] or self.shape[0], self.patch[1] or self.shape[1])
 
     def __len__(self) -> int:
@@ -67,8 +69,8 @@ class PatchGrid:
         """`count` patches from anywhere in the map, not only the grid. A seed fixes them."""
         if count < 0:
             raise InputError(f"cannot draw {count} patches")
-        room = np.subtract(self.shape, self.size)
-        corners = np.random.default_rng(seed).integers(0, room, (count, 2), endpoint=True)
+        last_corner = np.subtract(self.shape, self.size)
+        corners = np.random.default_rng(seed).integers(0, last_corner, (count, 2), endpoint=True)
         return [self._at(y, x) for y, x in corners.tolist()]
 
     def _starts(self, axis: int) -> list[int]:

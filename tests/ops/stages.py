@@ -72,7 +72,7 @@ def run(op, source, device, block=(4, 6)):
         window = core.grown(stage.halo, source.field.map_shape)
         if isinstance(stage, Resampler):
             window = stage.reads(core)
-        computed = stage.compute(_block(source, device, core, window, stage))
+        computed = stage.compute(_piece(source, device, core, window, stage))
         computed = stage.conclude({name: device.to_host(a) for name, a in computed.items()}, core)
         for name, array in maps.items():
             part, index = computed.pop(name), stage.outputs[name].index(core.shrunk(stage.shrink))
@@ -87,7 +87,7 @@ def run(op, source, device, block=(4, 6)):
     return Output(arrays, stage.outputs, summary.attrs, summary.warnings)
 
 
-def _block(source, device, core, window, stage):
+def _piece(source, device, core, window, stage):
     data = device.xp.array(source.data[source.field.index(window)], order="C")
     valid = None if source.valid is None else device.xp.array(source.valid[window.slices])
     if source.field.dims == CUBE and data.dtype.kind == "f":

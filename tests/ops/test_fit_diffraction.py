@@ -83,13 +83,13 @@ def response(template, spectra):
     return (np.linalg.pinv(matrix * scale).T * scale)[:, : template.peaks.shape[1]]
 
 
-def touched(spectra, device=CPU, sample=None, moves=None, templates=None):
+def disturbed(spectra, device=CPU, sample=None, moves=None, templates=None):
     sample, moves = sample or spectra, moves or [STEADY] * len(spectra)
     templates = templates or [template(k) for k in range(len(spectra))]
     responses = list(map(response, templates, sample))
     drifts = [np.tile(move, (len(sample[0]), 1)) for move in moves]
     finder = Diffraction(templates, responses, sample, drifts)
-    found = finder.touched(device.xp, [device.xp.asarray(each) for each in spectra], moves)
+    found = finder.disturbed(device.xp, [device.xp.asarray(each) for each in spectra], moves)
     return tuple(map(device.to_host, found))
 
 
@@ -101,7 +101,7 @@ def assert_flagged(flagged, pixels):
 def test_a_peak_on_a_line_touches_that_element_in_that_detector(device, rng, detectors):
     spectra = rock(rng, detectors=detectors)
     spectra[1][4:10] += rng.poisson(3000 * peak(7.48, 1), (6, CHANNELS))
-    components, flagged = touched(spectra, device)
+    components, flagged = disturbed(spectra, device)
     assert_flagged(flagged, range(4, 10))
     assert_flagged(components[1, NI], range(4, 10))
     assert not np.delete(components, 1, axis=0).any()
@@ -113,7 +113,7 @@ def test_what_a_peak_leaves_untouched_keeps_its_value(rng, kev):
     clean = rock(rng)
     spectra = [clean[0].copy(), clean[1]]
     spectra[0][:8] += rng.poisson(30_000 * peak(kev), (8, CHANNELS))
-    components, flagged = touched(spectra)
+    components, flagged = disturbed(spectra)
     assert_flagged(flagged, range(8))
 
     channels, fit = slice(*template(0).channels), response(template(0), spectra[0])
@@ -136,7 +136,7 @@ def test_a_peak_right_on_the_line_of_a_scarce_element_is_not_that(device, rng, s
     amounts[:, index] = 1000
     spectra[0][8:16] = rng.poisson(expected(amounts[:8], 0))
     spectra[1][8:16] = rng.poisson(expected(amounts[:8], 1, depth=0.01))
-    components, flagged = touched(spectra, device)
+    components, flagged = disturbed(spectra, device)
     assert_flagged(flagged, range(8))
     assert_flagged(components[0, index], range(8))
 
@@ -146,27 +146,27 @@ def test_a_grain_that_one_detector_sees_with_its_other_lines_is_kept(device, rng
     amounts[:, index] = 0
     hidden = rng.poisson(expected(amounts, 1))
     amounts[:8, index] = 3000
-    assert not touched([rng.poisson(expected(amounts, 0)), hidden], device)[1].any()
+    assert not disturbed([rng.poisson(expected(amounts, 0)), hidden], device)[1].any()
 
 
 def test_a_weak_peak_is_found_in_a_shadow_too(rng):
     spectra = [rng.poisson(expected(uniform(40), k)) for k in range(2)]
     spectra[0][:8] = rng.poisson(expected(uniform(8), 0, depth=0.003) + 500 * peak(9.8))
-    assert_flagged(touched(spectra)[1], range(8))
+    assert_flagged(disturbed(spectra)[1], range(8))
 
 
 @pytest.mark.parametrize("pixels", [20, 30, 40])
 def test_a_crystal_may_fill_the_map(rng, pixels):
     spectra = rock(rng)
     spectra[0][:pixels] += rng.poisson(3000 * peak(7.5), (pixels, CHANNELS))
-    assert_flagged(touched(spectra)[0][0, NI], range(pixels))
+    assert_flagged(disturbed(spectra)[0][0, NI], range(pixels))
 
 
 def test_of_two_detectors_with_peaks_the_less_disturbed_is_spared(device, rng):
     spectra = rock(rng)
     spectra[0][0] += rng.poisson(1500 * peak(8.26))
     spectra[1][0] += rng.poisson(9000 * peak(7.48, 1))
-    components, _ = touched(spectra, device)
+    components, _ = disturbed(spectra, device)
     assert components[:, NI, 0].tolist() == [False, True]
     assert not components.all(axis=0).any()
 
@@ -174,9 +174,9 @@ def test_of_two_detectors_with_peaks_the_less_disturbed_is_spared(device, rng):
 def test_what_may_be_an_element_in_one_detector_is_not_copied_to_the_other(device, rng):
     spectra = rock(rng)
     spectra[0][:8] += rng.poisson(2000 * peak(7.9), (8, CHANNELS))
-    assert touched(spectra, device)[0][0, NI, :8].all()
+    assert disturbed(spectra, device)[0][0, NI, :8].all()
     spectra[1][:8] += rng.poisson(3000 * peak(7.48, 1) + 400 * peak(8.26, 1), (8, CHANNELS))
-    components, flagged = touched(spectra, device)
+    components, flagged = disturbed(spectra, device)
     assert_flagged(flagged, range(8))
     assert not components[:, NI].any()
 
@@ -186,7 +186,7 @@ def test_a_detector_is_read_where_it_has_drifted_to(device, rng):
     amounts = mixed(rng, 200)
     spectra = [rng.poisson(10 * expected(amounts, k, move=moves[k])) for k in range(2)]
     spectra[0][:3] += rng.poisson(50_000 * peak(7.48, move=moves[0]), (3, CHANNELS))
-    components, flagged = touched(spectra, device, moves=moves)
+    components, flagged = disturbed(spectra, device, moves=moves)
     assert_flagged(flagged, range(3))
     assert_flagged(components[0, NI], range(3))
 
@@ -195,7 +195,7 @@ def test_a_detector_is_read_where_it_has_drifted_to(device, rng):
 def test_noise_is_not_diffraction(rng, detectors, level):
     amounts = mixed(rng, 20_000 // detectors)
     spectra = [rng.poisson(level * expected(amounts, k)) for k in range(detectors)]
-    assert not touched(spectra)[1].any()
+    assert not disturbed(spectra)[1].any()
 
 
 def shadows(absorber):
@@ -240,16 +240,16 @@ def particles_that_the_model_lacks(rng, amounts, detector):
 def test_other_differences_between_detectors_are_not_diffraction(rng, seen, detectors, level):
     amounts = mixed(rng, 400)
     spectra = [rng.poisson(level * seen(rng, amounts, k)) for k in range(detectors)]
-    assert not touched(spectra)[1].any()
+    assert not disturbed(spectra)[1].any()
 
 
 def test_a_pixel_does_not_depend_on_the_others_of_its_call(device, rng):
     spectra = rock(rng, 600)
     spectra[0][::3] += rng.poisson([250 * peak(kev) for kev in rng.uniform(2, 12, 200)])
-    components, flagged = touched(spectra, device)
+    components, flagged = disturbed(spectra, device)
     assert 30 < flagged.sum() < 200
     for part in (rng.permutation(600)[:100], np.flatnonzero(flagged)[:1], [1], []):
-        alone = touched([each[part] for each in spectra], device, sample=spectra)
+        alone = disturbed([each[part] for each in spectra], device, sample=spectra)
         np.testing.assert_array_equal(alone[0], components[..., part])
         np.testing.assert_array_equal(alone[1], flagged[part])
 
@@ -261,7 +261,7 @@ def test_spectra_without_counts_are_harmless(device, rng, value):
     spectra[0][:3] += rng.poisson(3000 * peak(7.5), (3, CHANNELS))
     sample = [each.copy() for each in spectra]
     spectra[1][[1, 2, 10, 11, 12]] = spectra[2][[2, 11, 12]] = spectra[0][12] = value
-    components, flagged = touched(spectra, device, sample=spectra if np.isnan(value) else sample)
+    components, flagged = disturbed(spectra, device, sample=spectra if np.isnan(value) else sample)
     # In pixel 2 there is no other detector to compare with.
     assert_flagged(flagged, [0, 1])
     assert_flagged(components[0, NI], [0, 1])
@@ -273,7 +273,7 @@ def test_spectra_without_counts_are_harmless(device, rng, value):
 def test_a_sample_without_counts_will_do(rng, pixels):
     spectra = rock(rng)
     spectra[0][3] += rng.poisson(3000 * peak(10))
-    assert_flagged(touched(spectra, sample=[np.zeros((pixels, CHANNELS))] * 2)[1], [3])
+    assert_flagged(disturbed(spectra, sample=[np.zeros((pixels, CHANNELS))] * 2)[1], [3])
 
 
 def pixl(path, symbols):
@@ -299,7 +299,7 @@ def lone_peak_heights(templates, spectra):
 def test_the_crystals_of_a_martian_rock_diffract(device, real_data):
     symbols = "Mg Al Si P S Cl Ar K Ca Ti Cr Mn Fe Ni Zn Sr"
     templates, spectra = pixl(real_data / "pixl/mars_beaujeu.h5", symbols)
-    _, flagged = touched(spectra, device, templates=templates)
+    _, flagged = disturbed(spectra, device, templates=templates)
     heights = lone_peak_heights(templates, spectra)
     assert (heights > 2.2).sum() > 24
     assert flagged[heights > 2.2].mean() > 0.9
@@ -309,4 +309,4 @@ def test_the_crystals_of_a_martian_rock_diffract(device, real_data):
 def test_a_rough_measured_map_is_left_alone(device, real_data):
     templates, spectra = pixl(real_data / "pixl/c303.h5", "Al Si S K Ca Ti Cr Mn Fe Ni Zn Sr")
     # In one pixel the tube's L lines are diffracted into the first detector.
-    assert_flagged(touched(spectra, device, templates=templates)[1], [415])
+    assert_flagged(disturbed(spectra, device, templates=templates)[1], [415])

@@ -1,4 +1,4 @@
-"""A user's own function, over blocks or over patches of a fixed size."""
+"""The `apply` step: call a user's own function on pieces or patches of a map."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +15,9 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.apply_output import Components, describe_output, stored_dtype
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
-from xrfmap.ops.gaps import blanked, core_valid, per_pixel
+from xrfmap.ops.gaps import core_valid, nan_where_invalid, per_pixel
 from xrfmap.ops.keys import for_both_axes, signature_only
-from xrfmap.ops.planes import like
+from xrfmap.ops.planes import output_like
 from xrfmap.ops.user_function import UserFunction, anchored, label
 from xrfmap.patches import PatchGrid
 
@@ -102,7 +102,7 @@ class Apply(Op):
         return None if dtype is None else stored_dtype(dtype).name
 
     @model_validator(mode="after")
-    def _blocks_or_patches(self) -> Self:
+    def _halo_or_patches(self) -> Self:
         if self.patch is None and (self.overlap or self.blend != "constant"):
             raise InputError("'overlap' and 'blend' need a 'patch' size")
         if self.patch is not None and any(self.halo):
@@ -120,9 +120,9 @@ class Apply(Op):
         gaps = field.gaps or (self.input is not None and field.dtype.kind == "f")
         # Nothing tells in which units the function answers.
         attrs = {key: value for key, value in field.attrs.items() if key != "units"}
-        field = like(field, dtype=field.dtype_with_gaps, gaps=gaps, attrs=attrs)
+        field = output_like(field, dtype=field.dtype_with_gaps, gaps=gaps, attrs=attrs)
         function = UserFunction.find(self.function, self.args)
-        # Before the trial, which may fill a cache that the function keeps.
+        # The digest comes before the trial call, which may fill a cache that the function keeps.
         digest = function.digest()
         function.check_portable()
         grid = PatchGrid(field.map_shape, self.patch, self.overlap) if self.patch else None
@@ -152,13 +152,15 @@ class _ApplyStage(Stage):
         else:
             values = self._called(piece, piece.window)
             values = values[self.result.index(piece.core.within(piece.window))]
-        return {"data": blanked(piece.device, values, core_valid(piece), self.outputs["data"])}
+        return {
+            "data": nan_where_invalid(piece.device, values, core_valid(piece), self.outputs["data"])
+        }
 
     def _called(self, piece: Piece, window: Window) -> Array:
         xp, inside = piece.device.xp, window.within(piece.window)
         values = piece.data[self.field.index(inside)]
         valid = None if piece.valid is None else piece.valid[inside.slices]
-        own = blanked(piece.device, values, valid, self.field).copy()
+        own = nan_where_invalid(piece.device, values, valid, self.field).copy()
         returned = self.function(own, f"the pixels at {window}")
         name, shape = label(self.function.target), self.result.shape_of(window.shape)
         if getattr(returned, "shape", None) != shape:

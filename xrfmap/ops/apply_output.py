@@ -1,4 +1,4 @@
-"""What a user's function returns: as declared, or as a trial shows."""
+"""Describe what a user's function returns, from the step's keys or from a trial call."""
 
 import contextlib
 from dataclasses import replace
@@ -19,7 +19,7 @@ Components = Annotated[int, Key(ge=0, le=MAX_COMPONENTS)] | tuple[str, ...] | Li
 
 
 def stored_dtype(dtype: Any) -> np.dtype:
-    """The dtype in which values of `dtype` are kept."""
+    """The dtype in which a store keeps values of `dtype`. Raises InputError if it cannot."""
     try:
         dtype = np.dtype(dtype.strip().lower() if isinstance(dtype, str) else dtype)
     except TypeError:
@@ -36,7 +36,7 @@ def describe_output(
     dtype: str | None,
     components: Components | None,
 ) -> Field:
-    """The function's result on `field`. A trial, if one is needed, covers `pixels`."""
+    """Describe the function's result on `field`. A trial call, if needed, has the size `pixels`."""
     if dtype is not None and components is not None:
         return _declared(field, components, np.dtype(dtype))
     returned = _trial(function, field, pixels)
@@ -67,6 +67,7 @@ def _declared(field: Field, components: Components, dtype: np.dtype) -> Field:
 
 
 def _found(field: Field, pixels: Shape, shape: tuple[int, ...] | None) -> Field | None:
+    """Describe the result from the shape that a trial returned; None if that is no map."""
     if shape == field.shape_of(pixels):
         return field
     if shape is None or len(shape) > 3 or 0 in shape:

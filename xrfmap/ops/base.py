@@ -1,4 +1,58 @@
-"""What a step is: an Op that the user writes, bound to its input as a Stage that workers run."""
+"""The classes that a step is made of. Start here to add one.
+
+A step has two classes. Its `Op` holds the keys that the user writes. Before the job runs,
+`Op.bind` checks them against a description of the input and returns a `Stage`, which declares
+the step's outputs and computes them. The engine cuts the map into blocks (one Dask task each),
+reads each block in pieces (what is in memory at once), and calls the stage in this order:
+
+1. `prepare`, once, with any statistics of the whole map that the stage asked for.
+2. `compute`, for each `Piece`, on the CPU or a GPU. The engine writes the maps that it returns.
+3. `conclude`, for each piece, once those results are numpy arrays.
+4. `merge`, to combine the results that are not maps, such as sums.
+5. `finish`, once, to turn the merged results into arrays, attributes and warnings.
+
+Only `compute` is required. This is a whole step, `{op: scale, factor: 2}`::
+
+    from xrfmap.kernels.device import Array
+    from xrfmap.ops.base import Op, Piece, Stage, Upstream
+    from xrfmap.ops.beside import masked_outputs
+    from xrfmap.ops.gaps import float_dtype
+    from xrfmap.ops.keys import signature_only
+    from xrfmap.ops.planes import output_like
+
+    class Scale(Op):
+        op = "scale"  # Its name in a workflow file.
+
+        factor: float = 1.0  # Each key is a pydantic field.
+
+        @signature_only  # What help() and editors show.
+        def __init__(
+            self, factor: float = 1.0, *, input: str | None = None, mask: str | None = None
+        ) -> None: ...
+
+        def bind(self, upstream: Upstream) -> Stage:
+            return _ScaleStage(upstream, self.factor)
+
+    class _ScaleStage(Stage):
+        def __init__(self, upstream: Upstream, factor: float) -> None:
+            field, self.factor = upstream.field, factor
+            self.outputs = {"data": output_like(field, dtype=float_dtype(field.dtype))}
+
+        def compute(self, piece: Piece) -> dict[str, Array]:
+            # `piece.device.xp` is numpy or CuPy, for whatever needs more than operators.
+            scaled = piece.data.astype(self.outputs["data"].dtype) * self.factor
+            return masked_outputs(piece, self.outputs, {"data": scaled})
+
+Put it in a module of this package, and import it and add it to `__all__` in `ops/__init__.py`;
+workflows can then name it. Give the op a numpydoc docstring that describes every key, `input`
+and `mask` included, and has an example, and give it a section in docs/steps.md. To test it,
+`tests/ops/stages.py` runs a stage in small pieces without a cluster.
+
+For more, follow `smooth.py` (a halo, and error bars), `top.py` (`merge` and `finish`),
+`threshold.py` (`prepare`) or `flip.py` (pixels that move).
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,33 +69,38 @@ from xrfmap.kernels.device import Array, Device
 from xrfmap.settings import Settings
 
 Arrays = dict[str, np.ndarray]
-# A scaler that a `sampled` stage can ask for: the row of the whole scan that a pixel comes from.
+# A `sampled` stage can list this among its `scalers` to get the row of the scan at each pixel.
 ROW = "/row"
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of a step's input, on the device. Steps share these arrays and must not write them.
+    """The part of a step's input that is in memory at once, as numpy or CuPy arrays.
+
+    Steps share these arrays, so they must not write to them.
 
     Attributes
     ----------
+    device
+        The CPU or the GPU that holds the arrays. `device.xp` is numpy or CuPy.
     data
-        The pixels of `window`, C-contiguous, with the input's dims, detectors summed.
+        The pixels of `window`, C-contiguous, with the input's dims and its detectors summed.
     valid
-        Boolean (y, x) over `window`, or None if all are valid. A pixel is invalid if it is
-        masked, was not measured, or is a spectrum with a value that is not finite; `data`
+        Whether each (y, x) pixel of `window` is valid, or None if all are. A pixel is invalid if
+        it is masked, was not measured, or is a spectrum with a value that is not finite; `data`
         may hold anything there. A NaN in an image or a stack is left for the stage to handle.
     window
-        `core` and the stage's halo, clipped at the map's edges.
+        The pixels that were read: `core` and the stage's halo, clipped at the map's edges.
     core
-        The pixels to compute. For a stage with `reads`, they count in its output's grid.
+        The pixels to compute. For a `Resampler` they are counted in its output's grid.
     detectors
-        (detector, y, x, channel), if the stage sets `per_detector`.
+        The spectra as (detector, y, x, channel), if the stage sets `per_detector`.
     beside
-        Over `window`, the arrays that the stage named in `beside`.
+        The arrays that the stage named in `Stage.beside`, over `window`.
     scalers
-        Over `window`, those named in `scalers`: float64 (detector, y, x), NaN where missing.
-        The first axis has length 1 unless each detector has its own value.
+        The scalers that the stage named in `Stage.scalers`, over `window`: float64
+        (detector, y, x), NaN where missing. The first axis has length 1 unless each detector has
+        its own value.
     """
 
     device: Device
@@ -56,142 +115,95 @@ class Piece:
 
 @dataclass(frozen=True)
 class Summary:
-    """What a stage knows once every block is done."""
+    """The results of a step that describe the whole map.
+
+    Attributes
+    ----------
+    arrays
+        The stage's `outputs` that are not maps, such as a sum spectrum.
+    attrs
+        JSON values, which are stored as attributes of the step's group.
+    warnings
+        Messages for the user.
+    """
 
     arrays: Arrays = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Valid spectra of a cube, as (detector, pixel, channel), from the pixels at `y` and `x`."""
+class Op(Settings, ABC):
+    """The keys of one step of a workflow, as the user writes them. Every op has these two.
 
-    y: np.ndarray
-    x: np.ndarray
-    spectra: np.ndarray
-
-    def where(self, keep: np.ndarray) -> "Sample":
-        return self if keep.all() else Sample(self.y[keep], self.x[keep], self.spectra[:, keep])
-
-
-class Sampler(Protocol):
-    """Samples of a whole cube, whatever the job's region and masks. Unreadable pixels are skipped.
-
-    They depend on the map alone: not on its storage, the blocks or the device.
-
-    Attributes
+    Parameters
     ----------
-    origin
-        The corner of the job's region in `field`.
-    slow_axis
-        The axis along which the scan advanced slowest. A *row* is the pixels at one place on it.
-    scaler_roles
-        Which of `i0`, `live_time`, `real_time` and `dead_time_factor` the file names.
+    input
+        The name of the step whose `data` it reads. By default it reads the source.
+    mask
+        The name of a step that gives an image. Only the pixels above 0 in it are used.
     """
 
-    field: Field
-    origin: Shape
-    slow_axis: str
-    scaler_roles: tuple[str, ...]
+    op: ClassVar[str]
 
-    def sample(self) -> Sample:
-        """About a thousand spectra from all over the map, or all of a small one."""
+    input: str | None = None
+    mask: str | None = None
 
-    def rows(self, rows: Sequence[int]) -> Iterator[Sample]:
-        """Some spectra of each of these rows."""
+    def including(self, earlier: Op) -> Op | None:
+        """Return one op that does the work of `earlier` and then of this one, or None.
 
-    def scaler(self, name: str) -> Field:
-        """Describe a per-pixel value, or raise InputError."""
-
-    def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
-        """(detector, pixel): that value at the sample's pixels, as `Piece.scalers` holds it."""
-
-    def scaler_rows(self, name: str) -> np.ndarray:
-        """(detector, y, x): that value in all rows of the map, or in some of a large one."""
-
-
-class Upstream(Protocol):
-    """A step's input as it is known before anything has run."""
-
-    @property
-    def field(self) -> Field:
-        """The input's `data`, cropped to the region. Its dtype is that of `Piece.data`."""
-
-    @property
-    def beside(self) -> Mapping[str, Field]:
-        """The other arrays of the step that is the input, such as `sigma`."""
-
-    @property
-    def scan(self) -> Sampler | None:
-        """The scan that the input's spectra come from; None if a function has changed them.
-
-        Its spectra have the input's channels.
+        `earlier` is this step's input. A fit uses this to work on counts that are not yet
+        normalised.
         """
+        return None
 
-    @property
-    def is_scan(self) -> bool:
-        """Whether the input is the scan itself, and no step's output."""
+    @abstractmethod
+    def bind(self, upstream: Upstream) -> Stage:
+        """Check the keys against the input, load any files, and return the stage to run.
 
-    def scaler(self, name: str) -> Field:
-        """Describe a per-pixel value of the scan, or raise InputError if there is none."""
-
-    def scaler_values(self, name: str) -> np.ndarray:
-        """Read that value for the whole map, as `Piece.scalers` would hold it."""
-
-    def typical(self, name: str) -> float:
-        """The median of that value over the whole scan, or NaN."""
-
-    def result(self, store: Path, step: str) -> Any:
-        """A step of another, finished job, as a lazy xarray.Dataset."""
-
-
-class Survey(Protocol):
-    """What can be learnt of a step's input just before its pass starts."""
-
-    def statistic(self, name: str) -> Arrays:
-        """The arrays of the op that the stage listed under this name in `statistics`."""
-
-    @property
-    def sampler(self) -> Sampler:
-        """Of the step's input, for a stage that is `sampled`."""
-
-    @property
-    def scan(self) -> Sampler | None:
-        """As `Upstream.scan`, for such a stage."""
+        It raises InputError if the step cannot run on this input.
+        """
 
 
 class Stage(ABC):
-    """An op bound to its input. It is pickled to the workers and shared by their threads.
+    """An op bound to its input: it declares the step's outputs and needs, and computes them.
+
+    A stage is pickled to the workers and shared by their threads, so its methods must not change
+    it. Of its attributes, only `outputs` is required.
 
     Attributes
     ----------
     outputs
-        The arrays of the step's group; `data` is the one that later steps read.
+        The description of each array that the step stores. Later steps read the one named `data`.
     halo
-        Pixels needed around the core, in y and x.
+        How many neighbouring pixels `compute` needs on each side of the core, in y and x.
     shrink
-        Input pixels per output pixel. Cores start at multiples of it.
+        How many input pixels make one output pixel, in y and x. Cores start at multiples of it.
     bytes_per_pixel
-        Scratch memory of `compute` for each input pixel, besides the block and the outputs.
+        The scratch memory that `compute` needs for each input pixel, besides the piece and the
+        outputs. The engine sizes the pieces by it.
     channels
-        The range of a cube's channels that `compute` looks at; None is all. A block keeps its
-        full depth, but its other channels may hold anything.
-    per_detector, beside, scalers
-        What `Piece` must carry in addition to `data`.
+        The range of a cube's channels that `compute` looks at, or None for all. A piece still has
+        all channels, but the others may hold anything.
+    per_detector
+        Whether `compute` needs each detector's spectra, in `Piece.detectors`.
+    beside
+        The arrays beside the input's `data` that `compute` needs, such as `sigma`.
+    scalers
+        The scalers that `compute` needs, such as `i0`.
     on_host
-        Whether it runs on the CPU in every job, as it takes less time than the trip to a GPU.
-        Threads then share their read buffers, so its results must not be views of the block.
+        Whether the stage runs on the CPU even in a GPU job, because it is quicker than the copy.
+        Threads then share their read buffers, so its results must not be views of the piece.
     sampled
-        Whether `prepare` takes samples. The `scalers` of such a stage have been through
-        the same steps as its spectra.
+        Whether `prepare` reads samples of the spectra. The `scalers` of such a stage have been
+        through the same steps as its spectra.
     statistics
-        Ops with whole-map outputs that run on the same input, in an earlier pass.
+        Ops to run on the same input in an earlier pass, such as a histogram. `prepare` gets their
+        results, by these names.
     resolved
         JSON values for what the op's keys leave unsaid, above all the contents (or a digest) of
         files and arrays. They are recorded, and a store is resumed only if they are equal.
     warnings
-        What the user should know before the job runs.
+        Messages that the user should see before the job runs.
     """
 
     outputs: Mapping[str, Field]
@@ -204,66 +216,150 @@ class Stage(ABC):
     scalers: tuple[str, ...] = ()
     on_host: bool = False
     sampled: bool = False
-    statistics: Mapping[str, "Op"] = MappingProxyType({})
+    statistics: Mapping[str, Op] = MappingProxyType({})
     resolved: Mapping[str, Any] = MappingProxyType({})
     warnings: tuple[str, ...] = ()
 
-    def prepare(self, survey: Survey) -> "Stage":
-        """The stage to run, for one that depends on the whole map. `self` stays as it is."""
+    def prepare(self, whole_map: WholeMap) -> Stage:
+        """Return the stage to run. One that depends on the whole map returns a changed copy."""
         return self
 
     @abstractmethod
     def compute(self, piece: Piece) -> dict[str, Array]:
-        """Each map in `outputs` over the block's core, with NaN at invalid pixels.
+        """Compute each map in `outputs` over `piece.core`, with NaN at invalid pixels.
 
-        Any other key is a partial result: a small numeric array that goes to `merge`.
+        Any other key that it returns is a partial result: a small numeric array for `merge`.
         """
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
-        """Finish the results of `compute` on the host, where the last of the work is quicker.
+        """Do the last work on a piece's results, which are numpy arrays by now.
 
-        `compute` should leave its results on the device, so that a GPU is handed the kernels of
-        all steps at once.
+        Work that is quicker on the CPU belongs here. `compute` should leave its results on the
+        device, so that a GPU is handed the kernels of all steps at once.
         """
         return results
 
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
-        """Combine two partial results, on the host. They come in no particular order."""
+        """Combine two partial results, by default by adding them. They come in any order."""
         return {name: first[name] + second[name] for name in first}
 
     def finish(self, merged: Arrays) -> Summary:
-        """The outputs that are not maps, from the partial results of the whole map."""
+        """Turn the partial results of the whole map into the outputs that are not maps."""
         return Summary()
 
 
 class Resampler(Stage):
-    """A stage that moves pixels. It gets a pass of its own, cut on its output's grid."""
+    """A stage that moves pixels, as `flip` does.
+
+    It runs in a pass of its own, whose blocks are cut on its output's grid.
+    """
 
     @abstractmethod
     def reads(self, core: Window) -> Window:
-        """The input pixels, at least one, that the output pixels of `core` are made from."""
+        """Return the input pixels (at least one) that the output pixels of `core` are made from."""
 
 
-class Op(Settings, ABC):
-    """One step of a workflow.
+class Upstream(Protocol):
+    """What `Op.bind` can learn about a step's input before any step has run."""
 
-    Parameters
+    @property
+    def field(self) -> Field:
+        """The description of the input's `data`, cropped to the region.
+
+        Its dtype is that of `Piece.data`.
+        """
+
+    @property
+    def beside(self) -> Mapping[str, Field]:
+        """The descriptions of the arrays beside the input's `data`, such as `sigma`."""
+
+    @property
+    def scan(self) -> Sampler | None:
+        """A sampler of the scan that the input's spectra come from, in the input's channels.
+
+        It is None if a user's function has changed the spectra.
+        """
+
+    @property
+    def is_scan(self) -> bool:
+        """Whether the input is the scan itself rather than another step's output."""
+
+    def scaler(self, name: str) -> Field:
+        """Describe a scaler, or raise InputError if the scan has none of that name."""
+
+    def scaler_values(self, name: str) -> np.ndarray:
+        """Read a scaler over the whole input, in the form of `Piece.scalers`."""
+
+    def typical(self, name: str) -> float:
+        """Return a scaler's median over the whole scan, or NaN if it has no value."""
+
+    def result(self, store: Path, step: str) -> Any:
+        """Open a step of another, finished job as a lazy xarray.Dataset."""
+
+
+class WholeMap(Protocol):
+    """What `Stage.prepare` can learn about a step's whole input, once earlier passes have run."""
+
+    def statistic(self, name: str) -> Arrays:
+        """Return the arrays of the op that has this name in `Stage.statistics`."""
+
+    @property
+    def sampler(self) -> Sampler:
+        """A sampler of the step's input. The stage must set `sampled`."""
+
+    @property
+    def scan(self) -> Sampler | None:
+        """The same as `Upstream.scan`. The stage must set `sampled`."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some valid spectra of a cube, as (detector, pixel, channel), and their `y` and `x`."""
+
+    y: np.ndarray
+    x: np.ndarray
+    spectra: np.ndarray
+
+    def where(self, keep: np.ndarray) -> Sample:
+        """The pixels of this sample at which `keep` is true."""
+        return self if keep.all() else Sample(self.y[keep], self.x[keep], self.spectra[:, keep])
+
+
+class Sampler(Protocol):
+    """Reads samples of a whole cube, for a step that must know what is typical of it.
+
+    The samples ignore the job's region and masks, and skip unreadable pixels. They depend on the
+    map alone: not on its storage, the blocks or the device.
+
+    Attributes
     ----------
-    input
-        The step whose output this one reads. By default it reads the source.
-    mask
-        A step whose output, where it is above 0, keeps a pixel for this one.
+    field
+        The description of the whole cube.
+    origin
+        The corner of the job's region in `field`.
+    slow_axis
+        The axis along which the scan advanced slowest. A *row* of the scan is the pixels at one
+        place on it, so it is a column of the map if this is `x`.
+    scaler_roles
+        Which of `i0`, `live_time`, `real_time` and `dead_time_factor` the file names.
     """
 
-    op: ClassVar[str]
+    field: Field
+    origin: Shape
+    slow_axis: str
+    scaler_roles: tuple[str, ...]
 
-    input: str | None = None
-    mask: str | None = None
+    def sample(self) -> Sample:
+        """Read about a thousand spectra from all over the map, or all of a small map."""
 
-    def including(self, earlier: "Op") -> "Op | None":
-        """An op that reads the input of `earlier` and does the work of both, if that is better."""
-        return None
+    def rows(self, rows: Sequence[int]) -> Iterator[Sample]:
+        """Read some spectra from each of these rows of the scan."""
 
-    @abstractmethod
-    def bind(self, upstream: Upstream) -> Stage:
-        """Check this step against its input, raising InputError, and load what it needs."""
+    def scaler(self, name: str) -> Field:
+        """Describe a scaler, or raise InputError if the scan has none of that name."""
+
+    def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
+        """Read a scaler at the sample's pixels: (detector, pixel), as in `Piece.scalers`."""
+
+    def scaler_rows(self, name: str) -> np.ndarray:
+        """Read a scaler as (detector, y, x): all of it, or some values of y in a large map."""

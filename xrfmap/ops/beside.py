@@ -1,4 +1,8 @@
-"""What steps carry beside a map: its `sigma`, a cube's `count_unit`, and `flags`."""
+"""Carry error bars and flags through a step.
+
+They are stored beside a map's `data`: `sigma` for an image or a stack, `count_unit` for a cube, and
+`flags` for either. docs/steps.md says what each holds.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,8 +14,8 @@ from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.grid import Shape
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Piece, Upstream
-from xrfmap.ops.gaps import blanked, core_valid, usable
-from xrfmap.ops.planes import sigma_of
+from xrfmap.ops.gaps import core_valid, nan_where_invalid, usable_values
+from xrfmap.ops.planes import needed_sigma
 
 _CORRELATED = {"correlated": True}
 
@@ -25,13 +29,13 @@ def is_correlated(upstream: Upstream) -> bool:
 def has_errors(upstream: Upstream) -> bool:
     """Whether the input's variance is known: by a `sigma`, a `count_unit`, or as plain counts."""
     if upstream.field.dims != CUBE:
-        return bool(sigma_of(upstream))
+        return bool(needed_sigma(upstream))
     is_counts = upstream.field.dtype.kind in "iu" and not is_correlated(upstream)
     return is_counts or "count_unit" in upstream.beside
 
 
 def sigma_field(upstream: Upstream, data: Field, correlated: bool) -> Field:
-    """The `sigma` of the output `data`."""
+    """Describe the `sigma` that goes beside the output `data`."""
     attrs = {"units": units} if (units := data.attrs.get("units")) else {}
     dtype = upstream.beside["sigma"].dtype if "sigma" in upstream.beside else np.dtype(np.float32)
     return replace(data, dtype=dtype, attrs=attrs | (_CORRELATED if correlated else {}))
@@ -40,7 +44,7 @@ def sigma_field(upstream: Upstream, data: Field, correlated: bool) -> Field:
 def with_errors(
     upstream: Upstream, data: Field, *, adds: bool = False, correlates: bool = False
 ) -> dict[str, Field]:
-    """The outputs of a step that keeps its input's axes: `data`, and its errors if they are known.
+    """Describe the outputs of a step that keeps its input's axes: `data`, and any known errors.
 
     Parameters
     ----------
@@ -64,7 +68,7 @@ def with_errors(
 
 
 def with_flags(upstream: Upstream, outputs: dict[str, Field]) -> dict[str, Field]:
-    """`outputs`, and on their pixels the input's `flags`, if it has any."""
+    """Add `flags` to a step's `outputs` if its input has flags."""
     if (flags := upstream.beside.get("flags")) is None or flags.dims != IMAGE:
         return outputs
     return outputs | {
@@ -72,8 +76,8 @@ def with_flags(upstream: Upstream, outputs: dict[str, Field]) -> dict[str, Field
     }
 
 
-def needed(upstream: Upstream, outputs: Mapping[str, Field]) -> tuple[str, ...]:
-    """`Stage.beside` for a stage with these outputs."""
+def needed_beside(upstream: Upstream, outputs: Mapping[str, Field]) -> tuple[str, ...]:
+    """The arrays beside the input that a stage with these outputs lists in `Stage.beside`."""
     names = ("sigma", "count_unit", "flags")
     return tuple(name for name in names if name in outputs and name in upstream.beside)
 
@@ -91,7 +95,7 @@ def count_units(piece: Piece) -> Array:
 
 
 def pixel_totals(piece: Piece) -> Array:
-    """Each spectrum's sum, as its weight in a mean of count units. No valid one has 0."""
+    """Each spectrum's sum, kept above 0, to weigh it in a mean of count units."""
     spectra, xp = piece.data.reshape(piece.window.pixels, -1), piece.device.xp
     keep = None if piece.valid is None else piece.valid.reshape(-1)
     totals = piece.device.kernels("reduce").sums(spectra, 1, keep, np.float64)
@@ -100,18 +104,22 @@ def pixel_totals(piece: Piece) -> Array:
 
 def contributed_flags(piece: Piece, field: Field) -> Array:
     """The `flags` of the pixels that hold a value, and 0 elsewhere."""
-    flags, kept = piece.beside["flags"], usable(piece, field)
+    flags, kept = piece.beside["flags"], usable_values(piece, field)
     if kept is None:
         return flags
     return flags * (kept if kept.ndim == 2 else kept.any(axis=0))
 
 
-def finished(
+def masked_outputs(
     piece: Piece, outputs: Mapping[str, Field], results: dict[str, Array], reach: Shape = (0, 0)
 ) -> dict[str, Array]:
-    """`results` with NaN at invalid pixels, and the flags of the pixels within `reach` of each."""
+    """Make a stage's `results` over the core ready to return from `compute`.
+
+    Each gets the dtype of its output, and NaN at invalid pixels. If `flags` is an output, each
+    pixel gets the flags of all pixels within `reach`.
+    """
     results = {
-        name: blanked(piece.device, values, core_valid(piece), outputs[name])
+        name: nan_where_invalid(piece.device, values, core_valid(piece), outputs[name])
         for name, values in results.items()
     }
     if "flags" in outputs:
@@ -123,6 +131,7 @@ def finished(
 
 
 def _spread(flags: Array, reach: Shape) -> Array:
+    """The bitwise or of the flags within `reach` of each pixel."""
     for radius in reach:
         spread = flags.copy()
         for offset in range(1, min(radius + 1, len(flags))):
@@ -132,13 +141,16 @@ def _spread(flags: Array, reach: Shape) -> Array:
     return flags
 
 
-def moved(
+def moved_outputs(
     piece: Piece,
     outputs: Mapping[str, Field],
     index: tuple[Any, Any],
     filled: Array | None = None,
 ) -> dict[str, Array]:
-    """The outputs of a step that takes the pixels at a (y, x) `index`, for the `filled` cells."""
+    """Compute the outputs of a step that only moves pixels.
+
+    `index` holds the (y, x) in the piece of each output pixel. Cells that are not `filled` are NaN.
+    """
     valid = filled
     if piece.valid is not None:
         valid = piece.valid[index] if filled is None else piece.valid[index] & filled
@@ -149,8 +161,8 @@ def moved(
     for name, field in outputs.items():
         values = inputs[name][index if field.dims == CUBE else (..., *index)]
         if name == "flags":
-            # They stay where a pixel has no value, since they may say why.
+            # A pixel without a value keeps its flags, since they may say why it has none.
             results[name] = values if filled is None else values * filled
         else:
-            results[name] = blanked(piece.device, values, valid, field)
+            results[name] = nan_where_invalid(piece.device, values, valid, field)
     return results

@@ -1,4 +1,4 @@
-"""Joining neighbouring pixels and channels."""
+"""The `bin` step: add up neighbouring pixels and channels."""
 
 import math
 from dataclasses import replace
@@ -15,16 +15,16 @@ from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import (
     contributed_flags,
     count_units,
-    needed,
+    needed_beside,
     pixel_totals,
     with_errors,
     with_flags,
 )
 from xrfmap.ops.exposure import Exposure
-from xrfmap.ops.gaps import per_pixel, usable
+from xrfmap.ops.gaps import per_pixel, usable_values
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.planes import like
-from xrfmap.ops.tallies import sum_dtype, summed, total_as
+from xrfmap.ops.planes import output_like
+from xrfmap.ops.sums import sum_dtype, summed, total_as
 
 _Factor = Annotated[int, Key(ge=1)]
 # numpy's sum is slow over very short axes; up to this length, adding slices is faster.
@@ -103,7 +103,7 @@ def _binned_field(field: Field, factors: dict[str, int]) -> Field:
         centre = (factor - 1) / 2
         offset, slope = old.energy(np.array(centre)), old.gain + 2 * old.quadratic * centre
         new = Calibration(float(offset), factor * slope, factor**2 * old.quadratic)
-    return like(field, shape=shape, coords=coords, calibration=new)
+    return output_like(field, shape=shape, coords=coords, calibration=new)
 
 
 def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Array:
@@ -122,7 +122,7 @@ def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Arr
 
 
 def _any_flag(flags: Array, shrink: Shape) -> Array:
-    """The bitwise or over each bin."""
+    """The bitwise or of the flags in each bin."""
     for factor in shrink:
         joined = flags[::factor].copy()
         for offset in range(1, factor):
@@ -149,7 +149,7 @@ class _BinStage(Stage):
         if "sigma" in outputs:
             outputs["sigma"] = replace(outputs["sigma"], dtype=np.dtype(np.float64))
         self.outputs = {"data": data, "pixels": pixels} | outputs
-        self.beside = needed(upstream, outputs)
+        self.beside = needed_beside(upstream, outputs)
         self.bytes_per_pixel = field.depth * (field.dtype.itemsize + 10 + 16 * ("sigma" in outputs))
         self.bytes_per_pixel += 40
 
@@ -162,7 +162,7 @@ class _BinStage(Stage):
                     values = _bin_axis(values, axis, self.factors[dim], dtype, xp)
             return values.astype(dtype, copy=False)
 
-        kept = usable(piece, field)
+        kept = usable_values(piece, field)
 
         def only_kept(values: Array, of: Field = field) -> Array:
             zero = values.dtype.type(0)
@@ -191,7 +191,7 @@ class _BinStage(Stage):
             results["count_unit"] = results["count_unit"].astype(np.float32)
         results["pixels"] = counts if counts.ndim == 2 else counts.max(axis=0)
         if "flags" in self.outputs:
-            # Those of an empty bin may say why it is empty.
+            # The flags of an empty bin may say why it is empty.
             results["flags"] = xp.where(
                 results["pixels"] > 0,
                 _any_flag(contributed_flags(piece, field), self.shrink),

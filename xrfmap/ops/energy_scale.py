@@ -12,7 +12,7 @@ CalibrationLike = Mapping[str, float] | Calibration | EnergyScale | str | PathLi
 
 
 def chosen_calibration(given: EnergyScale | Path | None, field: Field) -> Calibration | None:
-    """From the key's numbers or model file, or else the input's own."""
+    """The calibration that the key gives as numbers or as a model file, or else the input's."""
     if given is None:
         return field.calibration
     if isinstance(given, EnergyScale):

@@ -1,4 +1,4 @@
-"""The exposure that a map's counts stand for.
+"""Record the exposure (I0, dwell and dead time) that a map's counts stand for.
 
 A pixel's exposure is the product of three parts: the beam's flux, the dwell, and the share of the
 dwell in which the detector was not dead. Each part is a product of powers of the scan's scalers.
@@ -17,14 +17,16 @@ from xrfmap.kernels.device import Array
 
 FLUX, DWELL, DEAD_TIME = "flux", "dwell", "dead_time"
 I0, LIVE, REAL, FACTOR = ROLES = ("i0", "live_time", "real_time", "dead_time_factor")
-# It stands in for the real time of a scan that has none.
+# The longest of the detectors' live times stands in for the real time of a scan that has none.
 LONGEST_LIVE = "longest_live_time"
 # The role of any other scaler that a map is divided by.
 MONITOR = "monitor"
 # What `normalize` can divide by that is no scaler.
 RANGES = ("max", "minmax")
+# Below this share of the typical flux there is no beam.
+LEAST_FLUX = 0.1
 
-
+# A product of scalers, as the power of each. A live time over a real time is {LIVE: 1, REAL: -1}.
 Powers = dict[str, int]
 
 
@@ -61,7 +63,7 @@ class Exposure:
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> "Exposure":
-        """From a map's attributes. A map that has no record has no exposure."""
+        """Read the exposure from a map's attributes. It is empty if they record none."""
         record = attrs.get("exposure") or {}
         named = [name for name in attrs.get("normalized_by", ()) if name not in RANGES]
         return cls(
@@ -77,7 +79,7 @@ class Exposure:
         )
 
     def record(self) -> dict[str, Any]:
-        """The attribute `exposure`."""
+        """The JSON value that is stored as a map's attribute `exposure`."""
         keys = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
         del keys["typical"]
         powers = product(self.parts.values())
@@ -90,7 +92,7 @@ class Exposure:
         }
 
     def divided(self, roles: Iterable[str]) -> tuple["Exposure", Powers]:
-        """This after a division by scalers of these roles, and the correction that it replaces."""
+        """The exposure after dividing by scalers of these roles, and the correction so replaced."""
         roles = tuple(roles)
         is_counted = holds_dwell(self.parts) if FLUX in self.parts else self.i0_kind == "counted"
         replaced = parts_in(roles, is_counted) & self.parts.keys()
@@ -99,11 +101,12 @@ class Exposure:
         return after, product(powers for part, powers in self.parts.items() if part in replaced)
 
     def usual(self, powers: Powers) -> float:
-        """That product of the scalers in a typical pixel."""
+        """The value of a product of scalers in a typical pixel."""
         return math.prod(self.typical[_role(name)] ** power for name, power in powers.items())
 
 
 def product(factors: Iterable[Powers]) -> Powers:
+    """Multiply products of scalers, by adding their powers."""
     total: Counter[str] = Counter()
     for powers in factors:
         total.update(powers)
@@ -120,7 +123,7 @@ def dividing_by(role: str) -> int:
 
 
 def formula(start: str, names: Iterable[str]) -> str:
-    """How `normalize` by these scalers is written."""
+    """The text of a division by these scalers, such as "counts / i0"."""
     return start + "".join(f" {'*' if name == FACTOR else '/'} {name}" for name in names)
 
 
@@ -129,11 +132,12 @@ def _role(name: str) -> str:
 
 
 def scalers_in(powers: Iterable[str]) -> tuple[str, ...]:
+    """The roles of the scalers that must be read to compute a product."""
     return tuple(dict.fromkeys(map(_role, powers)))
 
 
 def evaluated(powers: Powers, scalers: Mapping[str, Array]) -> Array:
-    """The product, from scalers that have the detectors first. It is 1 without any."""
+    """Compute a product from scalers whose first axis is the detector. An empty product is 1."""
     return math.prod(
         (functools.reduce(np.fmax, scalers[LIVE])[None] if name == LONGEST_LIVE else scalers[name])
         ** power

@@ -8,7 +8,7 @@ from xrfmap.errors import InputError
 from xrfmap.ops.exposure import FACTOR, I0, LIVE, MONITOR, REAL, Exposure
 
 _PREFIXES = {"f": -15, "p": -12, "n": -9, "u": -6, "µ": -6, "μ": -6, "m": -3, "k": 3, "M": 6}
-# As the logarithm of their ratio.
+# Two dwells are the same if the logarithm of their ratio is below this.
 _SAME_DWELL = 0.02
 
 
@@ -19,7 +19,7 @@ def ratio(sample: Exposure, standard: Exposure) -> tuple[float, list[str]]:
 
 
 def _monitor_as_i0(one: Exposure) -> Exposure:
-    """A map that is divided by another monitor owes nothing to its I0."""
+    """Treat the monitor that a map was divided by as its I0, which then plays no part."""
     if MONITOR not in one.typical or I0 in one.divided_by:
         return one
     typical = {key: value for key, value in one.typical.items() if key != MONITOR}
@@ -62,9 +62,13 @@ def _ratio_of_pixels(sample: Exposure, standard: Exposure) -> tuple[float, list[
                 f"only the {name} has {only}{why}, so the two cannot be brought to one exposure; "
                 "fit both with this release from files that record it, or normalize both alike"
             )
-    times = math.prod(ours[key] / theirs[key] for key in ours) * _rest(sample) / _rest(standard)
+    times = (
+        math.prod(ours[key] / theirs[key] for key in ours)
+        * _live_over_divisor(sample)
+        / _live_over_divisor(standard)
+    )
     if kinds[0] != kinds[1]:
-        # The one that is counted holds its dwell already.
+        # The I0 that is counted holds its dwell already.
         times *= 1 / (_dwell(sample) or 1) if kinds[0] == "counted" else _dwell(standard) or 1
     return times * beams, warnings
 
@@ -81,7 +85,7 @@ def _amplification(one: Exposure, other: Exposure) -> tuple[float, list[str]]:
 
 
 def _exponent(units: str) -> int:
-    """Of the prefix of a current, a voltage, a charge or a frequency."""
+    """The power of ten of the prefix in a unit of current, voltage, charge or frequency."""
     found = re.fullmatch(r"(.)(A|V|C|Hz|cps)", units.strip())
     return _PREFIXES.get(found[1], 0) if found else 0
 
@@ -90,8 +94,8 @@ def _dwell(one: Exposure) -> float | None:
     return one.typical.get(REAL) or one.typical.get(LIVE)
 
 
-def _rest(one: Exposure) -> float:
-    """The share of the dwell that was live, and what the values have been divided by."""
+def _live_over_divisor(one: Exposure) -> float:
+    """The live share of the dwell, over what the values have been divided by."""
     live = 1 / one.typical.get(FACTOR, 1.0)
     if LIVE in one.typical and (REAL in one.typical or FACTOR not in one.typical):
         live = one.typical[LIVE] / one.typical.get(REAL, one.typical[LIVE])
@@ -100,12 +104,16 @@ def _rest(one: Exposure) -> float:
 
 
 def _measures(one: Exposure, i0_is_counted: bool) -> dict[str, float]:
+    """The typical I0 and time that the counts grow with, under their names in a message."""
     found = {"an I0": one.typical.get(I0), "a time": None if i0_is_counted else _dwell(one)}
     return {key: value for key, value in found.items() if value}
 
 
 def _likelier_kind(sample: Exposure, standard: Exposure, scale: float) -> tuple[str, list[str]]:
-    """At one dwell a scan cannot tell, but two can: the beam changes less than the dwell does."""
+    """Guess whether I0 is "counted" or a "rate", with a warning if that is in doubt.
+
+    A scan at one dwell cannot tell, but two scans can: the beam changes less than the dwell does.
+    """
     dwells = math.log((_dwell(sample) or 1.0) / (_dwell(standard) or 1.0))
     change = math.log(abs(scale * sample.typical[I0] / standard.typical[I0]))
     beams = {"rate": abs(change), "counted": abs(change - dwells)}

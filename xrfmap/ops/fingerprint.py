@@ -24,7 +24,10 @@ _DEEPEST = 40
 
 
 def fingerprint(*values: Any) -> str:
-    """Follows functions into their defaults, closures and globals, but not into libraries."""
+    """A digest of any values.
+
+    It follows functions into their defaults, closures and globals, but not into libraries.
+    """
     return _digest(values, {}, 0)
 
 
@@ -43,6 +46,7 @@ def _digest(value: Any, seen: dict[int, tuple[Any, str]], depth: int) -> str:
 
 
 def _parts(value: Any) -> Iterator[Any]:
+    """The values that the digest of `value` is made from."""
     if isinstance(value, list | tuple | set | frozenset):
         yield from value
     elif isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Mirroring a map."""
+"""The `flip` step: mirror a map."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +10,9 @@ from xrfmap.fields import IMAGE
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
-from xrfmap.ops.beside import moved, needed, with_errors, with_flags
+from xrfmap.ops.beside import moved_outputs, needed_beside, with_errors, with_flags
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.planes import like
+from xrfmap.ops.planes import output_like
 from xrfmap.settings import fold
 
 
@@ -64,9 +64,9 @@ class _FlipStage(Resampler):
             name: replace(coord, values=coord.values[::-1].copy()) if coord.dim in dims else coord
             for name, coord in field.coords.items()
         }
-        data = like(field, dtype=field.dtype_with_gaps, coords=coords)
+        data = output_like(field, dtype=field.dtype_with_gaps, coords=coords)
         self.outputs = with_flags(upstream, with_errors(upstream, data))
-        self.beside = needed(upstream, self.outputs)
+        self.beside = needed_beside(upstream, self.outputs)
         self.bytes_per_pixel = data.depth * data.dtype.itemsize
 
     def reads(self, core: Window) -> Window:
@@ -77,4 +77,4 @@ class _FlipStage(Resampler):
 
     def compute(self, piece: Piece) -> dict[str, Array]:
         y, x = (slice(None, None, -1 if dim in self.dims else 1) for dim in IMAGE)
-        return moved(piece, self.outputs, (y, x))
+        return moved_outputs(piece, self.outputs, (y, x))

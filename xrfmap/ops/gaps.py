@@ -1,4 +1,4 @@
-"""How image steps read and write the pixels that hold no value."""
+"""Handle the pixels that hold no value, because they are masked, NaN or not measured."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from xrfmap.ops.base import Piece
 
 
 def core_valid(piece: Piece) -> Array | None:
-    """`block.valid` without the halo."""
+    """`piece.valid` without the halo."""
     return None if piece.valid is None else piece.valid[piece.core.within(piece.window).slices]
 
 
@@ -19,15 +19,18 @@ def per_pixel(image: Array, field: Field) -> Array:
     return image[..., None] if field.dims == CUBE else image
 
 
-def blanked(device: Device, values: Array, valid: Array | None, field: Field) -> Array:
-    """`values` in the dtype of `field`, NaN where `valid` is False. `values` is not written."""
+def nan_where_invalid(device: Device, values: Array, valid: Array | None, field: Field) -> Array:
+    """Return `values` in the dtype of `field`, with NaN where `valid` is False.
+
+    `values` itself is not changed.
+    """
     if valid is None:
         return values.astype(field.dtype, copy=False)
     values = device.xp.where(per_pixel(valid, field), values, field.dtype.type(np.nan))
     return values.astype(field.dtype, copy=False)
 
 
-def present(device: Device, planes: Array, valid: Array | None) -> Array | None:
+def valid_values(device: Device, planes: Array, valid: Array | None) -> Array | None:
     """Which values of an image or a stack are valid and not NaN; None if all must be."""
     if planes.dtype.kind == "f":
         numbers = planes == planes
@@ -37,9 +40,14 @@ def present(device: Device, planes: Array, valid: Array | None) -> Array | None:
     return device.xp.ascontiguousarray(device.xp.broadcast_to(valid, planes.shape))
 
 
-def usable(piece: Piece, field: Field) -> Array | None:
-    """`present` for any input. A spectrum is valid or not as a whole, so a cube's is (y, x)."""
-    return piece.valid if field.dims == CUBE else present(piece.device, piece.data, piece.valid)
+def usable_values(piece: Piece, field: Field) -> Array | None:
+    """Which values of a piece can be used; None if all can.
+
+    A spectrum is valid or not as a whole, so for a cube the result is (y, x).
+    """
+    return (
+        piece.valid if field.dims == CUBE else valid_values(piece.device, piece.data, piece.valid)
+    )
 
 
 def float_dtype(dtype: Any) -> np.dtype:

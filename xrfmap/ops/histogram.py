@@ -1,4 +1,4 @@
-"""How often each value occurs."""
+"""The `histogram` step: count how often each value occurs."""
 
 import copy
 import math
@@ -13,11 +13,11 @@ from xrfmap.errors import InputError, RunError
 from xrfmap.fields import STACK, Field
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream, WholeMap
 from xrfmap.ops.keys import signature_only
 from xrfmap.ops.reduce import finite_extremes
 
-# Of all components together. Each block reports this many numbers.
+# The limit for all components together, since each block reports a count for every bin.
 MAX_BINS = 2**24
 _FLOAT_BINS = 256
 _INTEGER_BINS = 2**16
@@ -86,27 +86,27 @@ class _HistogramStage(Stage):
                 self.range = (np.iinfo(field.dtype).min, np.iinfo(field.dtype).max)
             if self.range:
                 self.bins = int(self.range[1] - self.range[0]) + 1
-        self.lines = field.depth if field.dims == STACK else 1
-        if not 0 < self.lines * self.bins <= MAX_BINS:
+        self.planes = field.depth if field.dims == STACK else 1
+        if not 0 < self.planes * self.bins <= MAX_BINS:
             raise InputError(
-                f"that makes {self.lines * self.bins:,} bins; set 'bins' or 'range' to have "
+                f"that makes {self.planes * self.bins:,} bins; set 'bins' or 'range' to have "
                 f"1 to {MAX_BINS:,}"
             )
         if self.range is None:
             self.statistics = finite_extremes(field, "min", "max")
-        dims, shape = (("component",), (self.lines,)) if field.dims == STACK else ((), ())
+        dims, shape = (("component",), (self.planes,)) if field.dims == STACK else ((), ())
         coords = {name: coord for name, coord in field.coords.items() if coord.dim in dims}
         self.outputs = {
             "data": Field((*dims, "bin"), (*shape, self.bins), np.dtype(np.int64), coords),
             "edges": Field((*dims, "edge"), (*shape, self.bins + 1), np.dtype(np.float64), coords),
         }
 
-    def prepare(self, survey: Survey) -> Stage:
+    def prepare(self, whole_map: WholeMap) -> Stage:
         ready = copy.copy(self)
         if self.range:
-            ranges = [self.range] * self.lines
+            ranges = [self.range] * self.planes
         else:
-            ends = (survey.statistic(stat)["data"].ravel().tolist() for stat in ("min", "max"))
+            ends = (whole_map.statistic(stat)["data"].ravel().tolist() for stat in ("min", "max"))
             ranges = list(zip(*ends, strict=True))
         ready.edges = np.array([self._edges(low, high) for low, high in ranges])
         return ready
@@ -129,7 +129,7 @@ class _HistogramStage(Stage):
         return edges
 
     def compute(self, piece: Piece) -> dict[str, Array]:
-        values = piece.data.reshape(self.lines, piece.core.pixels, -1)
+        values = piece.data.reshape(self.planes, piece.core.pixels, -1)
         valid = None if piece.valid is None else piece.valid.reshape(-1)
         return {"counts": piece.device.kernels("histogram").histogram(values, valid, self.edges)}
 

@@ -1,4 +1,4 @@
-"""The regular grid that a scan's positions come closest to."""
+"""Find the regular grid that a scan's positions come closest to."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ class Axis:
     step: float
 
     def covering(self, positions: np.ndarray) -> tuple[float, float]:
-        """The first position and the number of them (maybe huge) whose cells hold `positions`."""
+        """The first position and the number (maybe huge) of the cells that hold `positions`."""
         first, last = np.rint(
             (np.array([positions.min(), positions.max()]) - self.anchor) / self.step
         )
@@ -32,7 +32,10 @@ def typical_axes(y: np.ndarray, x: np.ndarray) -> tuple[Axis, Axis]:
     known = y[~np.isnan(y)], x[~np.isnan(x)]
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         # Sorted, so that the rows of a snake agree.
-        along_y, along_x = _line(np.nanmedian(y, 1)), _line(np.nanmedian(np.sort(x), 0))
+        along_y, along_x = (
+            _fitted_axis(np.nanmedian(y, 1)),
+            _fitted_axis(np.nanmedian(np.sort(x), 0)),
+        )
     if along_y and along_x:
         cells = along_y.covering(known[0])[1] * along_x.covering(known[1])[1]
         if cells <= _MOST_CELLS_A_POINT * y.size:
@@ -40,7 +43,8 @@ def typical_axes(y: np.ndarray, x: np.ndarray) -> tuple[Axis, Axis]:
     return _evenly_spread(*known)
 
 
-def _line(nominal: np.ndarray) -> Axis | None:
+def _fitted_axis(nominal: np.ndarray) -> Axis | None:
+    """Fit an axis to the positions of a raster's rows or columns; None if they do not vary."""
     index = np.flatnonzero(~np.isnan(nominal))
     if len(index) < 2 or np.ptp(nominal[index]) == 0:
         return None
@@ -49,6 +53,7 @@ def _line(nominal: np.ndarray) -> Axis | None:
 
 
 def _evenly_spread(y: np.ndarray, x: np.ndarray) -> tuple[Axis, Axis]:
+    """The axes of a square grid that has as many cells as there are points."""
     height, width, others = float(np.ptp(y)), float(np.ptp(x)), len(y) - 1
     if height == width == 0:
         raise InputError("all points have the same position")

@@ -1,4 +1,4 @@
-"""The median filter, and the removal of hot pixels."""
+"""The `median` step: a median filter, which can also remove only hot pixels."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
-from xrfmap.ops.beside import count_units, finished, needed, with_errors, with_flags
-from xrfmap.ops.gaps import blanked
+from xrfmap.ops.beside import count_units, masked_outputs, needed_beside, with_errors, with_flags
+from xrfmap.ops.gaps import nan_where_invalid
 from xrfmap.ops.keys import OddSize, signature_only
-from xrfmap.ops.planes import as_planes, from_planes, like
+from xrfmap.ops.planes import as_planes, from_planes, output_like
 from xrfmap.ops.weighted_means import WeightedMeans
 
 # A window and its neighbours must fit the shared memory of a GPU.
@@ -85,7 +85,7 @@ class Median(Op):
         return size
 
     def bind(self, upstream: Upstream) -> Stage:
-        field = like(upstream.field, dtype=upstream.field.dtype_with_gaps)
+        field = output_like(upstream.field, dtype=upstream.field.dtype_with_gaps)
         if field.dtype.kind != "f":
             limits = np.iinfo(field.dtype)
             if not limits.min <= self.cval <= limits.max or self.cval != int(self.cval):
@@ -103,10 +103,10 @@ class _MedianStage(Stage):
             # A median's error is that of one pixel on a slope, and far less where the map is flat.
             outputs.pop("sigma", None)
         self.outputs = with_flags(upstream, outputs)
-        self.beside = needed(upstream, self.outputs)
+        self.beside = needed_beside(upstream, self.outputs)
         copies = 3 if op.threshold is None else 6
         if field.dims != CUBE and not field.gaps and op.repeats == 1 and op.threshold is None:
-            # The kernel takes the block as it is, unless an earlier step left pixels NaN.
+            # The kernel takes the piece as it is, unless an earlier step left pixels NaN.
             copies = field.dtype.kind == "f"
         self.bytes_per_pixel = field.depth * field.dtype.itemsize * copies
         self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
@@ -118,10 +118,12 @@ class _MedianStage(Stage):
         if "sigma" in self.outputs:
             results["sigma"] = piece.beside["sigma"]
         whole, core = Window.covering(piece.window.shape), piece.core.within(piece.window)
-        # Where the block's edge is not the map's, each repeat spoils one more rim of the halo.
+        # Where the piece's edge is not the map's, each repeat spoils one more rim of the halo.
         for area in [whole] * (op.repeats - 1) + [core]:
             planes = {
-                name: as_planes(blanked(device, values, piece.valid, self.outputs[name]), field)
+                name: as_planes(
+                    nan_where_invalid(device, values, piece.valid, self.outputs[name]), field
+                )
                 for name, values in results.items()
             }
             filtered = {"data": kernels.median(planes["data"], op.size, area, op.mode, op.cval)}
@@ -135,10 +137,15 @@ class _MedianStage(Stage):
             results = {name: from_planes(values, field) for name, values in filtered.items()}
         if "count_unit" in self.outputs:
             results["count_unit"] = self._count_unit(piece)
-        return finished(piece, self.outputs, results, self.halo if op.threshold is None else (0, 0))
+        return masked_outputs(
+            piece, self.outputs, results, self.halo if op.threshold is None else (0, 0)
+        )
 
     def _count_unit(self, piece: Piece) -> Array:
-        """Single channels are so noisy that a window of them counts as flat."""
+        """The count unit of the filtered cube.
+
+        Single channels are so noisy that a window of them counts as flat.
+        """
         units = count_units(piece).astype(np.float64)
         if self.op.threshold is not None:
             return units[piece.core.within(piece.window).slices]
@@ -150,6 +157,7 @@ class _MedianStage(Stage):
 
 
 def _within(planes: Array, medians: Array, threshold: float, xp: Any) -> Array:
+    """Whether each value lies within `threshold` of its median."""
     with np.errstate(invalid="ignore", over="ignore"):
         distance = xp.maximum(planes, medians) - xp.minimum(planes, medians)
         if planes.dtype.kind != "f":

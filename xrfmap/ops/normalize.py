@@ -1,4 +1,4 @@
-"""Division by what the scan recorded for each pixel, or by a map's own range."""
+"""The `normalize` step: divide a map by the scan's scalers, or by its own range."""
 
 import copy
 import math
@@ -13,11 +13,11 @@ from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, STACK, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops import beside, exposure
-from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream, WholeMap
 from xrfmap.ops.exposure import FACTOR, MONITOR, RANGES, ROLES, Exposure, Powers
 from xrfmap.ops.gaps import float_dtype, per_pixel
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.planes import like
+from xrfmap.ops.planes import output_like
 from xrfmap.ops.reduce import finite_extremes
 from xrfmap.ops.scalers import Scalers
 from xrfmap.settings import fold
@@ -76,10 +76,13 @@ class Normalize(Op):
         )
 
 
-def divided(upstream: Upstream, names: Sequence[str]) -> tuple[Exposure, list[str], Powers]:
-    """Divide a step's input by those of these scalers that it is not divided by yet.
+def exposure_after_dividing(
+    upstream: Upstream, names: Sequence[str]
+) -> tuple[Exposure, list[str], Powers]:
+    """Work out what a division of a step's input by these scalers does.
 
-    Returns its exposure after that, their names, and the correction of a fit that they replace.
+    Scalers that the input is divided by already are skipped. Returns the exposure after the
+    division, the names that remain, and the correction of a fit that they replace.
     """
     attrs, scan, roles = upstream.field.attrs, upstream.scan, dict[str, str]()
     before = Exposure.of(attrs)
@@ -109,7 +112,7 @@ def _outputs(upstream: Upstream, by: Sequence[str], formula: str, **notes: Any) 
     dtype = np.dtype(np.float32)
     if field.dims != CUBE or field.dtype.kind == "f":
         dtype = float_dtype(field.dtype)
-    data = like(field, dtype=dtype, gaps=True, attrs=attrs)
+    data = output_like(field, dtype=dtype, gaps=True, attrs=attrs)
     return beside.with_flags(upstream, beside.with_errors(upstream, data))
 
 
@@ -120,14 +123,15 @@ def _quotient(values: Array, divisor: Array, dtype: np.dtype) -> Array:
 
 
 class _ByScalers(Stage):
-    """Where a fit has corrected for the same part of the exposure, that correction is replaced.
+    """Divides by scalers.
 
-    A scaler that both use cancels, and only its typical value is left to divide by.
+    Where a fit has corrected for the same part of the exposure, that correction is replaced. A
+    scaler that both use cancels, and only its typical value is left to divide by.
     """
 
     def __init__(self, upstream: Upstream, by: tuple[str, ...]) -> None:
         field, before = upstream.field, Exposure.of(upstream.field.attrs)
-        after, names, undone = divided(upstream, by)
+        after, names, undone = exposure_after_dividing(upstream, by)
         if done := " and ".join(name for name in by if name not in names):
             self.warnings = (
                 f"the input is corrected by {done} already, so that is not done again",
@@ -147,7 +151,7 @@ class _ByScalers(Stage):
         elif each:
             notes["detectors"] = f"summed, then corrected by their mean {', '.join(each)}"
         self.outputs = _outputs(upstream, names, exposure.formula("data", names), **notes)
-        self.beside = beside.needed(upstream, self.outputs)
+        self.beside = beside.needed_beside(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize + 32
 
     def compute(self, piece: Piece) -> dict[str, Array]:
@@ -196,7 +200,7 @@ class _ByScalers(Stage):
 
 
 def _beside_divided(piece: Piece, outputs: Mapping[str, Field], divisor: Array) -> dict[str, Array]:
-    """What lies beside `data` once that is divided."""
+    """The error bars and flags of a piece whose `data` is divided by `divisor`."""
     errors = dict(piece.beside)
     flags = {"flags": errors.pop("flags")} if "flags" in errors else {}
     if "count_unit" in outputs:
@@ -206,6 +210,8 @@ def _beside_divided(piece: Piece, outputs: Mapping[str, Field], divisor: Array) 
 
 
 class _ByRange(Stage):
+    """Divides by the maximum, or by the range, of each component."""
+
     low: np.ndarray
     high: np.ndarray
 
@@ -218,12 +224,12 @@ class _ByRange(Stage):
         if from_min:
             # With its minimum taken off, a cube no longer holds a multiple of counts.
             self.outputs.pop("count_unit", None)
-        self.beside = beside.needed(upstream, self.outputs)
+        self.beside = beside.needed_beside(upstream, self.outputs)
         self.bytes_per_pixel = 2 * field.depth * self.outputs["data"].dtype.itemsize
 
-    def prepare(self, survey: Survey) -> Stage:
+    def prepare(self, whole_map: WholeMap) -> Stage:
         ready, dtype = copy.copy(self), self.outputs["data"].dtype
-        ends = {stat: survey.statistic(stat)["data"].astype(dtype) for stat in self.statistics}
+        ends = {stat: whole_map.statistic(stat)["data"].astype(dtype) for stat in self.statistics}
         ready.high, ready.low = ends["max"], ends.get("min", np.zeros_like(ends["max"]))
         return ready
 
@@ -239,7 +245,7 @@ class _ByRange(Stage):
             results = {"data": (piece.data.astype(field.dtype, copy=False) - low) / span}
             results |= _beside_divided(piece, self.outputs, span)
         results.pop("flags", None)
-        return beside.finished(piece, self.outputs, results)
+        return beside.masked_outputs(piece, self.outputs, results)
 
     def finish(self, merged: Arrays) -> Summary:
         field, flat = self.outputs["data"], np.isnan(self._spans())

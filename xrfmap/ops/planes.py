@@ -1,4 +1,4 @@
-"""Images, stacks and cubes seen alike, as planes of (y, x), and sizes given in pixels."""
+"""Treat images, stacks and cubes alike, as planes of (y, x)."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,17 +23,17 @@ def from_planes(planes: Array, field: Field) -> Array:
     return planes[0] if field.dims == IMAGE else planes
 
 
-def like(field: Field, **changes: Any) -> Field:
-    """The output of a step that keeps its input's axes.
+def output_like(field: Field, **changes: Any) -> Field:
+    """Describe the output of a step that keeps its input's axes, with these changes.
 
-    Detectors are summed by then. A cube gets `energy`, which is how a store keeps a calibration.
+    Its detectors are summed. A cube gets `energy`, which is how a store keeps a calibration.
     """
     field = replace(field, detectors=(), **changes)
     return replace(field, coords={**field.coords, **field.channel_coords()})
 
 
-def sigma_of(upstream: Upstream) -> tuple[str, ...]:
-    """`Stage.beside` for a step that carries the input's uncertainty along, if it has one."""
+def needed_sigma(upstream: Upstream) -> tuple[str, ...]:
+    """`("sigma",)` if the input has error bars and else `()`, to use as `Stage.beside`."""
     sigma = upstream.beside.get("sigma")
     return ("sigma",) if sigma is not None and sigma.shape == upstream.field.shape else ()
 

@@ -1,4 +1,4 @@
-"""The lower levels of a large map, which viewers and reports show in its place."""
+"""Halve a large map again and again, into the pyramid that viewers and reports show."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ class HalfSize(Stage):
 
 
 def half_size(values: np.ndarray, window: Window) -> np.ndarray:
-    """Of an image or a stack that lies at `window` in its map."""
+    """Average each 2x2 pixels of an image or a stack that lies at `window` in its map."""
     corner = (window.y0, window.x0)
     means = CPU.kernels("halving").halved(values.reshape(-1, *values.shape[-2:]), corner)
     return means.reshape(*values.shape[:-2], *means.shape[1:])

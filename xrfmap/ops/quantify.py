@@ -1,4 +1,4 @@
-"""From counts to µg/cm², by comparison with a measured thin-film standard."""
+"""The `quantify` step: turn counts into µg/cm² by comparison with a thin-film standard."""
 
 import math
 import os
@@ -24,7 +24,7 @@ from xrfmap.settings import read_text
 UNITS = "µg/cm²"
 # A pixel of a standard that lies this many standard deviations from the median is no part of it.
 _SPECK = 5
-# Of the size of a normal deviate.
+# Nine in ten normal deviates are smaller than this in size.
 _NINETIETH_PERCENTILE = 1.645
 _MOST_PIXELS = 2**22
 
@@ -76,7 +76,7 @@ class Quantify(Op):
         return Path(contents) if isinstance(contents, str | os.PathLike) else _masses(contents)
 
     def bind(self, upstream: Upstream) -> Stage:
-        # These load scipy and xraylib.
+        # Imported late, since it loads scipy and xraylib.
         from xrfmap.physics.standards import Measured, compare
 
         field, step = upstream.field, self.step or self.input
@@ -183,7 +183,7 @@ class _Scaled(Stage):
         data = field.stack(list(factors), float_dtype(field.dtype), units=UNITS, factors=factors)
         self._factors = np.array([one["factor"] for one in factors.values()], dtype=data.dtype)
         self.outputs = beside.with_flags(upstream, beside.with_errors(upstream, data))
-        self.beside = beside.needed(upstream, self.outputs)
+        self.beside = beside.needed_beside(upstream, self.outputs)
         # A bin at the edge or beside a mask is the sum of fewer pixels than the others.
         self._summed = (
             upstream.beside["pixels"].attrs.get("summed") if "pixels" in upstream.beside else None
@@ -200,4 +200,4 @@ class _Scaled(Stage):
         results = {"data": piece.data[planes] * factors}
         if "sigma" in piece.beside:
             results["sigma"] = piece.beside["sigma"][planes] * factors
-        return beside.finished(piece, self.outputs, results)
+        return beside.masked_outputs(piece, self.outputs, results)

@@ -1,4 +1,4 @@
-"""One statistic over the channels of each pixel, over all pixels, or over everything."""
+"""The `reduce` step: one statistic over the channels, the pixels, or both."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,13 @@ from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
-from xrfmap.ops.beside import exposure_attrs, is_correlated, needed, sigma_field, with_flags
+from xrfmap.ops.beside import exposure_attrs, is_correlated, needed_beside, sigma_field, with_flags
 from xrfmap.ops.energy_scale import CalibrationLike, chosen_calibration
-from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.gaps import nan_where_invalid, valid_values
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.planes import sigma_of
-from xrfmap.ops.tallies import TALLIES, Lines, sum_dtype
+from xrfmap.ops.planes import needed_sigma
+from xrfmap.ops.reducers import REDUCERS, Vectors
+from xrfmap.ops.sums import sum_dtype
 from xrfmap.physics.model import EnergyScale
 
 Statistic = Literal["sum", "mean", "std", "min", "max", "argmin", "argmax", "absmax"]
@@ -81,7 +82,7 @@ class Reduce(Op):
         stage = _OverPixels(field, self.stat, to_scalar=self.over == "all")
         # The errors of components are correlated, as their peaks share channels.
         independent = not is_correlated(upstream) and (self.over == "pixels" or field.depth == 1)
-        if self.stat in ("sum", "mean") and independent and sigma_of(upstream):
+        if self.stat in ("sum", "mean") and independent and needed_sigma(upstream):
             data = stage.outputs["data"]
             sigma = replace(sigma_field(upstream, data, False), dtype=np.dtype(np.float64))
             stage.outputs, stage.beside = {"data": data, "sigma": sigma}, ("sigma",)
@@ -117,18 +118,20 @@ def _result_dtype(stat: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int64) if stat in _PLACES else dtype
 
 
-def _spectra(piece: Piece, axis: int) -> Lines:
+def _spectra(piece: Piece, axis: int) -> Vectors:
     keep = None if piece.valid is None else piece.valid.reshape(-1)
-    return Lines(piece.device, piece.data.reshape(piece.window.pixels, -1), axis, keep)
+    return Vectors(piece.device, piece.data.reshape(piece.window.pixels, -1), axis, keep)
 
 
-def _planes(piece: Piece, row_length: int, axis: int) -> Lines:
-    keep = present(piece.device, piece.data, piece.valid)
+def _planes(piece: Piece, row_length: int, axis: int) -> Vectors:
+    keep = valid_values(piece.device, piece.data, piece.valid)
     keep = None if keep is None else keep.reshape(-1, row_length)
-    return Lines(piece.device, piece.data.reshape(-1, row_length), axis, keep)
+    return Vectors(piece.device, piece.data.reshape(-1, row_length), axis, keep)
 
 
 class _OverChannel(Stage):
+    """Reduces the values of each pixel to one, which gives a map."""
+
     bytes_per_pixel = 48
 
     def __init__(self, upstream: Upstream, stat: str) -> None:
@@ -139,22 +142,27 @@ class _OverChannel(Stage):
             dtype = np.result_type(dtype, np.float32)
         attrs = {} if stat in _PLACES else exposure_attrs(field)
         self.outputs = with_flags(upstream, {"data": field.image(dtype, **attrs)})
-        self.beside = needed(upstream, self.outputs)
+        self.beside = needed_beside(upstream, self.outputs)
         if field.dims == STACK:
             self.bytes_per_pixel += 2 * field.depth
 
     def compute(self, piece: Piece) -> dict[str, Array]:
-        tally, output, shape = TALLIES[self.stat], self.outputs["data"], piece.core.shape
+        reducer, output, shape = REDUCERS[self.stat], self.outputs["data"], piece.core.shape
         is_cube = self.field.dims == CUBE
-        lines = _spectra(piece, 1) if is_cube else _planes(piece, piece.core.pixels, 0)
-        parts = tally.measure(lines) | {"count": lines.counts()}
-        values = tally.value(parts, output.dtype, piece.device.xp).reshape(shape)
-        valid = piece.valid if is_cube or lines.keep is None else parts["count"].reshape(shape) > 0
-        return {"data": blanked(piece.device, values, valid, output), **piece.beside}
+        vectors = _spectra(piece, 1) if is_cube else _planes(piece, piece.core.pixels, 0)
+        parts = reducer.measure(vectors) | {"count": vectors.counts()}
+        values = reducer.value(parts, output.dtype, piece.device.xp).reshape(shape)
+        valid = (
+            piece.valid if is_cube or vectors.keep is None else parts["count"].reshape(shape) > 0
+        )
+        return {"data": nan_where_invalid(piece.device, values, valid, output), **piece.beside}
 
 
 class _OverPixels(Stage):
-    """Partial results hold one entry for each channel or plane, with indices of pixels."""
+    """Reduces over all pixels, and then over channels or planes too if `to_scalar`.
+
+    Partial results hold one entry for each channel or plane, with indices of pixels.
+    """
 
     def __init__(self, field: Field, stat: str, to_scalar: bool) -> None:
         self.field, self.stat = field, stat
@@ -177,19 +185,19 @@ class _OverPixels(Stage):
 
     def compute(self, piece: Piece) -> dict[str, Array]:
         is_cube = self.field.dims == CUBE
-        lines = _spectra(piece, 0) if is_cube else _planes(piece, piece.core.shape[1], 1)
-        parts = TALLIES[self.stat].measure(lines) | {"count": lines.counts()}
+        vectors = _spectra(piece, 0) if is_cube else _planes(piece, piece.core.shape[1], 1)
+        parts = REDUCERS[self.stat].measure(vectors) | {"count": vectors.counts()}
         if self.beside:
-            sigma = piece.beside["sigma"].reshape(lines.matrix.shape)
-            zeros = piece.device.xp.zeros(sigma.shape[1 - lines.axis])
-            parts["variance"] = lines.kernels.squared_deviations(
-                sigma, lines.axis, lines.keep, zeros
+            sigma = piece.beside["sigma"].reshape(vectors.matrix.shape)
+            zeros = piece.device.xp.zeros(sigma.shape[1 - vectors.axis])
+            parts["variance"] = vectors.kernels.squared_deviations(
+                sigma, vectors.axis, vectors.keep, zeros
             )
         return parts
 
     def conclude(self, results: Arrays, core: Window) -> Arrays:
         (height, width), is_cube = core.shape, self.field.dims == CUBE
-        # A cube is measured in one piece, and a plane in one piece a row.
+        # A cube gives one partial result for each channel, and a plane one for each of its rows.
         parts = {
             name: part.reshape(self.field.depth, -1).T
             for name, part in zip(results, np.broadcast_arrays(*results.values()), strict=True)
@@ -198,16 +206,16 @@ class _OverPixels(Stage):
             index = parts["index"]
             y, x = np.divmod(index, width) if is_cube else (np.arange(height)[:, None], index)
             parts["index"] = (core.y0 + y) * self.field.map_shape[1] + core.x0 + x
-        return self._folded(parts)
+        return self._combined(parts)
 
     def merge(self, first: Arrays, second: Arrays) -> Arrays:
-        return self._folded({name: np.stack([first[name], second[name]]) for name in first})
+        return self._combined({name: np.stack([first[name], second[name]]) for name in first})
 
     def finish(self, merged: Arrays) -> Summary:
         output = self.outputs["data"]
         parts = merged if output.dims else self._across_depth(merged)
         empty = np.asarray(parts["count"] == 0)
-        value = TALLIES[self.stat].value(parts, output.dtype, np)
+        value = REDUCERS[self.stat].value(parts, output.dtype, np)
         nothing = 0 if self.stat == "sum" else -1 if self.stat in _PLACES else _blank(output.dtype)
         arrays = {"data": np.where(empty, nothing, value).astype(output.dtype)}
         if self.beside:
@@ -233,12 +241,12 @@ class _OverPixels(Stage):
                 pixel * len(depth) + depth if self.field.dims == CUBE else depth * ny * nx + pixel
             )
             parts = parts | {"index": flat}
-        return self._folded(parts)
+        return self._combined(parts)
 
-    def _folded(self, parts: Arrays) -> Arrays:
+    def _combined(self, parts: Arrays) -> Arrays:
         # Infinite values give NaN here as they do in numpy, which needs no warning of its own.
         with np.errstate(invalid="ignore", over="ignore"):
-            return TALLIES[self.stat].fold(parts)
+            return REDUCERS[self.stat].combine(parts)
 
 
 class _OverFinitePixels(_OverPixels):

@@ -1,4 +1,4 @@
-"""Points at jittered or irregular positions, put on a regular grid."""
+"""The `regrid` step: put points at jittered or irregular positions on a regular grid."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from xrfmap.fields import IMAGE, Coordinate, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
-from xrfmap.ops.beside import moved, needed, with_errors, with_flags
+from xrfmap.ops.beside import moved_outputs, needed_beside, with_errors, with_flags
 from xrfmap.ops.keys import for_both_axes, signature_only
 from xrfmap.ops.lattice import Axis, typical_axes
-from xrfmap.ops.planes import like
+from xrfmap.ops.planes import output_like
 
-# Of the points and of the cells: the driver holds the positions, and each worker a table of cells.
+# The limit for points and for cells: the driver holds all positions, and each worker all cells.
 MAX_PIXELS = 25_000_000
 _CELLS_AT_ONCE = (1024, 1024)
 
@@ -134,10 +134,10 @@ def _nearest(points: np.ndarray, y: np.ndarray, x: np.ndarray, reach: float) -> 
 class _RegridStage(Resampler):
     def __init__(self, upstream: Upstream, data: Field, nearest: np.ndarray) -> None:
         self.width, self.nearest = upstream.field.map_shape[1], nearest
-        data = like(data, dtype=data.dtype_with_gaps)
+        data = output_like(data, dtype=data.dtype_with_gaps)
         used_twice = bool((np.bincount(nearest[nearest >= 0]) > 1).any())
         self.outputs = with_flags(upstream, with_errors(upstream, data, correlates=used_twice))
-        self.beside = needed(upstream, self.outputs)
+        self.beside = needed_beside(upstream, self.outputs)
         self.bytes_per_pixel = 2 * data.depth * data.dtype.itemsize + 32
 
     def reads(self, core: Window) -> Window:
@@ -152,4 +152,4 @@ class _RegridStage(Resampler):
         filled = cells >= 0
         y, x = np.divmod(cells, self.width)
         at = xp.asarray((y - piece.window.y0) * filled), xp.asarray((x - piece.window.x0) * filled)
-        return moved(piece, self.outputs, at, None if filled.all() else xp.asarray(filled))
+        return moved_outputs(piece, self.outputs, at, None if filled.all() else xp.asarray(filled))

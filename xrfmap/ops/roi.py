@@ -1,4 +1,4 @@
-"""Counts in windows of each spectrum."""
+"""The `roi` step: sum the counts in windows of each spectrum."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,15 +17,15 @@ from xrfmap.ops.base import Op, Piece, Stage, Upstream
 from xrfmap.ops.beside import (
     count_units,
     exposure_attrs,
-    finished,
     has_errors,
     is_correlated,
+    masked_outputs,
     sigma_field,
     with_flags,
 )
 from xrfmap.ops.energy_scale import CalibrationLike, chosen_calibration
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.tallies import sum_dtype, summed, total_as
+from xrfmap.ops.sums import sum_dtype, summed, total_as
 from xrfmap.physics.model import EnergyScale
 
 MAX_WINDOWS = 4096
@@ -197,4 +197,4 @@ class _RoiStage(Stage):
             results = {"data": counts}
             if "sigma" in self.outputs:
                 results["sigma"] = xp.sqrt(xp.maximum(variances, 0) * count_units(piece))
-        return finished(piece, self.outputs, results)
+        return masked_outputs(piece, self.outputs, results)

@@ -1,4 +1,4 @@
-"""Boxcar and Gaussian smoothing."""
+"""The `smooth` step: boxcar and Gaussian smoothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,10 +12,17 @@ from xrfmap.errors import InputError
 from xrfmap.kernels.device import Array
 from xrfmap.kernels.edges import Mode
 from xrfmap.ops.base import Op, Piece, Stage, Upstream
-from xrfmap.ops.beside import count_units, finished, needed, pixel_totals, with_errors, with_flags
-from xrfmap.ops.gaps import float_dtype, usable
+from xrfmap.ops.beside import (
+    count_units,
+    masked_outputs,
+    needed_beside,
+    pixel_totals,
+    with_errors,
+    with_flags,
+)
+from xrfmap.ops.gaps import float_dtype, usable_values
 from xrfmap.ops.keys import OddSize, for_both_axes, signature_only
-from xrfmap.ops.planes import like
+from xrfmap.ops.planes import output_like
 from xrfmap.ops.weighted_means import WeightedMeans
 
 MAX_RADIUS = 500
@@ -78,8 +85,8 @@ class Smooth(Op):
         return self
 
     def bind(self, upstream: Upstream) -> Stage:
-        lines = [*map(np.ones, self.size or ()), *map(_gaussian, self.sigma or ())]
-        return _SmoothStage(self, upstream, tuple(line / line.sum() for line in lines))
+        profiles = [*map(np.ones, self.size or ()), *map(_gaussian, self.sigma or ())]
+        return _SmoothStage(self, upstream, tuple(profile / profile.sum() for profile in profiles))
 
 
 def _gaussian(sigma: float) -> np.ndarray:
@@ -88,19 +95,19 @@ def _gaussian(sigma: float) -> np.ndarray:
 
 
 class _SmoothStage(Stage):
-    def __init__(self, op: Smooth, upstream: Upstream, lines: tuple[np.ndarray, ...]) -> None:
-        self.filter, self.cval = WeightedMeans(lines, op.mode), op.cval
-        self.halo = (len(lines[0]) // 2, len(lines[1]) // 2)
-        data = like(upstream.field, dtype=float_dtype(upstream.field.dtype))
+    def __init__(self, op: Smooth, upstream: Upstream, profiles: tuple[np.ndarray, ...]) -> None:
+        self.filter, self.cval = WeightedMeans(profiles, op.mode), op.cval
+        self.halo = (len(profiles[0]) // 2, len(profiles[1]) // 2)
+        data = output_like(upstream.field, dtype=float_dtype(upstream.field.dtype))
         outputs = with_errors(upstream, data, adds=any(self.halo), correlates=any(self.halo))
         self.outputs = with_flags(upstream, outputs)
-        self.beside = needed(upstream, self.outputs)
+        self.beside = needed_beside(upstream, self.outputs)
         self.bytes_per_pixel = 5 * data.depth * data.dtype.itemsize
         self.bytes_per_pixel += sum(48 * f.depth for n, f in outputs.items() if n != "data")
 
     def compute(self, piece: Piece) -> dict[str, Array]:
         field, xp = self.outputs["data"], piece.device.xp
-        kept = usable(piece, field)
+        kept = usable_values(piece, field)
         kept = None if kept is None or kept.all() else kept
         results = {"data": self.filter.means(piece, field, piece.data, kept, self.cval)}
         if "sigma" in self.outputs:
@@ -111,4 +118,4 @@ class _SmoothStage(Stage):
             totals = pixel_totals(piece)
             variances = self.filter.variances(piece, image, totals * count_units(piece), kept)
             results["count_unit"] = variances / self.filter.means(piece, image, totals, kept)
-        return finished(piece, self.outputs, results, self.halo)
+        return masked_outputs(piece, self.outputs, results, self.halo)

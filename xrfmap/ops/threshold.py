@@ -1,4 +1,4 @@
-"""A mask from a map."""
+"""The `threshold` step: make a mask from a map."""
 
 import copy
 from dataclasses import replace
@@ -11,8 +11,8 @@ from pydantic import field_validator
 from xrfmap.errors import InputError
 from xrfmap.fields import IMAGE, Field, find_component
 from xrfmap.kernels.device import Array
-from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Survey, Upstream
-from xrfmap.ops.gaps import blanked, present
+from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream, WholeMap
+from xrfmap.ops.gaps import nan_where_invalid, valid_values
 from xrfmap.ops.histogram import Histogram
 from xrfmap.ops.keys import signature_only
 from xrfmap.ops.planes import as_planes, refuse_cube
@@ -107,14 +107,14 @@ class _ThresholdStage(Stage):
         if op.value == "otsu":
             self.statistics = {"histogram": Histogram()}
 
-    def prepare(self, survey: Survey) -> Stage:
+    def prepare(self, whole_map: WholeMap) -> Stage:
         ready = copy.copy(self)
         if self.op.value != "otsu":
             ready.levels = [self.op.value] * self.outputs["data"].depth
             return ready
-        histogram, integers = survey.statistic("histogram"), self.field.dtype.kind != "f"
+        histogram, integers = whole_map.statistic("histogram"), self.field.dtype.kind != "f"
         counts, edges = (np.atleast_2d(histogram[name])[self.chosen] for name in ("data", "edges"))
-        ready.levels = [_otsu(*line, integers) for line in zip(counts, edges, strict=True)]
+        ready.levels = [_otsu(*plane, integers) for plane in zip(counts, edges, strict=True)]
         return ready
 
     def compute(self, piece: Piece) -> dict[str, Array]:
@@ -125,7 +125,7 @@ class _ThresholdStage(Stage):
             levels = np.array(self.levels, planes.dtype if planes.dtype.kind == "f" else np.float64)
         above = planes > device.xp.asarray(levels)[:, None, None]
         mask = (above if self.op.keep == "above" else ~above).astype(output.dtype)
-        mask = blanked(device, mask, present(device, planes, piece.valid), output)
+        mask = nan_where_invalid(device, mask, valid_values(device, planes, piece.valid), output)
         return {"data": mask.reshape(output.shape_of(piece.core.shape))}
 
     def finish(self, merged: Arrays) -> Summary:

@@ -1,4 +1,4 @@
-"""The brightest pixels."""
+"""The `top` step: find the brightest pixels."""
 
 import math
 from dataclasses import replace
@@ -12,10 +12,10 @@ from xrfmap.fields import IMAGE, Field
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Arrays, Op, Piece, Stage, Summary, Upstream
 from xrfmap.ops.beside import is_correlated, sigma_field
-from xrfmap.ops.gaps import present
+from xrfmap.ops.gaps import valid_values
 from xrfmap.ops.keys import signature_only
-from xrfmap.ops.planes import as_planes, refuse_cube, sigma_of
-from xrfmap.ops.tallies import descending
+from xrfmap.ops.planes import as_planes, needed_sigma, refuse_cube
+from xrfmap.ops.reducers import descending
 
 MAX_K = 100_000
 
@@ -64,11 +64,11 @@ def _brightest(values: Array, k: int, xp: Any) -> Array:
 
 
 class _TopStage(Stage):
-    """Partial results are (plane, k), with an index of -1 in the places not yet filled."""
+    """Keeps the k brightest pixels so far, as (plane, k). An index of -1 marks an empty place."""
 
     def __init__(self, upstream: Upstream, k: int) -> None:
         field = upstream.field
-        self.field, self.k, self.beside = field, k, sigma_of(upstream)
+        self.field, self.k, self.beside = field, k, needed_sigma(upstream)
         self.bytes_per_pixel = 2 * field.depth + 3 * field.dtype.itemsize + 16
         coords = {name: coord for name, coord in field.coords.items() if coord.dim not in IMAGE}
         data = Field(
@@ -86,7 +86,7 @@ class _TopStage(Stage):
     def compute(self, piece: Piece) -> dict[str, Array]:
         xp, core = piece.device.xp, piece.core
         planes = as_planes(piece.data, self.field)
-        kept = present(piece.device, planes, piece.valid)
+        kept = valid_values(piece.device, planes, piece.valid)
         value = xp.zeros((len(planes), self.k), planes.dtype)
         index = xp.full(value.shape, -1, np.int64)
         results = {"value": value, "index": index}

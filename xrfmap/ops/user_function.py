@@ -1,4 +1,4 @@
-"""Finding a user's function, taking it to the workers, and reporting its errors."""
+"""Find a user's function, take it to the workers, and report its errors."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ _loading = threading.RLock()
 
 
 def label(function: Callable[..., Any] | str) -> str:
-    """What a function is called in messages and records."""
+    """The name of a function in messages and records."""
     if isinstance(function, str):
         return function
     function = getattr(function, "func", function)
@@ -32,7 +32,7 @@ def label(function: Callable[..., Any] | str) -> str:
 
 
 def anchored(reference: str, folder: Path) -> str:
-    """`reference` with the folder that holds its module in front, if that lies in `folder`."""
+    """Put the folder of its module in front of a `module:name`, if the module is in `folder`."""
     if parts := _REFERENCE.fullmatch(reference):
         root = absolute_path(parts["folder"] or "", folder)
         if parts["folder"] or _file_of(root, parts["module"]).is_file():
@@ -62,7 +62,7 @@ class UserFunction:
 
     @classmethod
     def find(cls, target: Callable[..., Any] | str, args: Mapping[str, Any]) -> "UserFunction":
-        """Raises InputError unless the function can be loaded here."""
+        """Load a function or its `module:name`, and raise InputError if that fails."""
         if not isinstance(target, str):
             return cls(target, args, files=_files_around(target))
         found = cls(anchored(target, Path()), args)
@@ -102,11 +102,11 @@ class UserFunction:
         return found
 
     def digest(self) -> str:
-        """Changes with the function's code and its arguments."""
+        """A digest that changes with the function's code and its arguments."""
         return fingerprint(self.source, self.load(), self.args)
 
     def check_portable(self) -> None:
-        """Raises InputError unless it can be sent to the workers."""
+        """Raise InputError unless the function can be sent to the workers."""
         import cloudpickle
 
         try:
@@ -119,7 +119,7 @@ class UserFunction:
             ) from None
 
     def __call__(self, values: Array, where: str) -> Any:
-        """Raises RunError with the user's traceback; `where` says what `values` are."""
+        """Call the function. If it fails, raise RunError with its traceback and `where`."""
         try:
             return self.load()(values, **self.args)
         except MemoryError:
@@ -131,6 +131,7 @@ class UserFunction:
 
 @functools.lru_cache(maxsize=32)
 def _executed(root: Path, name: str, source: bytes) -> ModuleType:
+    """Run the `source` of a module, once in each process, and return the module."""
     # Last on the path, so that the module's neighbours can be imported but hide nothing.
     if str(root) not in sys.path:
         sys.path.append(str(root))
@@ -152,7 +153,7 @@ def _files_around(target: Any) -> dict[str, str]:
 
 
 def _traceback(error: BaseException, files: Mapping[str, str]) -> str:
-    """As Python prints it, from the first frame that is the user's."""
+    """Format a traceback as Python prints it, from the user's first frame."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [
         traceback.FrameSummary(files[frame.name], frame.lineno, frame.name)

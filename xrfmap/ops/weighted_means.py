@@ -15,16 +15,16 @@ from xrfmap.ops.gaps import per_pixel
 class WeightedMeans:
     """A filter that leaves out missing pixels.
 
-    Its methods take arrays over a block's window, with the dims of `field`, and give arrays over
+    Its methods take arrays over a piece's window, with the dims of `field`, and give arrays over
     its core. `kept` says which values are there, and is None if all are.
 
     Attributes
     ----------
-    lines
+    profiles
         The weights along y and along x. Each is of odd length and sums to 1.
     """
 
-    lines: tuple[np.ndarray, ...]
+    profiles: tuple[np.ndarray, ...]
     mode: Mode
 
     def means(
@@ -44,36 +44,40 @@ class WeightedMeans:
             variances = piece.device.xp.where(kept, variances, 0)
         core = piece.core.within(piece.window).slices
         with np.errstate(invalid="ignore"):
-            for axis, line, part in zip((-2, -1), self.lines, core, strict=True):
-                variances = self._along(piece, variances.swapaxes(0, axis), line, part)
+            for axis, profile, part in zip((-2, -1), self.profiles, core, strict=True):
+                variances = self._along(piece, variances.swapaxes(0, axis), profile, part)
                 variances = variances.swapaxes(0, axis)
             if kept is None:
                 return variances
             return variances / self._filtered(piece, field, kept, 1.0) ** 2
 
     def _filtered(self, piece: Piece, field: Field, values: Array, cval: float) -> Array:
-        weights = {field.dims.index(d): line for d, line in zip(IMAGE, self.lines, strict=True)}
+        weights = {
+            field.dims.index(d): profile for d, profile in zip(IMAGE, self.profiles, strict=True)
+        }
         values = values.astype(field.dtype, copy=False)
         filtered = piece.device.kernels("smooth").correlate(values, weights, self.mode, cval)
         return filtered[field.index(piece.core.within(piece.window))]
 
-    def _along(self, piece: Piece, variances: Array, line: np.ndarray, core: slice) -> Array:
-        """`variances` under the squared weights along their first axis, over `core`."""
-        xp, length, radius = piece.device.xp, len(variances), len(line) // 2
+    def _along(self, piece: Piece, variances: Array, profile: np.ndarray, core: slice) -> Array:
+        """Filter `variances` with the squared weights along their first axis, over `core`."""
+        xp, length, radius = piece.device.xp, len(variances), len(profile) // 2
         kernels = piece.device.kernels("smooth")
-        result = kernels.correlate(variances, {0: line**2}, "constant", 0.0)
+        result = kernels.correlate(variances, {0: profile**2}, "constant", 0.0)
         rows = np.arange(length)[core]
         rim = rows[(rows < radius) | (rows >= length - radius)]
         if self.mode == "constant" or not len(rim):
             return result[core]
         # A pixel that also stands for some beyond the edge has the sum of their weights.
-        offsets = np.arange(len(line))
+        offsets = np.arange(len(profile))
         stands_for = extended(-radius, length + radius, length, self.mode)[rim[:, None] + offsets]
         weights = np.zeros(stands_for.shape)
-        np.add.at(weights, (np.arange(len(rim))[:, None], stands_for - rim[:, None] + radius), line)
-        squares = xp.asarray(weights.T**2).reshape(len(line), -1, *[1] * (variances.ndim - 1))
+        np.add.at(
+            weights, (np.arange(len(rim))[:, None], stands_for - rim[:, None] + radius), profile
+        )
+        squares = xp.asarray(weights.T**2).reshape(len(profile), -1, *[1] * (variances.ndim - 1))
         neighbours = xp.asarray((rim + offsets[:, None] - radius).clip(0, length - 1))
         result[xp.asarray(rim)] = sum(
-            squares[k] * variances[neighbours[k]] for k in range(len(line))
+            squares[k] * variances[neighbours[k]] for k in range(len(profile))
         )
         return result[core]

@@ -1,4 +1,4 @@
-"""Fit every spectrum with the line groups of a model, or with reference spectra."""
+"""The `fit` step: fit every spectrum with the line groups of a model, or with references."""
 
 import os
 import re
@@ -132,7 +132,7 @@ class Fit(Op):
         return self
 
     def including(self, earlier: Op) -> Op | None:
-        """Spectra that were normalised are fitted as counts, and each detector's result divided."""
+        """Take over an earlier `normalize`: fit the counts, then divide each detector's result."""
         if not isinstance(earlier, Normalize) or earlier.by[0] in RANGES:
             return None
         if len({self.mask, earlier.mask} - {None}) > 1:
@@ -142,7 +142,7 @@ class Fit(Op):
         return both
 
     def bind(self, upstream: Upstream) -> Stage:
-        # These load scipy and xraylib.
+        # Imported late, since they load scipy and xraylib.
         from xrfmap.ops.fit.beam import model_for
         from xrfmap.ops.fit.corrections import corrections_for
         from xrfmap.ops.fit.stage import FitStage

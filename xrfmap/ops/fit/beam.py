@@ -1,4 +1,4 @@
-"""Which beam energy is true, and which reading of a model's file, by what the spectrum shows."""
+"""Use the spectrum to settle the beam's energy, and a model file that can be read two ways."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
 from xrfmap.ops.base import Upstream
 from xrfmap.ops.fit.templates import any_calibration
-from xrfmap.ops.scalers import unit_of
+from xrfmap.ops.sample_counts import unit_of
 from xrfmap.physics import columns, continuum, shapes
 from xrfmap.physics.least_squares import non_negative
 from xrfmap.physics.model import Model
@@ -31,7 +31,10 @@ def model_for(
     energy: float | None,
     keeps_beam: bool,
 ) -> tuple[Model, tuple[str, ...]]:
-    """The model to fit a step's input with, and warnings. A sample is read only in doubt."""
+    """Return the model to fit a step's input with, and warnings.
+
+    A sample of the spectra is read only if the model or its beam is in doubt.
+    """
     models, notes = readings(given) if isinstance(given, Path) else ([given], ())
     if channels is not None:
         models = [model.changed(channels=channels, range=None) for model in models]
@@ -95,7 +98,7 @@ def with_true_beam(
 def likeliest(
     models: Sequence[Model], calibration: Calibration | None, spectrum: np.ndarray
 ) -> Model:
-    """The first, unless another fits clearly better."""
+    """The first of the `models`, unless another fits the spectrum clearly better."""
     if len(models) == 1 or not spectrum.any():
         return models[0]
     misfits = []
@@ -108,12 +111,13 @@ def likeliest(
 
 
 def _deviations(counts: np.ndarray) -> np.ndarray:
+    """The standard deviation of each channel, with an allowance for errors of shape."""
     level = np.convolve(np.maximum(counts, 0), np.ones(5) / 5, "same")
     return np.sqrt(level + 1 + (_SHAPE_ERROR * level) ** 2)
 
 
 def _residuals(matrix: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """In standard deviations."""
+    """The residuals of a non-negative fit, in standard deviations."""
     deviations = _deviations(counts)
     weighed, counts = matrix / deviations[:, None], counts / deviations
     return counts - weighed @ non_negative(weighed, counts)

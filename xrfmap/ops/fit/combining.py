@@ -1,4 +1,4 @@
-"""Add up the detectors' fits, each by its own exposure, with some standing in for others."""
+"""Add up the detectors' fits, making up for a detector that cannot be used in a pixel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,23 +7,27 @@ from typing import Any
 import numpy as np
 
 from xrfmap.kernels.device import CPU, Array, Device
-from xrfmap.ops.fit.detectors import DetectorFit, Study, in_stretches
+from xrfmap.ops.fit.detectors import DetectorFit, SampledScan, in_stretches
 from xrfmap.ops.fit.diffraction import Diffraction
 
 # A component's own shares count once its counts in the sample are this many standard errors.
 _TRUSTED = 10
 # A detector that counts nothing where it should count this many has dropped out.
-_SILENT = 25
+_DROPPED_OUT = 25
 
 
 @dataclass(frozen=True, eq=False)
 class Shares:
-    """What each detector usually gives, once corrected for exposure.
+    """The share of the counts that each detector usually has, once corrected for exposure.
 
     Attributes
     ----------
-    of_all, of_each
-        (detector, 1) of all counts, and (detector, component, 1) of each component's.
+    of_all
+        Each detector's share of all counts, as (detector, 1).
+    of_each
+        Each detector's share of each component, as (detector, component, 1).
+    diffraction
+        The finder of diffraction peaks, if the fit looks for them.
     """
 
     of_all: np.ndarray
@@ -31,19 +35,19 @@ class Shares:
     diffraction: Diffraction | None = None
 
     @classmethod
-    def found(
+    def from_sample(
         cls,
-        study: Study,
+        sampled: SampledScan,
         fits: Sequence[DetectorFit],
         factors: np.ndarray,
         rows: np.ndarray,
         diffraction: bool,
     ) -> "Shares":
-        """From the sample, whose pixels have these exposure `factors` and lie in these `rows`."""
-        counts = study.counts()
-        factors = factors * np.array([[unit.value] for unit in study.units.values()])
+        """Measure the shares in a sample, given the exposure `factors` and `rows` of its pixels."""
+        counts = sampled.counts()
+        factors = factors * np.array([[unit.value] for unit in sampled.units.values()])
         expected = counts.sum(axis=1, keepdims=True) * counts.sum(axis=0) / max(counts.sum(), 1)
-        usual = (np.isfinite(factors) & ((counts != 0) | (expected < _SILENT))).all(axis=0)
+        usual = (np.isfinite(factors) & ((counts != 0) | (expected < _DROPPED_OUT))).all(axis=0)
         usual, factors = usual | ~usual.any(), np.nan_to_num(factors)
         of_all = np.abs((usual * counts * factors).sum(axis=1, keepdims=True)) + 1e-100
         of_all /= of_all.sum()
@@ -51,14 +55,14 @@ class Shares:
             return cls(of_all)
 
         spectra = [
-            study.sample.spectra[fit.detectors[0]] / np.float32(fit.unit.value) for fit in fits
+            sampled.sample.spectra[fit.detectors[0]] / np.float32(fit.unit.value) for fit in fits
         ]
         responses = [fit.responses() for fit in fits]
         finder = None
         if diffraction and len(rows):
             templates = [fit.columns.template for fit in fits]
             finder = Diffraction(templates, responses, spectra, [f.drift.at(rows) for f in fits])
-            usual &= ~touched(finder, CPU, fits, spectra, rows)[1]
+            usual &= ~disturbed(finder, CPU, fits, spectra, rows)[1]
         values, variance = [], 1e-100
         for fit, own, response, factor in zip(fits, spectra, responses, factors, strict=True):
             weights, at = np.where(usual, factor, 0), slice(*fit.columns.template.channels)
@@ -71,7 +75,7 @@ class Shares:
         return cls(of_all, (of_each / of_each.sum(axis=0))[..., None], finder)
 
     def pooled(self, xp: Any, factors: Array) -> tuple[Array, Array, Array]:
-        """For the sum of detectors with (detector, pixel) `factors`.
+        """Work out how to correct the sum of detectors that have (detector, pixel) `factors`.
 
         Returns the sum's factor; weights that correct the detectors against each other and keep
         their total; and the value of one count in the sum under those weights.
@@ -83,29 +87,32 @@ class Shares:
             weights = xp.where(shares > 0, factors / (common * shares.sum(axis=0)), 0)
             return common, weights, (shares * weights).sum(axis=0) / shares.sum(axis=0)
 
-    def silent(self, xp: Any, fitted: Array, is_empty: Array) -> Array:
-        """(detector, pixel): where one has dropped out. `fitted` is all counts in peaks."""
+    def dropped_out(self, xp: Any, fitted: Array, is_empty: Array) -> Array:
+        """Whether each (detector, pixel) is empty although it should have many counts.
+
+        `fitted` holds the counts in all peaks of each pixel.
+        """
         shares = xp.asarray(self.of_all)
-        return is_empty & (fitted * shares > _SILENT * (1 - shares))
+        return is_empty & (fitted * shares > _DROPPED_OUT * (1 - shares))
 
     def standing_in(self, xp: Any, usable: Array) -> Array:
-        """(detector, component, pixel) factors that make up for what is not `usable` there."""
+        """The (detector, component, pixel) factors that make up for what is not `usable`."""
         shares = (usable * xp.asarray(self.of_each, np.float32)).sum(axis=0)
         with np.errstate(all="ignore"):
             return xp.where(usable.all(axis=0), np.float32(1), usable / shares)
 
 
-def touched(
+def disturbed(
     finder: Diffraction,
     device: Device,
     fits: Sequence[DetectorFit],
     counts: Sequence[Array],
     rows: np.ndarray,
 ) -> tuple[Array, Array]:
-    """`Diffraction.touched`, for pixels in any stretches of the detectors' drifts."""
+    """Call `Diffraction.disturbed` for each group of pixels that share one drift."""
     xp, components = device.xp, fits[0].columns.template.peaks.shape[1]
     found = xp.zeros((len(fits), components, len(rows)), bool), xp.zeros(len(rows), bool)
     for stretches, at in in_stretches(device, [fit.drift for fit in fits], rows):
         moves = [fit.drift.moves[stretch] for fit, stretch in zip(fits, stretches, strict=True)]
-        found[0][..., at], found[1][at] = finder.touched(xp, [each[at] for each in counts], moves)
+        found[0][..., at], found[1][at] = finder.disturbed(xp, [each[at] for each in counts], moves)
     return found

@@ -1,4 +1,4 @@
-"""The factor that brings each pixel to the scan's typical exposure, and the pixels to doubt."""
+"""Bring each pixel to the scan's typical exposure, and flag the pixels to doubt."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,13 +9,16 @@ import numpy as np
 from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
 from xrfmap.ops.base import Upstream
-from xrfmap.ops.exposure import DEAD_TIME, DWELL, FLUX, I0, LIVE, Exposure, Powers
-from xrfmap.ops.normalize import divided
-from xrfmap.ops.scalers import LEAST_FLUX, Scalers, counts_in, mended, unit_of
+from xrfmap.ops.exposure import DEAD_TIME, DWELL, FLUX, I0, LEAST_FLUX, LIVE, Exposure, Powers
+from xrfmap.ops.normalize import exposure_after_dividing
+from xrfmap.ops.sample_counts import counts_in, unit_of
+from xrfmap.ops.scalers import Scalers
+from xrfmap.ops.scalers.readings import fill_untrusted
 
 FLAGS = ("no_beam", "high_dead_time", "diffraction", "detector_missing")
 NO_BEAM, HIGH_DEAD_TIME, DIFFRACTION, DETECTOR_MISSING = (1 << bit for bit in range(len(FLAGS)))
 
+# A pixel is flagged if a detector was live for less than this share of the dwell.
 _LEAST_ALIVE = 0.5
 # A detector with less than this share of the best one's counts is dead.
 _DEAD = 0.002
@@ -31,7 +34,7 @@ class Corrections:
     alive
         The scan's detectors that are used.
     watched
-        The flux and the dead time, where they flag pixels.
+        The parts of the exposure (flux, dead time) by which pixels are flagged.
     trusted
         For a scaler that each detector has, those whose values are usable. The rest get their mean.
     divisor
@@ -54,12 +57,13 @@ class Corrections:
         return exposure.scalers_in([*self.powers, *watched, *self.divisor])
 
     def of_pixels(self, xp: Any, scalers: Mapping[str, Array], pixels: int) -> tuple[Array, Array]:
-        """Factors as (detector alive, pixel), NaN where there is none, and each pixel's flags.
+        """Compute the factors that correct each pixel's exposure, and each pixel's flags.
 
-        The first axis has length 1 where all detectors share them.
+        The factors are (detector alive, pixel), NaN where there is none. Their first axis has
+        length 1 if all detectors share them.
         """
         values = {
-            name: mended(
+            name: fill_untrusted(
                 xp,
                 scalers[name].reshape(-1, pixels),
                 self.alive,
@@ -93,8 +97,12 @@ class Corrections:
 def corrections_for(
     upstream: Upstream, channels: slice, wanted: Collection[str], divided_by: tuple[str, ...]
 ) -> Corrections:
-    """Decide from a sample of the scan's counts in `channels`. `wanted` is the key `correct`."""
-    scan, (before, new, _) = upstream.scan, divided(upstream, divided_by)
+    """Decide how a fit treats exposure, from a sample of the scan's counts in `channels`.
+
+    `wanted` is the fit's key `correct`, and `divided_by` the scalers of a `normalize` step that it
+    does the work of.
+    """
+    scan, (before, new, _) = upstream.scan, exposure_after_dividing(upstream, divided_by)
     divisor = {name: exposure.dividing_by(name) for name in new}
     detectors = scan.field.detectors if scan else ()
     alive = tuple(range(len(detectors) or 1))

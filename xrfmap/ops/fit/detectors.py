@@ -1,4 +1,4 @@
-"""The fit of one detector's spectra, or of the sum of several, and which of the two it is."""
+"""Set up and run the fit of one detector's spectra, or of the sum of several."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,14 +17,21 @@ from xrfmap.physics.count_unit import CountUnit
 from xrfmap.physics.peak_shifts import STEADY
 
 # A spectrum with this many times the counts of the bright ones may be a fault of the readout.
-_ABSURD = 100
+_FAULTY = 100
 
 
 @dataclass(frozen=True, eq=False)
 class DetectorFit:
-    """`sample` is the sum of the scan's sample, on the model's scale and in counts.
+    """The fit of one detector, or of the sum of some `detectors`.
 
-    It has a `name` if it is one of several. No channel outside `loaded` may be read.
+    Attributes
+    ----------
+    sample
+        The sum of the scan's sample, on the model's scale and in counts.
+    name
+        The detector's name, if this fit is one of several.
+    loaded
+        The range of channels that a piece holds. No channel outside it may be read.
     """
 
     detectors: tuple[int, ...]
@@ -39,7 +46,7 @@ class DetectorFit:
     )
 
     def method(self, kind: type[Method], stretch: int | None = None) -> Method:
-        """On the model's scale, or for a stretch of the drift. It is made where first needed."""
+        """The method, set up on the model's scale or for a stretch of the drift. It is cached."""
         stretch, columns = None if self.drift.is_steady else stretch, self.columns
         if (found := self._methods.get((kind, stretch))) is None:
             if stretch is not None:
@@ -49,13 +56,13 @@ class DetectorFit:
         return found
 
     def _channels(self, stretch: int) -> tuple[int, int]:
-        """Where the fit range lies in that stretch."""
+        """The channels in which the fit range lies in a stretch of the drift."""
         offset, gain = self.drift.moves[stretch]
         ends = np.round(offset + gain * np.array(self.columns.template.channels)).clip(*self.loaded)
         return int(ends[0]), int(ends[1])
 
     def spectra(self, piece: Piece) -> Array:
-        """(pixel, channel)"""
+        """The piece's spectra of these detectors, summed, as (pixel, channel)."""
         cube = piece.data
         if piece.detectors is not None and len(self.detectors) == 1:
             cube = piece.detectors[self.detectors[0]]
@@ -66,7 +73,11 @@ class DetectorFit:
     def run(
         self, device: Device, kind: type[Method], spectra: Array, valid: Array, rows: np.ndarray
     ) -> tuple[Array, dict[int, Array]]:
-        """The kernel's table for pixels in these rows of the scan, and each stretch's total."""
+        """Fit spectra that lie in these `rows` of the scan.
+
+        Returns the kernel's table, which has a column for each pixel, and the sum spectrum of each
+        stretch of the drift.
+        """
         kernel, table, totals = device.kernels(kind.name), None, {}
         for (stretch,), at in in_stretches(device, [self.drift], rows):
             problem = self.method(kind, stretch).problem
@@ -82,7 +93,7 @@ class DetectorFit:
         return table, totals
 
     def responses(self) -> np.ndarray:
-        """(channel, component): the counts that the signed fit gives for one in a channel."""
+        """The counts that the signed fit gives for one in a channel, as (channel, component)."""
         problem, columns = self.method(Weighted).problem, self.columns
         inverse = problem.solution.T @ problem.solution[:, : problem.lines]
         return (columns.matrix * columns.weights[:, None]) @ inverse
@@ -92,7 +103,7 @@ class DetectorFit:
         return Summed(template, self.columns.continuum, self.columns.weights, counts)
 
     def aligned(self, stretch: int, total: np.ndarray) -> np.ndarray:
-        """A total from `run`, in the model's channels."""
+        """Move a stretch's sum spectrum from `run` onto the model's channels."""
         if (move := self.drift.moves[stretch]) == STEADY:
             return total
         (offset, gain), (lo, hi), margin = move, self.columns.template.channels, 3
@@ -104,7 +115,10 @@ class DetectorFit:
 def in_stretches(
     device: Device, drifts: Sequence[Drift], rows: np.ndarray
 ) -> Iterator[tuple[list[int], Array]]:
-    """The pixels that share a stretch of each drift: the stretches' numbers, and an index."""
+    """Group pixels by the stretch of each drift that their `rows` lie in.
+
+    Yields the numbers of the stretches, and an index of the pixels.
+    """
     starts = sorted({start for one in drifts for start in one.starts})
     if len(starts) == 1:
         yield [0] * len(drifts), slice(None)
@@ -117,8 +131,8 @@ def in_stretches(
         yield [int(one.stretch_of(starts[place])) for one in drifts], index
 
 
-class Study:
-    """What a sample of the scan says about the detectors `alive`.
+class SampledScan:
+    """A sample of the scan, from which the fits of the detectors `alive` are set up.
 
     `templates` has one for each of the scan's detectors, or one for all.
     """
@@ -129,8 +143,8 @@ class Study:
         self._scan, self._templates, self._alive = scan, templates, alive
         sample = scan.sample()
         rows, sums = drift.row_sums(sample, scan.slow_axis)
-        if (absurd := _absurd(sample, slice(*templates[0].channels), sums)).any():
-            sample = sample.where(~absurd)
+        if (faulty := _readout_faults(sample, slice(*templates[0].channels), sums)).any():
+            sample = sample.where(~faulty)
             rows, sums = drift.row_sums(sample, scan.slow_axis)
         self.sample, self._rows, self._sums = sample, rows, sums
         self.units = {index: count_unit.find(sample.spectra[index]) for index in alive}
@@ -139,7 +153,7 @@ class Study:
         return self._templates[detector % len(self._templates)]
 
     def counts(self) -> np.ndarray:
-        """(detector alive, pixel): the sample's counts in the fit range."""
+        """The sample's counts in the fit range, as (detector alive, pixel)."""
         ranges = [slice(*self.template(d).channels) for d in self._alive]
         return np.array(
             [
@@ -149,6 +163,7 @@ class Study:
         )
 
     def unit(self, detectors: tuple[int, ...]) -> CountUnit:
+        """The value of one count in the sum of these detectors."""
         if len(detectors) == 1:
             return CountUnit(self.units[detectors[0]].value, None, self.units[detectors[0]].stepped)
         sizes = np.abs(self._sums[list(detectors)]).sum(axis=(1, 2)) + 1e-100
@@ -168,7 +183,11 @@ class Study:
         rcond: float,
         loaded: tuple[int, int],
     ) -> tuple[DetectorFit, ...]:
-        """Detectors with one template learn together, so that apart they add up to their sum."""
+        """Set up a fit for each group of detectors.
+
+        Detectors with one template share their continuum and weights, so that their separate fits
+        add up to the fit of their sum.
+        """
         sums = {
             group: one.aligned_sum(self._rows, self._sums[list(group)].sum(axis=0))[
                 slice(*self.template(group[0]).channels)
@@ -177,13 +196,13 @@ class Study:
             for group, one in groups.items()
         }
         if len(self._templates) == 1:
-            shared = Columns.learnt(
+            shared = Columns.from_sample(
                 self._templates[0], np.sum([*sums.values()], axis=0), background, rcond
             )
             columns = dict.fromkeys(groups, shared)
         else:
             columns = {
-                group: Columns.learnt(self.template(group[0]), total, background, rcond)
+                group: Columns.from_sample(self.template(group[0]), total, background, rcond)
                 for group, total in sums.items()
             }
         names = (
@@ -195,15 +214,18 @@ class Study:
         )
 
 
-def _absurd(sample: Sample, channels: slice, sums: np.ndarray) -> np.ndarray:
-    """Which pixels hold huge values that are no spectrum. Their rows' sums rule most maps out."""
+def _readout_faults(sample: Sample, channels: slice, sums: np.ndarray) -> np.ndarray:
+    """Which pixels hold huge values that are no spectrum.
+
+    The `sums` of the rows clear most maps without a look at single pixels.
+    """
     sizes = np.abs(sums[..., channels]).sum(axis=(0, 2))
     if not len(sizes) or (len(sizes) > 4 and sizes.max() <= 3 * np.median(sizes)):
         return np.zeros(len(sample.y), bool)
     totals = np.abs(sample.spectra[..., channels]).sum(axis=(0, 2), dtype=np.float64)
-    absurd = totals > _ABSURD * (np.percentile(totals, 90) or np.inf)
-    bright = np.abs(sample.spectra[:, absurd, channels]).sum(axis=0, dtype=np.float64)
+    faulty = totals > _FAULTY * (np.percentile(totals, 90) or np.inf)
+    bright = np.abs(sample.spectra[:, faulty, channels]).sum(axis=0, dtype=np.float64)
     # A particle on a blank film is as bright, but has peaks.
     is_flat = np.median(bright, axis=1) > bright.mean(axis=1) / 2
-    absurd[absurd] = is_flat | (bright.max(axis=1) > bright.sum(axis=1) / 2)
-    return absurd
+    faulty[faulty] = is_flat | (bright.max(axis=1) > bright.sum(axis=1) / 2)
+    return faulty

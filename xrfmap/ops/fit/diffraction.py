@@ -19,9 +19,9 @@ from xrfmap.physics import continuum
 
 # The variance of a peak in silicon grows by this many keV² for each keV.
 _FANO = 4.4e-4
-# Windows are Gaussians, one standard deviation of a peak apart. This is their own, in that unit.
+# Windows are Gaussians, one sigma of a peak apart. This is their own sigma, in that unit.
 _WINDOW = 0.8
-# Their counts vary by at most this share of what plain counts would.
+# A window's counts vary by at most this share of what plain counts would.
 _VARIANCE = 0.8
 # In windows from the peak: the start of a flank, the end of its near part, and its end.
 _FLANK = (4, 7, 24)
@@ -49,7 +49,7 @@ _BAND, _CPU_BATCH, _GPU_BATCH = 16, 2**17, 2**21
 
 
 class Diffraction:
-    """Compares the detectors of one scan. Each argument has an entry for each detector.
+    """Finds diffraction peaks by comparing detectors. Each argument has an entry for each.
 
     Parameters
     ----------
@@ -109,10 +109,10 @@ class Diffraction:
             np.array(each, np.float32) for each in (filters, loose_filters, effects, squares)
         )
 
-    def touched(
+    def disturbed(
         self, xp: Any, spectra: Sequence[Array], moves: Sequence[tuple[float, float]]
     ) -> tuple[Array, Array]:
-        """The components that are better taken from other detectors, and the pixels with a peak.
+        """Find the components to take from other detectors, and the pixels with a peak.
 
         The first is (detector, component, pixel): peaks move these by more than their error, and
         far more than in the least disturbed detector that has counts, which is always spared.
@@ -120,7 +120,7 @@ class Diffraction:
         detectors, pixels = len(spectra), len(spectra[0])
         bands = [self._bands(xp, k, moves[k], spectra[k].shape[1]) for k in range(detectors)]
         filters, effects, squares = map(xp.asarray, (self.filters, self.effects, self.squares))
-        touched = xp.zeros((detectors, effects.shape[2], pixels), bool)
+        disturbed = xp.zeros((detectors, effects.shape[2], pixels), bool)
         flagged = xp.zeros(pixels, bool)
         step = ceil_div(_CPU_BATCH if xp is np else _GPU_BATCH, self.usual.size)
         for start in range(0, pixels, step):
@@ -144,9 +144,9 @@ class Diffraction:
             doubt = xp.maximum(xp.abs(peaks @ effects) / noise, moved)
             least = xp.where(counts.any(axis=2, keepdims=True), doubt, xp.inf).min(axis=0)
             replaced = moved > 1 + 2 * least
-            touched[:, :, start + found] = replaced.transpose(0, 2, 1)
+            disturbed[:, :, start + found] = replaced.transpose(0, 2, 1)
             flagged[start + found] = True
-        return touched, flagged
+        return disturbed, flagged
 
     def _on_lines(self, xp: Any, counts: Array) -> Array:
         """The tall peaks that may have a line's place and shape, but lack its group's other lines.
@@ -166,7 +166,7 @@ class Diffraction:
         return peaks * (lacking | (hidden & unseen)) * (counts > _TALL * (counts - peaks))
 
     def _over_flanks(self, xp: Any, counts: Array, where: Array) -> Array:
-        """Of the windows `where`, each peak's top gets its counts beyond the flanks' share."""
+        """The counts beyond the flanks' share, at each top of a peak among the windows `where`."""
         peaks, top = xp.zeros_like(counts), xp.nonzero(where)
         if not len(top[0]):
             return peaks
@@ -204,7 +204,7 @@ class Diffraction:
         return peaks
 
     def _windows(self, xp: Any, k: int, edges: np.ndarray, which: slice) -> Array:
-        """(channel, window): the weights of detector k's channels between these keV."""
+        """The (channel, window) weights of detector k's channels, which have these `edges`."""
         inside = np.diff(edges.clip(*self.ends)) / np.diff(edges)
         energies = (edges[1:] + edges[:-1]) / 2
         heights = self.widths[:, which].min(axis=0) / self.widths[k, which]
@@ -241,7 +241,7 @@ def _noise(template: Template) -> float:
 
 
 def _in_windows(xp: Any, spectra: Array, bands: list[tuple[slice, Array]]) -> Array:
-    """(pixel, window). A pixel that holds anything but counts is empty."""
+    """Sum spectra into (pixel, window). A pixel that holds anything but counts is empty."""
     with np.errstate(all="ignore"):
         counts = xp.hstack([spectra[:, at].astype(np.float32) @ weights for at, weights in bands])
         counts[~(xp.abs(counts).max(axis=1) < 1e15)] = 0
@@ -260,7 +260,7 @@ def _errors(xp: Any, counts: Array) -> Array:
 def _filters(
     lines: np.ndarray, peaks: np.ndarray, mean: np.ndarray, slopes: np.ndarray | None = None
 ) -> np.ndarray:
-    """(window, peak): takes counts to the height of each of `peaks`, fitted beside the `lines`.
+    """The (window, peak) matrix that gives the height of each peak, fitted beside the `lines`.
 
     With their `slopes` the peaks may shift, so that their place does not tell them from a line.
     """
@@ -276,7 +276,7 @@ def _filters(
 
 
 def _usual_excess(counts: np.ndarray) -> np.ndarray:
-    """(detector, window): by what factor a detector's share tops its flanks all over the scan."""
+    """The factor by which each (detector, window) share tops its flanks all over the scan."""
     others = counts.sum(axis=0) - counts
     near, far, _ = _FLANK
     padded = np.pad([counts, others], [(0, 0)] * 3 + [(far, far)])
@@ -297,7 +297,7 @@ def _sigmas(xp: Any, counts: Array, filters: Array) -> Array:
 
 
 def _are_lone(xp: Any, heights: Array, counts: Array, filters: Array) -> Array:
-    """(detector, pixel, window): where one detector's fit needs one more peak, of `heights`."""
+    """Whether each (detector, pixel, window) needs a peak that the other detectors lack."""
     sigmas = _sigmas(xp, counts, filters)
     # A misfit is no evidence if the other detectors have half as much of it for their counts.
     sure = heights - sigmas
@@ -311,7 +311,7 @@ def _unexplained(peaks: Array, heights: Array) -> Array:
 
 
 def _stand_out(xp: Any, counts: Array, factor: float = 1.0) -> Array:
-    """(detector, pixel, window): where a share is clearly over `factor` times each flank's."""
+    """Whether the share of each (detector, pixel, window) is over `factor` times its flanks'."""
     near, others = _FLANK[0], counts.sum(axis=0) - counts
     ratios = (counts + 1) / (others + 1)
     beside = xp.maximum(xp.roll(ratios, near, axis=2), xp.roll(ratios, -near, axis=2))

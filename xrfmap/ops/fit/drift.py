@@ -1,6 +1,7 @@
-"""How a detector's energy scale moves during a scan, measured from its strong peaks.
+"""Measure from its strong peaks how a detector's energy scale moves during a scan.
 
-A *move* is (offset, gain): what the model puts at channel c lies at offset + gain * c.
+A *move* is (offset, gain): what the model puts at channel c lies at offset + gain * c. A *stretch*
+is a run of the scan's rows that share one move.
 """
 
 import itertools
@@ -26,10 +27,16 @@ _JUMP = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Drift:
-    """Stretches of the scan: the row at which each `starts`, its move, and its peaks' widening.
+    """A detector's drift, as stretches of the scan.
 
-    `largest` is the largest shift of a strong peak, in channels. In the stretches listed in
-    `overruns`, some lie further off than can be followed.
+    Attributes
+    ----------
+    starts, moves, widenings
+        Each stretch's first row, its move, and the variance that its peaks have gained.
+    largest
+        The largest shift of a strong peak, in channels.
+    overruns
+        The stretches in which some peaks lie further off than can be followed.
     """
 
     starts: tuple[int, ...] = (0,)
@@ -46,13 +53,13 @@ class Drift:
         return np.searchsorted(self.starts, rows, "right") - 1
 
     def at(self, rows: np.ndarray) -> np.ndarray:
-        """(row, 2): their moves."""
+        """The move at each of these rows, as (row, 2)."""
         return np.array(self.moves)[self.stretch_of(rows)]
 
     def weighted_sum(
         self, rows: np.ndarray, spectra: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
-        """Of (pixel, channel) `spectra` from these rows, on the model's scale."""
+        """The weighted sum of (pixel, channel) `spectra` from these rows, on the model's scale."""
         stretches = self.stretch_of(rows)
         known, firsts = np.unique(stretches, return_index=True)
         shares = (weights * (stretches == known[:, None])).astype(spectra.dtype)
@@ -66,6 +73,7 @@ class Drift:
 
 
 def rows_of(sample: Sample, slow_axis: str) -> np.ndarray:
+    """The row of the scan that each pixel of a sample lies in."""
     return sample.y if slow_axis == "y" else sample.x
 
 
@@ -89,7 +97,10 @@ def follow(
     rows: np.ndarray,
     sums: np.ndarray,
 ) -> Drift:
-    """The drift of the sum of some detectors, of which `rows` and `sums` are a first sample."""
+    """Measure the drift of the sum of some detectors.
+
+    `rows` and `sums` are from `row_sums` of a first sample. More rows are read if the scale varies.
+    """
     count = sampler.field.sizes[sampler.slow_axis]
     known = dict(zip(rows.tolist(), sums[list(detectors)].sum(axis=0) / unit, strict=True))
 
@@ -115,7 +126,7 @@ def follow(
 
 
 def _amid_jumps(track: Track, rows: np.ndarray) -> set[int]:
-    """Lines that would tell more closely where the scale jumps."""
+    """The rows to read next, to tell more closely where the scale jumps."""
     after = np.searchsorted(rows, track.starts[1:])
     low, high = rows[after - 1], rows[after]
     jumps = np.abs(track.shifts(high) - track.shifts(low)).max(axis=1) > _JUMP * track.width
@@ -123,6 +134,7 @@ def _amid_jumps(track: Track, rows: np.ndarray) -> set[int]:
 
 
 def _in_stretches(track: Track, count: int, most: int) -> Drift:
+    """Cut the `count` rows of a scan into about `most` stretches or fewer."""
     places = np.union1d(np.linspace(0, count - 1, _PLACES_TRIED, dtype=int), track.starts)
     shifts = track.shifts(places)
     excess = np.abs(shifts).max(axis=1) / (REACH * track.width)

@@ -1,4 +1,8 @@
-"""The three methods: each one's problem for the kernels, its maps, and its fit of a sum."""
+"""The three methods of fitting: `weighted`, `poisson` and `nnls`.
+
+Each sets up a problem for its kernel and turns the kernel's *table* into maps. The table is
+(quantity, pixel), and starts with the value of each component.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -25,10 +29,10 @@ class Columns:
     rcond: float
 
     @classmethod
-    def learnt(
+    def from_sample(
         cls, template: Template, counts: np.ndarray, background: bool, rcond: float
     ) -> "Columns":
-        """`counts` is the sum of the sample over the fit range."""
+        """Derive the continuum and weights from `counts`, the sum of a sample in the fit range."""
         peaks = template.peaks
         smooth = continuum.smooth_columns(peaks) if background else peaks[:, :0]
         learnt = continuum.learn(peaks, smooth, counts)
@@ -41,7 +45,7 @@ class Columns:
     def moved(
         self, move: peak_shifts.Move, widening: float, channels: tuple[int, int]
     ) -> "Columns":
-        """The same for a detector that has drifted, and adds `widening` to its peaks' variance."""
+        """These columns for a detector that has drifted, with `widening` added to each variance."""
         (offset, gain), lo, margin = move, self.template.channels[0], 3
         table = np.vstack(
             [_widened(self.template.peaks, widening).T, self.continuum.T, self.weights]
@@ -59,7 +63,7 @@ class Columns:
 
 
 def _widened(peaks: np.ndarray, variance: float) -> np.ndarray:
-    """The first terms of a Gaussian blur's series, which also hold for a negative variance."""
+    """Blur peaks by the first terms of a Gaussian's series, which allow a negative variance."""
     variance = np.clip(variance, *np.multiply((-0.05, 0.1), continuum.peak_width(peaks) ** 2))
     term, total = peaks, peaks
     for order in (1, 2):
@@ -98,15 +102,17 @@ class Method(ABC):
     @staticmethod
     @abstractmethod
     def finish_table(table: Array, components: int, xp: Any) -> Array:
-        """On the device and in place, for the kernel's table once it is summed over detectors."""
+        """Finish the table in place on the device, once it is summed over the detectors."""
 
     @staticmethod
     @abstractmethod
     def maps(table: np.ndarray, components: int) -> Arrays:
-        """The maps and the tallies, from that table on the host."""
+        """Split the finished table, now a numpy array, into maps and counts of failed pixels."""
 
 
 class Nnls(Method):
+    """PyXRF's method: non-negative least squares after SNIP's background is subtracted."""
+
     name = "nnls"
     images = ("background",)
     quality = "r_factor"
@@ -143,6 +149,8 @@ class Nnls(Method):
 
 
 class _WithContinuum(Method):
+    """A method that fits the continuum along with the peaks, and gives error bars."""
+
     stacks = ("sigma",)
     quality = "chi2"
 
@@ -180,6 +188,8 @@ class _WithContinuum(Method):
 
 
 class Weighted(_WithContinuum):
+    """Weighted least squares. It is called the signed fit, since a value may be negative."""
+
     name = "weighted"
 
     def __init__(self, columns: Columns) -> None:
@@ -194,6 +204,8 @@ class Weighted(_WithContinuum):
 
 
 class Poisson(_WithContinuum):
+    """Non-negative maximum likelihood for Poisson counts."""
+
     name = "poisson"
 
     def __init__(self, columns: Columns) -> None:
@@ -208,8 +220,8 @@ class Poisson(_WithContinuum):
     @staticmethod
     def maps(table: np.ndarray, components: int) -> Arrays:
         unconverged, negative = (np.asarray(np.count_nonzero(row > 0)) for row in table[-2:])
-        tallies = {"unconverged": unconverged, "negative": negative}
-        return _WithContinuum.maps(table, components) | tallies
+        counters = {"unconverged": unconverged, "negative": negative}
+        return _WithContinuum.maps(table, components) | counters
 
 
 METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Nnls, Weighted, Poisson)}

@@ -1,4 +1,4 @@
-"""Fit the pixels of one piece on its device: every detector, corrected, then added."""
+"""Fit the pixels of one piece on its device: fit each detector, correct it, and add them up."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from xrfmap.physics import count_unit
 
 
 class PieceFit:
-    """`rows` is the row of the scan that each pixel lies in.
+    """The fit of one piece. `rows` holds the row of the scan that each pixel lies in.
 
     Attributes
     ----------
@@ -55,9 +55,9 @@ class PieceFit:
     def results(
         self, kind: type[Method], shares: Shares | None, stands_in: bool
     ) -> dict[str, Array]:
-        """The method's `table`, the `signed` fit's if that is another, `flags`, and partial sums.
+        """Run the fit. Return its `table`, `flags`, partial sums and any separate `signed` table.
 
-        If the fit `stands_in`, the other detectors make up for one that has dropped out.
+        If `stands_in` is true, the other detectors make up for one that has dropped out.
         """
         runs = self._run(Weighted, self.valid)
         results, signed = _totals("total", runs), [table for table, _ in runs]
@@ -68,11 +68,11 @@ class PieceFit:
                 results[f"unit_{index}"] = self.xp.stack([self.xp.nansum(size * unit), size.sum()])
         weights, differ = None, self.factors is not None and len(self.factors) > 1
         if shares and stands_in and self.piece.detectors is not None:
-            self._leave_out_silent(shares, self.piece.detectors, signed)
+            self._leave_out_dropped(shares, self.piece.detectors, signed)
         if shares and len(self.fits) > 1:
-            self._share_out(shares)
+            self._weigh_components(shares)
             if shares.diffraction and self.flags is not None:
-                # Their peaks are no element's, so the verdicts must not see them.
+                # Diffraction peaks are no element's, so the verdicts must not see them.
                 results |= _totals("diffracted", self._run(Weighted, self.flags & DIFFRACTION > 0))
         elif shares and self.factors is not None:
             common, weights, unit = shares.pooled(self.xp, self.factors)
@@ -113,13 +113,13 @@ class PieceFit:
         ]
 
     def _into_counts(self) -> None:
-        """The likelihood's kernels take a value of 1 for one count."""
+        """Rescale the spectra so that one count is 1, as the likelihood's kernels expect."""
         factors = [self.xp.ones(1)] * len(self.fits) if self.factors is None else self.factors
         self.factors = [factor * unit for factor, unit in zip(factors, self.units, strict=True)]
         self.spectra, self.units = self._counts(), [1.0] * len(self.fits)
 
-    def _leave_out_silent(self, shares: Shares, cubes: Array, signed: list[Array]) -> None:
-        """Take the factor from a detector that has no counts where the others have many."""
+    def _leave_out_dropped(self, shares: Shares, cubes: Array, signed: list[Array]) -> None:
+        """Leave out a detector in the pixels where it has no counts and the others have many."""
         xp, pairs = self.xp, zip(signed, self.units, strict=True)
         fitted = sum(table[: self.components].sum(axis=0) / unit for table, unit in pairs)
         peaks = [
@@ -127,22 +127,22 @@ class PieceFit:
             for fit in self.fits
             for index in fit.detectors
         ]
-        silent = shares.silent(xp, fitted, xp.stack(peaks) == 0)
-        self._flag(silent.any(axis=0), DETECTOR_MISSING)
-        self.factors = xp.where(silent, np.nan, 1.0 if self.factors is None else self.factors)
+        dropped_out = shares.dropped_out(xp, fitted, xp.stack(peaks) == 0)
+        self._flag(dropped_out.any(axis=0), DETECTOR_MISSING)
+        self.factors = xp.where(dropped_out, np.nan, 1.0 if self.factors is None else self.factors)
 
-    def _share_out(self, shares: Shares) -> None:
+    def _weigh_components(self, shares: Shares) -> None:
         """Give each component of each detector a factor, which is 0 where it cannot be used."""
         xp, shape = self.xp, (len(self.fits), len(self.rows))
         factors = xp.broadcast_to(xp.ones(1) if self.factors is None else self.factors, shape)
         usable = ~xp.isnan(factors)[:, None]
         if shares.diffraction:
             device = self.piece.device
-            touched, found = combining.touched(
+            disturbed, found = combining.disturbed(
                 shares.diffraction, device, self.fits, self._counts(), self.rows
             )
             self._flag(found if self.valid is None else found & self.valid, DIFFRACTION)
-            spared = usable & ~touched
+            spared = usable & ~disturbed
             usable = xp.where(spared.any(axis=0), spared, usable)
         factors = xp.nan_to_num(factors).astype(np.float32)
         self.factors = shares.standing_in(xp, usable) * factors[:, None]

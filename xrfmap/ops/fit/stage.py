@@ -1,4 +1,4 @@
-"""A fit bound to its input. Detectors that differ in any way are fitted apart, then added."""
+"""The stage of the `fit` step: its outputs, and the order of its work."""
 
 import copy
 from collections.abc import Collection
@@ -10,11 +10,11 @@ from xrfmap.fields import Coordinate, Field
 from xrfmap.grid import Shape, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops import exposure
-from xrfmap.ops.base import ROW, Arrays, Piece, Sampler, Stage, Summary, Survey, Upstream
+from xrfmap.ops.base import ROW, Arrays, Piece, Sampler, Stage, Summary, Upstream, WholeMap
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
-from xrfmap.ops.fit.detectors import DetectorFit, Study
+from xrfmap.ops.fit.detectors import DetectorFit, SampledScan
 from xrfmap.ops.fit.drift import Drift
 from xrfmap.ops.fit.methods import METHODS, Poisson, Weighted
 from xrfmap.ops.fit.piece import PieceFit
@@ -29,7 +29,10 @@ _CORRELATED_PIXELS = 25
 
 
 class FitStage(Stage):
-    """Whatever the method, a signed fit is made too, since the verdicts need one."""
+    """A fit bound to its input. Detectors that differ in any way are fitted apart, then added.
+
+    Whatever the method, a signed fit is made too, since the verdicts need one.
+    """
 
     sampled = True
     channels: tuple[int, int]
@@ -103,43 +106,47 @@ class FitStage(Stage):
         }
 
     @one_blas_thread()
-    def prepare(self, survey: Survey) -> "FitStage":
-        scan, ready = survey.scan or survey.sampler, copy.copy(self)
-        study = Study(scan, self.setup.templates, self.corrections.alive)
+    def prepare(self, whole_map: WholeMap) -> "FitStage":
+        scan, ready = whole_map.scan or whole_map.sampler, copy.copy(self)
+        sampled = SampledScan(scan, self.setup.templates, self.corrections.alive)
         ready.origin, ready.slow_axis = scan.origin, scan.slow_axis
-        factors = self._factors_of_sample(scan, study)
-        fits = study.fits(self._groups(study, factors), self.background, self.rcond, self.channels)
+        factors = self._factors_of_sample(scan, sampled)
+        fits = sampled.fits(
+            self._groups(sampled, factors), self.background, self.rcond, self.channels
+        )
         stands_in = self.per_detector and self.correct and len(self.corrections.alive) > 1
         if len(fits) > 1 or len(factors) > 1 or stands_in:
-            rows = drift.rows_of(study.sample, scan.slow_axis)
-            ready.shares = Shares.found(study, fits, factors, rows, "diffraction" in self.correct)
+            rows = drift.rows_of(sampled.sample, scan.slow_axis)
+            ready.shares = Shares.from_sample(
+                sampled, fits, factors, rows, "diffraction" in self.correct
+            )
         sums = [fit.summed(fit.sample) for fit in fits]
         ready.judge = Judge(
             self.setup.names, self.setup.model, sums, self.outputs["data"].map_shape
         )
-        if survey.scan and not self.is_scan and not self.beside:
+        if whole_map.scan and not self.is_scan and not self.beside:
             # Steps have changed what a count is worth.
-            unit = count_unit.find(survey.sampler.sample().spectra[0])
+            unit = count_unit.find(whole_map.sampler.sample().spectra[0])
             fits = (replace(fits[0], unit=replace(unit, each=None)),)
         if len(fits) == 1:
-            # Made here, they are made once for all workers. Those of many are too large to send.
+            # Set the methods up once for all workers. Those of many fits are too large to send.
             fits[0].method(Weighted)
             fits[0].method(self.kind)
         ready.fits = fits if len(fits) == 1 else tuple(replace(fit) for fit in fits)
         return ready
 
-    def _factors_of_sample(self, scan: Sampler, study: Study) -> np.ndarray:
-        if len(self.corrections.alive) == 1 or not len(study.sample.y):
-            return np.ones((1, len(study.sample.y)))
-        scalers = {name: scan.scaler_at(name, study.sample) for name in self.corrections.scalers}
-        return self.corrections.of_pixels(np, scalers, len(study.sample.y))[0]
+    def _factors_of_sample(self, scan: Sampler, sampled: SampledScan) -> np.ndarray:
+        if len(self.corrections.alive) == 1 or not len(sampled.sample.y):
+            return np.ones((1, len(sampled.sample.y)))
+        scalers = {name: scan.scaler_at(name, sampled.sample) for name in self.corrections.scalers}
+        return self.corrections.of_pixels(np, scalers, len(sampled.sample.y))[0]
 
-    def _groups(self, study: Study, factors: np.ndarray) -> dict[tuple[int, ...], Drift]:
+    def _groups(self, sampled: SampledScan, factors: np.ndarray) -> dict[tuple[int, ...], Drift]:
         """The detectors whose spectra are added before they are fitted, and each sum's drift."""
         alive, are_alike = self.corrections.alive, len(self.setup.templates) == 1
 
         def followed(group: tuple[int, ...]) -> Drift:
-            return study.drift(group) if "drift" in self.correct else Drift()
+            return sampled.drift(group) if "drift" in self.correct else Drift()
 
         if len(alive) == 1 or not self.per_detector:
             return {alive: followed(alive)}
@@ -153,7 +160,7 @@ class FitStage(Stage):
         is_broad = bool(model and (model.tube or model.beam))
         is_apart = is_signed and len(factors) > 1
         is_apart |= "diffraction" in self.correct and (is_signed or is_broad)
-        is_apart |= bool(self.kind.stacks) and any(unit.stepped for unit in study.units.values())
+        is_apart |= bool(self.kind.stacks) and any(unit.stepped for unit in sampled.units.values())
         return dict.fromkeys(each, common) if is_apart else {alive: common}
 
     def compute(self, piece: Piece) -> dict[str, Array]:
@@ -175,7 +182,7 @@ class FitStage(Stage):
         sigma = signed[count : 2 * count]
         if self.pixels_per_error > 1:
             sigma = sigma * np.float32(self.pixels_per_error**0.5)
-        results |= kind.maps(table, count) | self.judge.tally(signed[:count], sigma, core)
+        results |= kind.maps(table, count) | self.judge.measure(signed[:count], sigma, core)
         results["overruns"] = np.zeros((), int)
         for key in [key for key in results if "/" in key]:
             name, index, stretch = key.split("/")

@@ -1,4 +1,4 @@
-"""What a fit says of the whole map: its sum spectrum, its record and its warnings."""
+"""Sum up a fit over the whole map: its sum spectrum, its attributes and its warnings."""
 
 import math
 from collections.abc import Sequence
@@ -57,13 +57,13 @@ def summary(
     pixels = int(merged["pixels"])
     totals = [merged[f"total_{index}"] for index in range(len(fits))]
     units = [_unit(fit, merged.get(f"unit_{index}")) for index, fit in enumerate(fits)]
-    lit = [index for index, total in enumerate(totals) if total.any()]
+    with_counts = [index for index, total in enumerate(totals) if total.any()]
     clean = [total - merged.get(f"diffracted_{index}", 0) for index, total in enumerate(totals)]
     # Where nearly all pixels diffract, the rest are too few to judge by.
     clean = clean if sum(map(np.sum, clean)) > _FEW * sum(map(np.sum, totals)) else totals
     # Smoothing lowers the noise of a pixel, but not that of a sum over the map.
     judged, warnings = judge.finish(
-        merged, [fits[i].summed(clean[i] / (units[i] * noise)) for i in lit]
+        merged, [fits[i].summed(clean[i] / (units[i] * noise)) for i in with_counts]
     )
     attrs: dict[str, Any] = {
         "method": kind.name,
@@ -90,7 +90,7 @@ def summary(
             "`region` and a calibration of its own"
         )
     # Only now is it known which detectors are dead, and so need no calibration.
-    names = [fits[index].columns.template.detector for index in lit]
+    names = [fits[index].columns.template.detector for index in with_counts]
     if lacking := [name for name in names if name in setup.undescribed]:
         warnings.append(
             f"the model has no entry for the detectors {', '.join(map(str, lacking))}, so "

@@ -1,4 +1,4 @@
-"""The columns that each detector's spectra are fitted with, from a model or a basis."""
+"""Build the columns that each detector's spectra are fitted with, from a model or a basis."""
 
 import hashlib
 import zipfile
@@ -25,9 +25,14 @@ _SMEARING = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """`peaks` is (channel, column) over `channels`, and each column sums to 1.
+    """The spectrum of each component, as one detector (or their sum) sees it.
 
-    The columns that are `sharp` have peaks whose energies are known, unlike scatter's.
+    Attributes
+    ----------
+    peaks
+        The columns, as (channel, column) over the range `channels`. Each sums to 1.
+    sharp
+        The columns whose peaks lie at known energies, unlike those of scatter.
     """
 
     channels: tuple[int, int]
@@ -45,9 +50,16 @@ class Template:
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """One template for the summed spectra, or one for each detector.
+    """All that a fit takes from its model or basis.
 
-    `undescribed` names the detectors that a model with `detectors` leaves out.
+    Attributes
+    ----------
+    templates
+        One template for the summed spectra, or one for each detector.
+    lines
+        The label, the keV and the component of each emission line.
+    undescribed
+        The detectors that a model with `detectors` leaves out.
     """
 
     names: tuple[str, ...]
@@ -61,13 +73,14 @@ class Setup:
 
     @property
     def may_diffract(self) -> bool:
-        """Whether the beam may be broad. One energy is diffracted into the elastic peak alone."""
+        """Whether the beam may be broad. A single energy is diffracted into the elastic peak."""
         return (
             self.model is not None and not self.model.incident_energy and len(self.model.beam) != 1
         )
 
 
 def from_model(model: Model, field: Field, pyxrf: bool) -> Setup:
+    """Set up the fit of `field` with a model. `pyxrf` asks for the columns that PyXRF builds."""
     own = bool(model.detectors) or model.calibration is None
     detectors = field.detectors if own and field.detectors else (None,)
     names = [detector.name for detector in field.detectors]
@@ -121,7 +134,7 @@ def _designs(
     detectors: tuple[Detector | None, ...],
     pyxrf: bool,
 ) -> tuple[columns.Design, ...]:
-    """The maps of a batch share their columns."""
+    """Build each detector's columns. They are cached, since the maps of a batch share them."""
     known: dict[str, Any] = {"calibration": calibration, "incident_energy": energy, "pyxrf": pyxrf}
     designs = tuple(columns.design(keyed.model, depth, detector=d, **known) for d in detectors)
     for design in designs:
@@ -130,7 +143,7 @@ def _designs(
 
 
 def any_calibration(model: Model, field: Field) -> Calibration | None:
-    """One scale on which to choose the columns, when only single detectors have one."""
+    """The calibration of the first detector that has one, for a scan without a shared one."""
     for detector in field.detectors:
         own = model.detectors.get(detector.name)
         if (
@@ -166,6 +179,7 @@ def _detector_warnings(model: Model, field: Field, template: Template) -> list[s
 def from_basis(
     given: Path | Mapping[str, Any], field: Field, channels: tuple[int, int] | None, signed: bool
 ) -> Setup:
+    """Set up the fit of `field` with reference spectra, which may be negative if `signed`."""
     where = f"the basis {given}" if isinstance(given, Path) else "the basis"
     names, spectra = _named_spectra(_read(given) if isinstance(given, Path) else given, where)
     lo, hi = channels or (0, field.depth)

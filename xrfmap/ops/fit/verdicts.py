@@ -1,4 +1,4 @@
-"""Whether a fit agrees with the sum spectrum, and whether each of its components is there."""
+"""Decide whether a fit agrees with the sum spectrum, and whether each component is there."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -60,8 +60,8 @@ class Judge:
         self.leaks = np.ascontiguousarray(fit.leaks(responses), np.float32)
         np.fill_diagonal(self.leaks, 0)
 
-    def tally(self, values: np.ndarray, sigma: np.ndarray, core: Window) -> Arrays:
-        """Of one piece's signed fit, as (component, y, x) in any unit."""
+    def measure(self, values: np.ndarray, sigma: np.ndarray, core: Window) -> Arrays:
+        """Take partial results from one piece's signed fit, as (component, y, x) in any unit."""
         best, unfinished, sums = patches.of_piece(values, sigma, self.leaks, core, self.map_shape)
         return {"verdict_best": best, "verdict_unfinished": unfinished, "verdict_sums": sums}
 
@@ -75,8 +75,8 @@ class Judge:
             "verdict_sums": first["verdict_sums"] + second["verdict_sums"],
         }
 
-    def finish(self, tally: Arrays, totals: list[Summed]) -> tuple[dict[str, Any], list[str]]:
-        """The fit's attributes and warnings. `totals` are those of the detectors with counts."""
+    def finish(self, merged: Arrays, totals: list[Summed]) -> tuple[dict[str, Any], list[str]]:
+        """Return the fit's attributes and warnings, given the sum of each detector with counts."""
         attrs: dict[str, Any] = {
             "verdicts": dict.fromkeys(self.names, "not detected"),
             "look_alikes": {},
@@ -100,7 +100,7 @@ class Judge:
         if found and totals[0].template.calibration:
             attrs["unfitted_peaks"] = peaks = _listed(found, fit.without_satellites())
             faults += _large(peaks, fit)
-        attrs |= self._verdicts(tally, binned, responses, found, fit)
+        attrs |= self._verdicts(merged, binned, responses, found, fit)
         attrs |= {"unexplained": max(one.unexplained for one in agreements), "agrees": not faults}
         warning = (
             f"THE FIT DOES NOT MATCH THE SUM SPECTRUM: {'; '.join(faults)}. Do not trust these "
@@ -111,13 +111,13 @@ class Judge:
 
     def _verdicts(
         self,
-        tally: Arrays,
+        merged: Arrays,
         binned: "_Binned",
         responses: np.ndarray,
         found: list[unfitted.Peak],
         fit: misfit.Fit,
     ) -> dict[str, Any]:
-        count, (total, variance) = len(self.names), tally["verdict_sums"]
+        count, (total, variance) = len(self.names), merged["verdict_sums"]
         deviations = fit.deviations()
         if (is_sum := np.array(fit.components.kinds) == "sum").any():
             # A sum peak is not judged against the pile-up that the fit allows for.
@@ -127,7 +127,7 @@ class Judge:
         left_over = _LEFT_OVER * overlaps[:count, count:] @ named
         in_sum = (deviations[:count] > _MEAN_STANDS_OUT) & (fit.amounts[:count] > left_over)
         in_mean = in_sum & (total > 2 * np.sqrt(variance))
-        stands_out = in_mean | self._in_patches(tally, responses, fit)
+        stands_out = in_mean | self._in_patches(merged, responses, fit)
 
         names, alike = [*self.names, *(peak.name for peak in found)], {}
         if binned.groups:
@@ -151,12 +151,12 @@ class Judge:
         }
         return {"verdicts": verdicts, "look_alikes": alike}
 
-    def _in_patches(self, tally: Arrays, responses: np.ndarray, fit: misfit.Fit) -> np.ndarray:
-        """Which components have a patch that stands out, also from what has no map of its own."""
-        best, count = tally["verdict_best"].copy(), len(self.names)
-        patches.joined(best, tally["verdict_unfinished"], self.leaks, self.map_shape, True)
+    def _in_patches(self, merged: Arrays, responses: np.ndarray, fit: misfit.Fit) -> np.ndarray:
+        """Which components have a patch that neither noise nor an unmapped peak explains."""
+        best, count = merged["verdict_best"].copy(), len(self.names)
+        patches.joined(best, merged["verdict_unfinished"], self.leaks, self.map_shape, True)
         in_counts = responses**2 @ np.abs(fit.counts) + 1e-300
-        unit = np.sqrt(tally["verdict_sums"][1] / in_counts) + 1e-100
+        unit = np.sqrt(merged["verdict_sums"][1] / in_counts) + 1e-100
         excess, variance = best[..., 1] / unit, best[..., 2] / unit**2
 
         ny, nx = self.map_shape
@@ -229,7 +229,7 @@ class _Binned:
         self.components = misfit.Components.of(bins, peaks, kinds)
 
     def of(self, values: np.ndarray, template: Template | None = None) -> np.ndarray:
-        """(channel, ...) counts in these bins."""
+        """Sum (channel, ...) values into these bins."""
         if template is None or template is self._main:
             count = len(self._edges) - 1
             first, *others = (values[i :: self._step][:count] for i in range(self._step))
@@ -237,11 +237,12 @@ class _Binned:
         return np.apply_along_axis(agreement.rebinned, 0, values, template.edges(), self._edges)
 
 
-# A job's sample and its totals share them.
+# Cached, since a job's sample and its totals share their bins.
 _binned = lru_cache(maxsize=2)(_Binned)
 
 
 def _kind(name: str, model: Model) -> str:
+    """The kind of a component for `misfit`: its shell, "sum", or the start of its name."""
     if name in model.groups:
         return "sum" if len(parts(name)) > 1 else parts(name)[0].shell
     return "L" if name in model.peaks else name.partition("_")[0]
@@ -281,7 +282,7 @@ def _listed(found: list[unfitted.Peak], fit: misfit.Fit) -> list[dict[str, Any]]
 
 
 def _large(peaks: list[dict[str, Any]], fit: misfit.Fit) -> list[str]:
-    """What is wrong, if any of `peaks` is too large to leave out."""
+    """The fault to report if any unfitted peak is too large to leave out."""
     large = [
         f"{peak['energy']:.2f} keV ({' or '.join(peak['candidates'][:2]) or 'no known line'})"
         for peak in peaks
