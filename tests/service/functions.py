@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -17,9 +18,12 @@ def gated(values, gate, from_row):
     return values.sum(axis=-1)
 
 
-def slow(values, seconds, gate):
-    if not Path(gate).exists():
-        time.sleep(seconds)
+def stepped(values, gate):
+    """The sum over channels, once the test has removed this block's file or made `gate`."""
+    (waiting := Path(f"{gate}.{time.time_ns()}.{threading.get_ident()}.waiting")).touch()
+    deadline = time.monotonic() + 120
+    while waiting.exists() and not Path(gate).exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
     return values.sum(axis=-1)
 
 

@@ -60,6 +60,22 @@ def wait_for_blocks(job, count):
     until(reached)
 
 
+def step_until(condition, gate, held=1):
+    """Let one `stepped` block go on whenever `held` of them wait, until the condition holds."""
+
+    def step():
+        waiting = sorted(gate.parent.glob(f"{gate.name}.*.waiting"))
+        if len(waiting) >= held:
+            waiting[0].unlink()
+
+    until(lambda: condition() or step())
+
+
+def wait_until_told_to_stop(job_output):
+    """After this, a job's workers begin no further block, so its gate may be opened."""
+    until(lambda: not (job_output / "_progress" / "run").exists())
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

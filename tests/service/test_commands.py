@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -7,7 +8,16 @@ import pytest
 import xrfmap
 import xrfmap.client
 from tests.conftest import has_gpu
-from tests.service.harness import ROW_BLOCKS, SUMS_YAML, assert_sums, calling, make_cube, running
+from tests.service.harness import (
+    ROW_BLOCKS,
+    SUMS_YAML,
+    assert_sums,
+    calling,
+    make_cube,
+    running,
+    wait_for_blocks,
+    wait_until_told_to_stop,
+)
 from xrfmap.kernels.device import GPU
 from xrfmap.service.protocol import Unreachable
 
@@ -45,12 +55,14 @@ def test_exit_statuses(command, service, workflow, scan, tmp_path):
 
 
 def test_cancel_and_resume(command, service, scan, cube, gate, tmp_path):
-    steps = calling("slow", seconds=0.3, gate=gate)
-    job = service.client.submit(scan, steps, tmp_path / "out.zarr", block=(1, 2))
+    output, steps = tmp_path / "out.zarr", calling("gated", gate=gate, from_row=1)
+    job = service.client.submit(scan, steps, output, block=ROW_BLOCKS)
+    wait_for_blocks(job, 1)
     assert command("wait", job.id, "--timeout", 0)[0] == 1
-    assert command("cancel", job.id) == (0, "", f"Job {job.id} is cancelled\n")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(wait_until_told_to_stop, output).add_done_callback(lambda _: gate.touch())
+        assert command("cancel", job.id) == (0, "", f"Job {job.id} is cancelled\n")
     assert command("wait", job.id)[0] == 1
-    gate.touch()
     assert command("resume", job.id)[0] == command("wait", job.id)[0] == 0
     assert_sums(job.result(), cube)
 

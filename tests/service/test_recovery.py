@@ -1,4 +1,4 @@
-"""Each mishap strikes while a job is held at a known block. Its result must still be exact."""
+"""Failures while a job is held at a known block. Its result must still be exact."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,10 @@ from tests.service.harness import (
     is_alive,
     make_cube,
     running,
+    step_until,
     until,
     wait_for_blocks,
+    wait_until_told_to_stop,
 )
 from xrfmap import InputError, RunError, ops
 from xrfmap.engine.workflow import as_workflow
@@ -126,15 +128,18 @@ def test_a_full_disk_and_then_resume(service, held, scan, cube, gate, tmp_path):
 
 
 def test_a_block_that_kills_its_worker_fails_only_its_job(service, scan, cube, gate, tmp_path):
-    steps = calling("slow", seconds=0.2, gate=gate)
-    bystander = service.client.submit(scan, steps, tmp_path / "good", block=(1, 2))
-    wait_for_blocks(bystander, 1)
+    steps = calling("stepped", gate=gate)
+    bystander = service.client.submit(scan, steps, tmp_path / "good", block=(1, 1))
+    step_until(lambda: bystander.status()["done_blocks"], gate, held=3)
+    worker = worker_of(service)
     culprit = service.client.submit(
         scan, calling("deadly", row=1), tmp_path / "bad", block=ROW_BLOCKS
     )
+    step_until(lambda: not is_alive(worker), gate, held=3)
+    assert bystander.status()["state"] == "running"
+    step_until(lambda: culprit.status()["ended"], gate)
     with pytest.raises(RunError, match=r"the block at y 1:2, .* killed every worker"):
         culprit.wait()
-    assert bystander.status()["state"] == "running"
     gate.touch()
     assert_sums(bystander.result(), cube)
 
@@ -153,7 +158,7 @@ def test_a_killed_service_resumes_by_itself(service, held, big_cube, scan, gate,
             )
         )
         service.command.process.kill()
-        until(lambda: not any(map(is_alive, family)), seconds=20)
+        until(lambda: not any(map(is_alive, family)))
         waiter = pool.submit(job.wait)
         (service.state / "jobs" / "0123456789ab.json").write_text('{"format": 1, "id": "01')
         service.start()
@@ -166,14 +171,12 @@ def test_a_killed_service_resumes_by_itself(service, held, big_cube, scan, gate,
         service.client.job("0123456789ab").wait()
 
 
-def test_sigterm_leaves_a_running_job_for_the_next_start(service, scan, gate, tmp_path):
-    steps = calling("slow", seconds=0.3, gate=gate)
-    job = service.client.submit(scan, steps, tmp_path / "out.zarr", block=(1, 1))
-    wait_for_blocks(job, 1)
-    family = service.command.family()
-    try:
-        assert service.command.stop() == 0
-        until(lambda: not any(map(is_alive, family)), seconds=20)
-        assert (service.recorded(job)["state"], service.recorded(job)["error"]) == ("running", None)
-    finally:
-        gate.touch()
+def test_sigterm_leaves_a_running_job_for_the_next_start(service, held, scan, gate, tmp_path):
+    job, family = held(scan), service.command.family()
+    service.command.process.terminate()
+    wait_until_told_to_stop(tmp_path / "out.zarr")
+    gate.touch()
+    until(lambda: service.command.process.poll() is not None)
+    assert service.command.process.returncode == 0
+    until(lambda: not any(map(is_alive, family)))
+    assert (service.recorded(job)["state"], service.recorded(job)["error"]) == ("running", None)

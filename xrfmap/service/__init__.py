@@ -1,1 +1,1 @@
-"""Detached jobs on a Dask scheduler: their queue, records and page, and their processes."""
+"""The job service: a Dask scheduler with a job queue, job records and a jobs page."""

@@ -1,4 +1,7 @@
-"""Where the service may listen. Whoever reaches a Dask port can run code as its user."""
+"""Resolve and check the addresses that the service listens on.
+
+The checks matter because whoever reaches a Dask port can run code as the service's user.
+"""
 
 import ipaddress
 import logging
@@ -15,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def numeric(host: str) -> str:
-    """The address that `host` stands for, so that what is judged is also what is bound."""
+    """The IP address of `host`, so that the address that is checked is the one that is bound."""
     host = host.strip().strip("[]")
     try:
         return str(ipaddress.ip_address(host))
@@ -33,6 +36,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_exposure(what: str, host: str, tls: bool, insecure: bool) -> None:
+    """Refuse a host that other machines can reach without TLS, or only warn if `insecure`."""
     if tls or is_loopback(host):
         return
     if not insecure:
@@ -44,11 +48,12 @@ def check_exposure(what: str, host: str, tls: bool, insecure: bool) -> None:
 
 
 def reachable(address: str) -> str:
-    """Where a process on this machine finds what listens at `address`."""
+    """The address by which a process on this machine connects to a listener at `address`."""
     host, port = get_address_host_port(address)
     scheme = address.partition("://")[0]
     return f"{scheme}://{host_and_port(host, port)}"
 
 
 def host_and_port(host: str, port: int) -> str:
+    """`host:port` to connect to, with loopback in place of a wildcard such as 0.0.0.0."""
     return unparse_host_port(_EVERY_INTERFACE.get(host, host), port)

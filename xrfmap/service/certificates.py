@@ -1,4 +1,4 @@
-"""Certificates for Dask's mutual TLS."""
+"""Make the certificates for Dask's mutual TLS."""
 
 import datetime
 import os
@@ -17,9 +17,10 @@ _LONGEST_DAYS = 36500
 
 
 def make_certificates(folder: Path, days: int) -> None:
-    """One identity for every role, since each can run code as the others anyway.
+    """Write an authority's certificate, and one certificate and key that it has signed.
 
-    The authority's own key is never written, so nothing else can be signed with it.
+    Scheduler, workers and clients share that key, since each can run code as the others anyway. The
+    authority's own key is never written, so nothing else can be signed with it.
     """
     if not 1 <= days <= _LONGEST_DAYS:
         raise InputError(f"--days must be from 1 to {_LONGEST_DAYS}, not {days}")

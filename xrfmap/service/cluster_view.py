@@ -1,4 +1,4 @@
-"""The cluster as the service's threads see it, from inside the scheduler's process."""
+"""Give the service's threads the cluster's workers, its capacity and a Dask client."""
 
 import threading
 from functools import cached_property
@@ -10,6 +10,8 @@ from xrfmap.errors import InputError
 
 
 class ClusterView:
+    """Access to the cluster from threads inside the scheduler's process."""
+
     def __init__(self, scheduler: distributed.Scheduler, address: str) -> None:
         self._scheduler, self._address = scheduler, address
         self._lock = threading.RLock()
@@ -24,7 +26,7 @@ class ClusterView:
         return self._scheduler.total_nthreads
 
     def client(self) -> distributed.Client:
-        """All jobs share one, which is how they come to share the workers evenly."""
+        """The one Dask client of all jobs. Sharing it makes them share the workers evenly."""
         with self._lock:
             if self._client.status == "closed":
                 del self._client
@@ -42,7 +44,7 @@ class ClusterView:
         )
 
     def capacity(self, device: str) -> Capacity | None:
-        """None while there are no workers, or they do not all answer."""
+        """The cluster's devices, threads and memory; None without workers or if one is silent."""
         with self._lock:
             if not (workers := self.workers):
                 return None

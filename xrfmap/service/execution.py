@@ -1,4 +1,4 @@
-"""One run of a job, in a thread of the scheduler's process."""
+"""Run one job in a thread of the scheduler's process."""
 
 import logging
 import threading
@@ -14,13 +14,16 @@ from xrfmap.service.records import Record, State
 from xrfmap.service.submission import PlannedJob
 from xrfmap.store.record import read_record
 
-_SECONDS_BETWEEN_LOOKS_FOR_WORKERS = 0.5
+_SECONDS_BETWEEN_WORKER_CHECKS = 0.5
 
 logger = logging.getLogger(__name__)
 
 
 class Execution(threading.Thread):
-    """Keeps `record` up to date, and calls `on_end` with the state and the error."""
+    """The thread that runs a job.
+
+    It keeps `record` up to date, and calls `on_end` with the final state and the error.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Execution(threading.Thread):
     def _drive(self) -> None:
         job, record = self._planned(), self.record
         while (capacity := self._cluster.capacity(job.device)) is None:
-            if self.stop.wait(_SECONDS_BETWEEN_LOOKS_FOR_WORKERS):
+            if self.stop.wait(_SECONDS_BETWEEN_WORKER_CHECKS):
                 break
         if capacity is None or self.stop.is_set():
             raise Stopped
@@ -65,12 +68,12 @@ class Execution(threading.Thread):
             capacity,
             block=job.block,
             overwrite=record.overwrite,
-            on_progress=self._note,
+            on_progress=self._record_progress,
             stop=self.stop,
         )
         record.warnings = read_record(job.output)["warnings"]
 
-    def _note(self, progress: Progress) -> None:
+    def _record_progress(self, progress: Progress) -> None:
         record, now = self.record, time.monotonic()
         record.total_blocks, record.done_blocks = progress.total_blocks, progress.done_blocks
         record.total_pixels, record.done_pixels = progress.total_pixels, progress.done_pixels

@@ -1,4 +1,4 @@
-"""Accepting jobs, giving each its turn, and cancelling and resuming them."""
+"""The job queue, which accepts, starts, cancels and resumes jobs."""
 
 import functools
 import logging
@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+
+import dask.utils
 
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.tiling import tile_passes
@@ -36,7 +38,11 @@ logger = logging.getLogger(__name__)
 
 
 class JobQueue:
-    """`status` and `statuses` never wait, so the event loop may call them. The rest may not."""
+    """The service's jobs, and the threads that run them.
+
+    `status` and `statuses` never block, so the event loop may call them. Call the other methods
+    from a thread.
+    """
 
     def __init__(self, state: StateDirectory, cluster: ClusterView, roots: Roots) -> None:
         self.state, self.cluster, self._roots = state, cluster, roots
@@ -49,10 +55,10 @@ class JobQueue:
                 self._end(record, "cancelled", None)
             elif record.state == "running":
                 record.state, record.pixels_per_second = "queued", None
-        threading.Thread(target=self._keep_house, name="job queue", daemon=True).start()
+        threading.Thread(target=self._maintain, name="job queue", daemon=True).start()
 
     def record(self, job: str) -> Record:
-        """By its id, or by the start of it."""
+        """The record of the job with this id, or with the only id that starts so."""
         start = job.strip().lower()
         if (record := self.state.jobs.get(start)) is not None:
             return record
@@ -73,6 +79,7 @@ class JobQueue:
     def submit(
         self, job: str, request: dict[str, Any], overwrite: bool, held: bytes | None
     ) -> dict[str, Any]:
+        """Check and plan a job, put it on disk and queue it. Return its status."""
         folder = self.state.folder(job)
         try:
             plan_in_subprocess(request, held, folder, self._roots)
@@ -100,7 +107,7 @@ class JobQueue:
                 self.state.add(record, held)
                 if done:
                     self._end(record, "done", None)
-                self._admit({job: planned})
+                self._start_queued({job: planned})
         except BaseException:
             if job not in self.state.jobs:
                 folder.remove()
@@ -108,6 +115,7 @@ class JobQueue:
         return self.status(job)
 
     def _check_sole_writer(self, output: Path) -> None:
+        """Refuse an output that is, contains or lies in the output of an active job."""
         ours = f"{output.resolve()}{os.sep}"
         for other in [r for r in list(self.state.jobs.values()) if r.state in ACTIVE]:
             theirs = _resolved(other.id, other.output)
@@ -142,7 +150,7 @@ class JobQueue:
                     self._check_sole_writer(planned.output)
                     record.state, record.error, record.ended = "queued", None, None
                     self.state.save(record)
-                    self._admit({record.id: planned})
+                    self._start_queued({record.id: planned})
         return self.status(job)
 
     def _plan(self, record: Record) -> PlannedJob:
@@ -150,10 +158,14 @@ class JobQueue:
         return plan_request(folder.request(), self.state.held.get(record.id), folder, self._roots)
 
     def wake(self) -> None:
+        """Have the queue check at once whether a job can start."""
         self._changed.set()
 
-    def _admit(self, fresh: dict[str, PlannedJob]) -> None:
-        """Start jobs in order. Much larger ones that are running do not count against a job."""
+    def _start_queued(self, fresh: dict[str, PlannedJob]) -> None:
+        """Start queued jobs in order. Running jobs that are much larger do not hold one back.
+
+        `fresh` holds the plans that have just been made, by job id.
+        """
         if self._closing or not (threads := self.cluster.threads):
             return
         at_once = min(max(threads // _THREADS_A_JOB, _JOBS_AT_ONCE[0]), _JOBS_AT_ONCE[1])
@@ -176,20 +188,23 @@ class JobQueue:
     def _end(self, record: Record, state: State, error: str | None) -> None:
         with self._lock:
             self._running.pop(record.id, None)
-            # A job that the service's own end cut short goes on at its next start.
+            # A job that a shutdown cut short stays `running`, and resumes at the next start.
             if state == "done" or record.cancelling or not self._closing:
                 record.error, record.ended, record.cancelling = error, time.time(), False
                 record.state = state
                 logger.info("Job %s %s%s", record.id, state, f": {error}" if error else "")
             self.state.save(record)
+        # Dask caches the last 100,000 task keys, which come to over 30 MB.
+        dask.utils.key_split.cache_clear()
         self.wake()
 
-    def _keep_house(self) -> None:
+    def _maintain(self) -> None:
+        """Start jobs, save their records and remove old ones, until the queue closes."""
         saved = tidied = time.monotonic()
         while not self._closing:
             try:
                 with self._lock:
-                    self._admit({})
+                    self._start_queued({})
                     if time.monotonic() - saved >= _SECONDS_BETWEEN_SAVES:
                         saved = time.monotonic()
                         for execution in self._running.values():
@@ -204,6 +219,7 @@ class JobQueue:
             self._changed.clear()
 
     def close(self, seconds: float) -> None:
+        """Stop the running jobs, which resume at the next start, and wait `seconds` at most."""
         deadline = time.monotonic() + seconds
         with self._lock:
             self._closing = True
@@ -217,5 +233,5 @@ class JobQueue:
 
 @functools.lru_cache(maxsize=2**14)
 def _resolved(job: str, output: str) -> str:
-    """Remembered for each job, or every submission would ask the file system about all of them."""
+    """A job's real output path, cached so that a submission need not resolve every job's."""
     return f"{Path(output).resolve()}{os.sep}"

@@ -1,4 +1,4 @@
-"""The job queue's place in the Dask scheduler."""
+"""The Dask scheduler plugin that runs the job queue and answers clients' calls."""
 
 import asyncio
 import functools
@@ -13,7 +13,6 @@ import distributed
 from xrfmap.errors import InputError, RunError
 from xrfmap.service.addresses import reachable
 from xrfmap.service.cluster_view import ClusterView
-from xrfmap.service.forgetting import forget_finished_tasks
 from xrfmap.service.job_queue import JobQueue
 from xrfmap.service.protocol import HANDLER, reply
 from xrfmap.service.roots import Roots
@@ -27,20 +26,19 @@ logger = logging.getLogger(__name__)
 
 
 class JobService(distributed.SchedulerPlugin):
-    """Whatever touches a disk runs in a thread, so the scheduler always answers."""
+    """The plugin. Calls that touch a disk run in threads, so the scheduler always answers."""
 
     name = "xrfmap"
 
     def __init__(self, state: StateDirectory, roots: Roots) -> None:
         self.state, self._roots = state, roots
-        # Apart from the loop's own threads, so that a cancel never queues behind submissions.
+        # A pool apart from the event loop's, so that a cancel never waits behind submissions.
         self._checks = ThreadPoolExecutor(_CHECKS_AT_ONCE, "submission")
 
     async def start(self, scheduler: distributed.Scheduler) -> None:
         cluster = ClusterView(scheduler, reachable(scheduler.listen_address))
         self.queue = JobQueue(self.state, cluster, self._roots)
         scheduler.handlers[HANDLER] = self._handle
-        forget_finished_tasks(scheduler)
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
         self.queue.wake()
@@ -80,9 +78,9 @@ class JobService(distributed.SchedulerPlugin):
             case "jobs":
                 return queue.statuses()
             case "submit":
-                return await self._checked(queue.submit, **keys, held=payload)
+                return await self._in_submission_thread(queue.submit, **keys, held=payload)
             case "resume":
-                return await self._checked(queue.resume, **keys)
+                return await self._in_submission_thread(queue.resume, **keys)
             case "cancel":
                 return await asyncio.to_thread(queue.cancel, **keys)
         if (job := keys.pop("job")) in self.state.jobs:
@@ -95,5 +93,5 @@ class JobService(distributed.SchedulerPlugin):
         }
         return await asyncio.to_thread(uploading[call], **keys)
 
-    async def _checked(self, action: Callable[..., Any], **keys: Any) -> Any:
+    async def _in_submission_thread(self, action: Callable[..., Any], **keys: Any) -> Any:
         return await asyncio.wrap_future(self._checks.submit(action, **keys))

@@ -1,4 +1,4 @@
-"""The life of a service process: a scheduler, workers or both, until a signal ends it.
+"""Run a scheduler, workers or both in this process until a signal ends it.
 
 Each worker is a child that watches a pipe to this process, so none outlives it.
 """
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def run_workers(settings: WorkerSettings) -> None:
+    """Run this machine's workers until SIGINT or SIGTERM."""
     _log_to_standard_error()
 
     async def main() -> None:
@@ -27,6 +28,7 @@ def run_workers(settings: WorkerSettings) -> None:
 
 
 def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
+    """Run the scheduler, and the workers of `pool` if given, until SIGINT or SIGTERM."""
     from xrfmap.service.scheduler import announce, running_scheduler
 
     _log_to_standard_error()
@@ -61,6 +63,7 @@ def _signalled() -> asyncio.Event:
 
 
 async def _until_first(*coroutines: Coroutine[Any, Any, Any]) -> None:
+    """Wait for the first coroutine to end, cancel the others, and raise its error if any."""
     tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
     done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
@@ -71,7 +74,7 @@ async def _until_first(*coroutines: Coroutine[Any, Any, Any]) -> None:
 
 
 def _log_to_standard_error() -> None:
-    """A line for each job, and only Dask's warnings, since it reports every connection."""
+    """Log a line for each job, but only warnings from Dask, which reports every connection."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s - xrfmap - %(levelname)s - %(message)s"))
     ours = logging.getLogger("xrfmap")

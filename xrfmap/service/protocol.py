@@ -22,7 +22,7 @@ _HELLO_SECONDS = 5
 
 
 class Unreachable(InputError):
-    """No answer came, as while the service restarts."""
+    """The service did not answer, for example because it is restarting."""
 
 
 class ServiceLost(RunError):
@@ -30,6 +30,7 @@ class ServiceLost(RunError):
 
 
 def reply(result: Any = None, error: InputError | RunError | None = None) -> bytes:
+    """Encode the answer to a call: its result or its error."""
     # JSON, unlike Dask's msgpack, carries file names that are not valid UTF-8.
     if error is None:
         return json.dumps({"result": result}).encode()
@@ -38,7 +39,10 @@ def reply(result: Any = None, error: InputError | RunError | None = None) -> byt
 
 
 class Connection:
-    """Each call connects afresh, so it is safe in any thread and outlasts a restart."""
+    """A client's link to the service.
+
+    Each call connects afresh, so it is safe in any thread and outlasts a restart.
+    """
 
     def __init__(self, address: str, security: Security | None) -> None:
         self.address = address
@@ -47,7 +51,10 @@ class Connection:
     def call(
         self, name: str, payload: bytes | None = None, patient: bool = False, **arguments: Any
     ) -> Any:
-        """A `patient` call may take as long as the service needs, as to read or write files."""
+        """Call the service, and return its result or raise its error.
+
+        A `patient` call has no time limit once it is connected, as it may read or write files.
+        """
         message = {
             "op": HANDLER,
             "version": __version__,
@@ -86,7 +93,10 @@ class Connection:
             ) from None
 
     async def _is_refused(self) -> bool:
-        """Dask tries again and again and tells only of its last try, which may lack the time."""
+        """Whether the port refuses connections.
+
+        Dask retries and reports only its last try, which may have run out of time instead.
+        """
         with contextlib.suppress(OSError, ValueError, NotImplementedError):
             try:
                 async with asyncio.timeout(_CONNECT_SECONDS):
@@ -97,6 +107,7 @@ class Connection:
         return False
 
     def _cause(self, error: BaseException) -> str:
+        """Why a call failed, in words that tell the user what to check."""
         root = error
         while root.__cause__:
             root = root.__cause__
@@ -115,7 +126,7 @@ _loop: tuple[threading.Thread, asyncio.AbstractEventLoop] | None = None
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:
-    """In a thread of its own, since a notebook already runs a loop in the caller's."""
+    """The event loop for calls. It has its own thread, as a notebook's thread already has one."""
     global _loop
     if _loop is None or not _loop[0].is_alive():  # a fork leaves threads behind
         loop = asyncio.new_event_loop()

@@ -1,13 +1,14 @@
-"""What the service knows of each job, and the JSON files that keep it."""
+"""The service's record of each job, and the JSON files that keep the records."""
 
 import json
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import pydantic
+
+from xrfmap.atomic import PARTIAL_SUFFIX, write_atomically
 
 RECORD_FORMAT = 1
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -17,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 class Record(pydantic.BaseModel):
-    """Times are Unix seconds. Blocks and pixels are counted over all passes."""
+    """A job's state and progress.
+
+    Times are Unix seconds. Blocks and pixels are counted over all passes.
+    """
 
     id: str
     state: State = "queued"
@@ -45,7 +49,7 @@ class Record(pydantic.BaseModel):
     cancelling: bool = False
 
     def status(self, has_workers: bool) -> dict[str, Any]:
-        """What clients and the jobs page are told."""
+        """The status that clients and the jobs page show, with progress and time left."""
         status = self.model_dump(exclude={"input_bytes", "overwrite", "cancelling"})
         done = self.done_pixels / self.total_pixels if self.total_pixels else 0.0
         note, left = None, None
@@ -61,33 +65,27 @@ class Record(pydantic.BaseModel):
         return status | {"progress": progress, "seconds_left": left, "note": note}
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    """After a crash or on a full disk, `path` holds either all of the old or all of the new."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class RecordFolder:
+    """A folder with a JSON file for each job's record."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         path.mkdir(exist_ok=True)
+        for left_by_a_crash in path.glob(f"*{PARTIAL_SUFFIX}"):
+            left_by_a_crash.unlink()
 
     def save(self, record: Record) -> None:
         content = json.dumps({"format": RECORD_FORMAT, **record.model_dump()}, indent=1)
-        write_durably(self._path / f"{record.id}.json", content.encode())
+        write_atomically(self._path / f"{record.id}.json", content.encode(), flush=True)
 
     def remove(self, job: str) -> None:
         (self._path / f"{job}.json").unlink(missing_ok=True)
 
     def load(self) -> list[Record]:
-        """In the order of submission. An unreadable file is left alone, and shown as a failure."""
+        """Read all records, in the order of submission.
+
+        An unreadable file is left alone, and gives the record of a failed job.
+        """
         return sorted(self._read_all(), key=lambda record: record.submitted)
 
     def _read_all(self) -> Iterator[Record]:

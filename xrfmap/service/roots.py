@@ -1,4 +1,4 @@
-"""The folders that jobs may read and write. They guard against mistakes, not against people."""
+"""Limit the folders that jobs may read and write. This stops mistakes, not attackers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from xrfmap.errors import InputError
 
 @dataclass(frozen=True)
 class Roots:
-    """None of a kind allows every path."""
+    """The folders allowed for inputs and for outputs. An empty tuple allows every path."""
 
     inputs: tuple[Path, ...] = ()
     outputs: tuple[Path, ...] = ()
@@ -26,7 +26,7 @@ class Roots:
         _check("write", path, self.outputs)
 
     def check_named_by_a_step(self, path: Path) -> None:
-        """A step may also read an earlier result."""
+        """Check a file that a step reads. It may be an earlier result, so outputs count too."""
         _check("read", path, self.inputs and self.inputs + self.outputs)
 
 

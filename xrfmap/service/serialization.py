@@ -1,4 +1,4 @@
-"""A job's input and steps as JSON, so that they can be kept on disk without pickle.
+"""Turn a job's input and steps into JSON and back, so that they are kept without pickle.
 
 Anything but a plain value becomes a list that starts with its kind. Large arrays are uploaded
 beside the JSON. What has no JSON form, such as a lambda, is held in the service's memory alone.
@@ -28,6 +28,7 @@ _digests_when_imported: dict[str, bytes] = {}
 
 
 def is_uploadable(value: Any) -> bool:
+    """Whether `value` is a numpy, dask or xarray array of known size, of numbers or text."""
     if _is_labelled(value):
         value = value.data
     is_numpy = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
@@ -40,7 +41,7 @@ def _is_labelled(value: Any) -> bool:
 
 
 class Packer:
-    """Collects the `arrays` to upload and the objects to be `held`."""
+    """Turns values into JSON, and collects the `arrays` to upload and the objects to be `held`."""
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
@@ -60,7 +61,7 @@ class Packer:
         if is_uploadable(value):
             return self._labelled(value) if _is_labelled(value) else self._array(value)
         if isinstance(value, Settings) and (kind := _reference(type(value))):
-            pack = self._key_of_a_step if isinstance(value, Op) else self.pack
+            pack = self._pack_step_key if isinstance(value, Op) else self.pack
             keys = {key: pack(item) for key, item in value}
             return ["settings", kind, keys, sorted(value.model_fields_set)]
         if reference := _reference(value):
@@ -68,8 +69,11 @@ class Packer:
         self.held.append(value)
         return ["held", len(self.held) - 1]
 
-    def _key_of_a_step(self, value: Any) -> Any:
-        """A model or a basis is copied: it may be on a laptop, or be edited while the job waits."""
+    def _pack_step_key(self, value: Any) -> Any:
+        """Pack a step's key, with a copy of the file that it names, such as a model or a basis.
+
+        The original may be on a laptop, or be edited while the job waits.
+        """
         with contextlib.suppress(OSError):
             is_file = isinstance(value, Path) and value.is_file()
             if is_file and value.stat().st_size <= _LARGEST_COPIED_FILE_BYTES:
@@ -107,7 +111,10 @@ def _reference(value: Any) -> str | None:
 
 
 class Unpacker:
-    """With `use_copies`, steps name the job's own `copies` of their files, not the originals."""
+    """Turns a `Packer`'s JSON back into values.
+
+    With `use_copies`, steps name the job's own `copies` of their files, not the originals.
+    """
 
     def __init__(self, folder: JobFolder, held: Sequence[Any], use_copies: bool) -> None:
         self._folder, self._held, self._use_copies = folder, held, use_copies
@@ -162,7 +169,7 @@ def _imported(reference: str) -> Any:
 
 
 def _check_unedited(module: str) -> None:
-    """Python imports a module once, so the cluster would go on running its old code."""
+    """Refuse a module that was edited after its import, since the old code would still run."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     if not file.endswith(".py"):
         return

@@ -21,16 +21,20 @@ logger = logging.getLogger(__name__)
 
 
 class StateDirectory:
-    """`jobs` is the truth. A record that cannot be written is tried again until it can."""
+    """The records and uploads of one scheduler, which locks the directory.
+
+    `jobs`, in memory, is authoritative. `held` has each job's pickled objects, which never go to
+    disk.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._uploads = path / "uploads"
-        self._claim = filelock.FileLock(path / "lock", timeout=0, thread_local=False)
+        self._file_lock = filelock.FileLock(path / "lock", timeout=0, thread_local=False)
         try:
             # Whoever can write here can have the service run a job.
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._claim.acquire()
+            self._file_lock.acquire()
             self._uploads.mkdir(exist_ok=True)
             self._records = RecordFolder(path / "jobs")
             self.jobs = {record.id: record for record in self._records.load()}
@@ -46,13 +50,14 @@ class StateDirectory:
         return JobFolder(self._uploads, job)
 
     def add(self, record: Record, held: bytes | None) -> None:
-        """Raises OSError, since a job is accepted only once it is on disk."""
+        """Add a new job. Raises OSError if its record cannot be written, and the job is refused."""
         self._records.save(record)
         if held is not None:
             self.held[record.id] = held
         self.jobs[record.id] = record
 
     def save(self, record: Record) -> None:
+        """Write a record. If that fails, log it and leave the record for `save_overdue`."""
         with self._lock:
             try:
                 self._records.save(record)
@@ -68,11 +73,12 @@ class StateDirectory:
             self._discard_uploads(record.id)
 
     def save_overdue(self) -> None:
+        """Try again to write the records that could not be written."""
         for job in list(self._unsaved):
             self.save(self.jobs[job])
 
     def tidy(self, at_start: bool = False) -> None:
-        """Remove what no job will need again. No upload outlasts a restart."""
+        """Remove old records and uploads that no job needs; `at_start`, unfinished uploads too."""
         now = time.time()
         ended = [record for record in list(self.jobs.values()) if record.state not in ACTIVE]
         ended.sort(key=lambda record: record.ended or now)
@@ -99,4 +105,4 @@ class StateDirectory:
             self.folder(job).remove()
 
     def close(self) -> None:
-        self._claim.release()
+        self._file_lock.release()

@@ -24,7 +24,11 @@ from xrfmap.sources.opening import split_location
 
 @dataclass(frozen=True)
 class Submission:
-    """`request` is JSON, `arrays` are to be uploaded, and `held` is a pickle for memory alone."""
+    """A job, ready to send.
+
+    `request` is JSON, `arrays` are to be uploaded, and `held` is a pickle that the service keeps
+    only in memory.
+    """
 
     request: dict[str, Any]
     arrays: list[Any]
@@ -34,7 +38,7 @@ class Submission:
 def pack_submission(
     source: Any, workflow: Workflow, output: Path, device: str, block: Shape | None
 ) -> Submission:
-    """In the submitter's process, whose folder relative paths count from."""
+    """Pack a job in the submitter's process, from whose working folder relative paths count."""
     check_choice(device)
     if isinstance(source, str | os.PathLike):
         path, dataset = split_location(source)
@@ -85,7 +89,10 @@ class PlannedJob:
 def plan_request(
     request: dict[str, Any], held: bytes | None, folder: JobFolder, roots: Roots
 ) -> PlannedJob:
-    """In the service, which sees the files as the workers do. Raises InputError as `run` does."""
+    """Plan a job in the service, which sees the same files as the workers.
+
+    Raises InputError as `run` does.
+    """
     objects = _unpickled(request, held)
     copied = Unpacker(folder, objects, use_copies=True)
     source, workflow = (

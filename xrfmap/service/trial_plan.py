@@ -1,4 +1,4 @@
-"""Planning a job once in a process of its own, where a user's function can do no harm.
+"""Plan a job once in a subprocess, so that a user's function cannot crash the scheduler.
 
 Planning calls such a function on made-up values. If it crashes there, as compiled code can, it
 would take the scheduler and everybody's jobs with it.
@@ -19,14 +19,14 @@ from xrfmap.service.submission import plan_request
 from xrfmap.service.uploads import JobFolder
 
 _LONGEST_SECONDS = 300
-# A batch sends the same workflow again and again.
+# The hashes of workflows that passed, since a batch sends the same one again and again.
 _passed: deque[bytes] = deque(maxlen=256)
 
 
 def plan_in_subprocess(
     request: dict[str, Any], held: bytes | None, folder: JobFolder, roots: Roots
 ) -> None:
-    """Raises InputError if planning kills its process or never ends."""
+    """Try planning the job, and raise InputError if that kills the subprocess or never ends."""
     workflow = hashlib.sha256(repr((request["workflow"], held)).encode()).digest()
     if not request["tries_a_function"] or workflow in _passed:
         return

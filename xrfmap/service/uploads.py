@@ -1,4 +1,4 @@
-"""What a job brings along, kept in the state directory until the job is done."""
+"""A job's request, arrays and copied files, kept in the state directory until it is done."""
 
 import itertools
 import json
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from xrfmap.atomic import write_atomically
 from xrfmap.errors import InputError
-from xrfmap.service.records import write_durably
 from xrfmap.version import __version__
 
 _PIECE_BYTES = 8 * 2**20
@@ -21,7 +21,7 @@ _JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 
 def pieces(array: Any) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Boxes that cover a numpy or dask array, with their corners. Each chunk is computed once."""
+    """Cut a numpy or dask array into (corner, values) to upload. Each chunk is computed once."""
     chunks = getattr(array, "chunks", None) or [(size,) for size in array.shape]
     edges = (itertools.pairwise(itertools.accumulate(sizes, initial=0)) for sizes in chunks)
     for spans in itertools.product(*edges):
@@ -41,7 +41,7 @@ def _cut(box: np.ndarray, corner: list[int]) -> Iterator[tuple[list[int], np.nda
 
 
 class JobFolder:
-    """One job's request, arrays and copied files."""
+    """The folder with one job's request, arrays and copied files."""
 
     def __init__(self, uploads: Path, job: str) -> None:
         if not _JOB_ID.fullmatch(job):
@@ -49,6 +49,7 @@ class JobFolder:
         self.path = uploads / job
 
     def create_array(self, number: int, dtype: str, shape: Sequence[int]) -> None:
+        """Make the .npy file of an array at its full size, for `write_piece` to fill."""
         self.path.mkdir(exist_ok=True)
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > (free := shutil.disk_usage(self.path).free):
@@ -85,19 +86,20 @@ class JobFolder:
         return self.path / f"{number:d}.npy"
 
     def file(self, number: int, name: str, content: bytes) -> Path:
+        """The path of the job's copy of a file, which is written if it does not exist."""
         path = self.path / f"file{number}" / name
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_durably(path, content)
+            write_atomically(path, content, flush=True)
         return path
 
     def save_request(self, request: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)
         content = json.dumps(request | {"version": __version__})
-        write_durably(self.path / "request.json", content.encode())
+        write_atomically(self.path / "request.json", content.encode(), flush=True)
 
     def request(self) -> dict[str, Any]:
-        """It names the package's inner classes, so only the release that wrote it reads it."""
+        """Read the request. It names private classes, so another release's request is refused."""
         try:
             request = json.loads((self.path / "request.json").read_bytes())
             version = request["version"]

@@ -1,4 +1,4 @@
-"""Keeping one machine's workers alive: one a GPU, or a few with many CPU threads."""
+"""Start one machine's workers and keep them alive: one a GPU, or a few with many threads."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import GPU
 from xrfmap.service.addresses import check_exposure, is_loopback, numeric
 
-# Beyond this, a process's threads wait for each other's Python.
+# With more threads than this in one process, they wait for the GIL.
 _CORES_A_CPU_WORKER = 16
 # A terminal signals every process, but the workers are to end only once their jobs have stopped.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
@@ -34,12 +34,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerPool:
+    """The number of workers on one machine, and the number of threads of each."""
+
     on_gpu: bool
     workers: int
     threads: int
 
     @classmethod
     def sized(cls, device: str, workers: int | None, threads: int | None) -> "WorkerPool":
+        """The pool for this machine, with defaults for the numbers that are not given."""
         if threads is not None and threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
         capacity, cores = local_capacity(device, workers), dask.system.CPU_COUNT
@@ -55,7 +58,10 @@ class WorkerPool:
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """Without a `host`, workers listen on the interface that leads to the scheduler."""
+    """How workers join a scheduler.
+
+    Without a `host`, they listen on the interface that leads to the scheduler.
+    """
 
     scheduler: str
     pool: WorkerPool
@@ -74,12 +80,16 @@ class WorkerSettings:
 
 
 async def keep_workers(settings: WorkerSettings) -> None:
-    """Until cancelled. Nannies replace a worker that dies, but all end with their scheduler."""
+    """Keep the workers running until this is cancelled.
+
+    Dask's nannies replace a worker that dies, but end with their scheduler. They are then started
+    again once the scheduler is back.
+    """
     _choose_gpus(settings.pool)
     os.environ.update(ONE_BLAS_THREAD)
     dask.config.set(GPU_WORKER_CONFIG if settings.pool.on_gpu else WORKER_CONFIG)
     while True:
-        await _scheduler_is_up(settings)
+        await _wait_for_scheduler(settings)
         nannies = _nannies(settings)
         try:
             await asyncio.gather(*nannies)
@@ -94,11 +104,14 @@ async def keep_workers(settings: WorkerSettings) -> None:
 
 
 def _choose_gpus(pool: WorkerPool) -> None:
-    """dask-cuda starts a worker on each visible GPU, and a job takes the GPU if workers see one."""
+    """Make only the pool's GPUs visible.
+
+    dask-cuda starts a worker on each visible GPU, and a job uses the GPU if workers see one.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = first_gpus(pool.workers if pool.on_gpu else 0)
 
 
-async def _scheduler_is_up(settings: WorkerSettings) -> None:
+async def _wait_for_scheduler(settings: WorkerSettings) -> None:
     arguments = (settings.security or Security()).get_connection_args("worker")
     said = None
     while True:

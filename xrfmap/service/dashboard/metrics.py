@@ -1,4 +1,4 @@
-"""The jobs in Dask's /metrics."""
+"""Publish the jobs' states and progress on Dask's Prometheus page, /metrics."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from xrfmap.service.plugin import JobService
 from xrfmap.service.records import STATES
 
-_OF_A_RUNNING_JOB = {
+_RUNNING_JOB_GAUGES = {
     "progress": ("progress_ratio", "Share of the job's pixels that are done"),
     "pixels_per_second": ("pixels_per_second", "Rate since the job last started"),
     "seconds_left": ("remaining_seconds", "Time left at that rate"),
@@ -22,7 +22,7 @@ def register(service: JobService) -> None:
 
 
 class _JobMetrics(Collector):
-    """Only running jobs have series of their own, so their number stays small."""
+    """A collector that gives series only to running jobs, so that their number stays small."""
 
     def __init__(self, service: JobService) -> None:
         self._service = service
@@ -35,7 +35,7 @@ class _JobMetrics(Collector):
             jobs.add_metric([state], counts[state])
         yield jobs
         running = [record.status(True) for record in records if record.state == "running"]
-        for key, (name, meaning) in _OF_A_RUNNING_JOB.items():
+        for key, (name, meaning) in _RUNNING_JOB_GAUGES.items():
             family = GaugeMetricFamily(f"xrfmap_job_{name}", meaning, labels=["job"])
             for status in running:
                 if status[key] is not None:

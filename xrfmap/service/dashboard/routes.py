@@ -1,4 +1,4 @@
-"""The jobs page, and the JSON that it polls. Nothing here changes a job."""
+"""Serve the jobs page and the JSON that it polls. No route changes a job."""
 
 import asyncio
 import heapq
@@ -17,7 +17,7 @@ from xrfmap.service.records import Record
 
 _MOST_JOBS_LISTED = 200
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
-# One thread, so that onlookers cannot take the scheduler's time.
+# One thread, so that many open pages cannot take the scheduler's time.
 _previews = ThreadPoolExecutor(1, "preview")
 
 
@@ -52,7 +52,7 @@ class _WithoutSlash(_Handler):
 class _Jobs(_Handler):
     def get(self) -> None:
         records, cluster = list(self.queue.state.jobs.values()), self.queue.cluster
-        listed = heapq.nsmallest(_MOST_JOBS_LISTED, records, key=_place_in_list)
+        listed = heapq.nsmallest(_MOST_JOBS_LISTED, records, key=_sort_key)
         self.write(
             {
                 "workers": len(cluster.workers),
@@ -63,7 +63,8 @@ class _Jobs(_Handler):
         )
 
 
-def _place_in_list(record: Record) -> tuple[int, float]:
+def _sort_key(record: Record) -> tuple[int, float]:
+    """Running jobs come first, then queued ones, then the others, the latest to end first."""
     if record.state == "running":
         return (0, record.submitted)
     return (1, record.submitted) if record.state == "queued" else (2, -(record.ended or 0))
