@@ -10,9 +10,12 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, and rename it to `path` unless the body raises."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path, and rename it to `path` unless the body raises.
+
+    The temporary path is beside `path`, or in `folder`, which must be on the same file system.
+    """
+    partial = (folder or path.parent) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
         yield partial
         partial.replace(path)

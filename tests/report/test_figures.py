@@ -61,6 +61,12 @@ def test_plot_of_each_kind_of_summary(everything):
     assert_array_equal(drawn("hottest", components="Fe_K").lines[0].get_ydata(), iron)
 
 
+def test_a_bare_symbol_names_its_line_group(everything):
+    (image,) = everything.plot("elements", "Fe").axes[0].images
+    assert image.axes.get_title("left") == "Fe_K"
+    assert_array_equal(image.get_array().data, everything["elements"].sel(component="Fe_K"))
+
+
 def test_plot_of_a_fit_has_its_residual(everything):
     top, bottom = everything.plot("elements/sum_spectrum").axes
     measured, fitted = (everything[f"elements/{n}_spectrum"].values for n in ("sum", "fitted"))
@@ -82,7 +88,7 @@ def test_names_are_not_taken_for_mathtext_when_the_user_saves(awkward, step):
     [
         (["element"], "did you mean 'elements'"),
         (["elements/chi"], "did you mean 'elements/chi2'"),
-        (["elements", "Fe"], "did you mean 'Fe_K'"),
+        (["elements", "Fe_J"], "did you mean 'Fe_K'"),
         (["counts", "Fe"], "has no components"),
         (["total"], "is one number"),
     ],

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from xrfmap import ops
 from xrfmap.report import overview as module
 from xrfmap.report import result_reader
-from xrfmap.report.composite import most_telling, scaled
+from xrfmap.report.composite import most_structured, scaled
 from xrfmap.report.overview import overview
 from xrfmap.report.result_reader import StoredResult
 
@@ -85,7 +85,7 @@ def test_the_composite_takes_different_structures_over_noise_twins_and_scatter(s
     planes = {"noise": noise[0], "left": x < 20, "twin": (x < 20) + 0.1 * noise[1], "top": y < 15}
     planes["Fe_K+Fe_K"] = x > y
     view = stack_view(planes | {"compton": x + y < 40, "disc": np.hypot(y - 25, x - 20) < 9})
-    assert {view.names[index] for index in most_telling(view)} == {"left", "top", "disc"}
+    assert {view.names[index] for index in most_structured(view)} == {"left", "top", "disc"}
 
 
 def test_colour_limits_span_a_finite_range(stack_view):

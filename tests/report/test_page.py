@@ -48,7 +48,7 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def page(everything, tmp_path_factory):
     file = tmp_path_factory.mktemp("page") / "report.html"
-    return Page(everything.report(file, rgb=["Fe_K", "Ca_K", "Si_K"]))
+    return Page(everything.report(file, rgb=["Fe", "Ca_K", "Si"]))
 
 
 @pytest.fixture
@@ -152,11 +152,24 @@ def test_a_hundred_components(page_of):
 
 
 @pytest.mark.parametrize(
-    ("rgb", "message"), [(["Fe", "Ca_K"], "did you mean 'Fe_K'"), (["Fe_K"], "two or three")]
+    ("rgb", "message"), [(["Fe_J", "Ca_K"], "did you mean 'Fe_K'"), (["Fe_K"], "two or three")]
 )
 def test_a_wrong_composite_is_refused(everything, tmp_path, rgb, message):
     with pytest.raises(InputError, match=message):
         everything.report(tmp_path / "report.html", rgb=rgb)
+
+
+def test_the_composite_prefers_exact_names_and_refuses_an_ambiguous_symbol(make_result, tmp_path):
+    cube = np.random.default_rng(0).poisson(50, (4, 5, 8))
+    steps = {
+        "bare": ops.Roi(channels={"Fe": (0, 1), "Ca": (1, 2)}),
+        "lines": ops.Roi(channels={"Fe_K": (2, 3), "Ca_K": (3, 4), "Pb_L": (4, 5), "Pb_M": (5, 6)}),
+    }
+    result = make_result(cube, steps)
+    red = Page(result.report(tmp_path / "a.html", rgb=["Fe", "Ca"])).picture("RGB")[..., 0]
+    assert_allclose(red, scaled(cube[..., 0]), atol=0.003)
+    with pytest.raises(InputError, match="rgb: the component 'Pb' is ambiguous"):
+        result.report(tmp_path / "b.html", rgb=["Pb", "Ca_K"])
 
 
 def test_a_component_whose_name_holds_a_comma_can_be_chosen(make_result, cli, tmp_path):

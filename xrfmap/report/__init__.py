@@ -1,1 +1,1 @@
-"""What people take from a result: figures, the HTML report and exports."""
+"""Figures, the HTML report and exports of a result."""

@@ -1,4 +1,4 @@
-"""The picture by which a calibration is judged."""
+"""Plot a calibration's fit of the sum spectrum, so that the user can judge it."""
 
 import warnings
 from pathlib import Path
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 _MN_KA = 5.899  # where a detector's resolution is quoted
 _SIZE, _DPI = (1200, 640), 144
-# Of the counts above the background, for an escape peak to be labelled.
+# An escape peak is labelled if it has this share of the counts above the background.
 _ESCAPE_SHARE = 0.4
 
 
 def describe_scale(scale: EnergyScale | None, resolution: Resolution | None) -> str:
+    """The energy scale and the detector's resolution in a line of text."""
     words = []
     if scale is not None:
         words.append(f"{scale.gain * 1000:.5g} eV a channel, offset {scale.offset * 1000:.1f} eV")
@@ -45,7 +46,7 @@ def labels(fit: "SumFit", found: "Calibrated") -> list[tuple[str, float, str]]:
 
 
 def save_plot(fit: "SumFit", found: "Calibrated", origin: str, chi2: float, path: Path) -> None:
-    """Data, fit, each group's peaks, the lines' names and the residual, as PNG."""
+    """Save a PNG of the data, the fit, each group's peaks, the lines' names and the residual."""
     from xrfmap.report import style
     from xrfmap.report.spectrum import Curves, draw_fit
 

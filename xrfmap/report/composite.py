@@ -1,11 +1,11 @@
-"""Three components as red, green and blue."""
+"""Choose the step and the three components that a report shows as red, green and blue."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from xrfmap.errors import InputError, unknown
-from xrfmap.fields import STACK
+from xrfmap.errors import InputError
+from xrfmap.fields import STACK, find_component
 from xrfmap.report.overview import Overview
 from xrfmap.report.result_reader import StoredStep
 from xrfmap.store.verdicts import is_element
@@ -15,16 +15,16 @@ _PIXELS_COMPARED = 20_000
 _MOST_CANDIDATES = 200
 
 
-def leading_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> StoredStep | None:
-    """The stack that a reader came for: the most processed element maps that have `names`."""
+def main_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> StoredStep | None:
+    """The step to show first: the most processed element maps that have the components `names`."""
     stacks = [step for step in steps if step.data.field.dims == STACK]
     if names and not stacks:
         raise InputError("rgb: the result has no maps with components")
-    fitting = [step for step in stacks if set(names) <= set(step.data.components)]
+    exact = [step for step in stacks if set(names) <= set(step.data.components)]
+    fitting = exact or [step for step in stacks if not _mismatch(names, step.data.components)]
     if stacks and not fitting:
         known = dict.fromkeys(name for step in stacks for name in step.data.components)
-        missing = [unknown("component", name, known) for name in names if name not in known]
-        raise InputError(f"rgb: {missing[0] if missing else 'no one step has all of these'}")
+        raise InputError(f"rgb: {_mismatch(names, known) or 'no one step has all of these'}")
 
     def merit(step: StoredStep) -> tuple[bool, int, bool]:
         field = step.data.field
@@ -33,14 +33,24 @@ def leading_stack(steps: Iterable[StoredStep], names: Sequence[str] = ()) -> Sto
     return max(reversed(fitting), key=merit, default=None)
 
 
+def _mismatch(names: Sequence[str], components: Collection[str]) -> str | None:
+    """Why one of `names` does not name one of `components`; None if they all do."""
+    try:
+        for name in names:
+            find_component(name, components)
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def scaled(view: Overview, index: int) -> np.ndarray:
-    """A plane from 0 to 1 between its colour limits."""
+    """A plane, scaled from 0 to 1 between its colour limits."""
     low, high = view.limits(index)
     return (view.planes[index].clip(low, high) - low) / (high - low)
 
 
-def most_telling(view: Overview) -> list[int]:
-    """Up to three planes that show much structure, each of them another.
+def most_structured(view: Overview) -> list[int]:
+    """Choose up to three planes that show much structure and differ from each other.
 
     The covariance between neighbouring pixels leaves out noise. Each choice is the plane with
     the most of it that the earlier choices do not explain. Components that are not detected

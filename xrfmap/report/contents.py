@@ -1,4 +1,4 @@
-"""What a result holds, in a few lines of text or HTML."""
+"""Summarise a result in a few lines of text or HTML, for its repr."""
 
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def _row(step: StoredStep) -> tuple[str, ...]:
 
 
 def _notes(result: StoredResult) -> list[tuple[str, str]]:
-    """What each fit corrected and left out, and then the warnings."""
+    """A title and a line for what each fit corrected and left out, and for each warning."""
     fits, notes = [step for step in result.steps.values() if step.op == "fit"], []
     for fit in fits:
         lines = findings.corrections(fit.attrs) | {"Not fitted": findings.unfitted(fit.attrs)}

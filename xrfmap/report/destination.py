@@ -1,17 +1,16 @@
-"""Writing files so that they appear whole or not at all, and replace nothing unasked."""
+"""Check the path of an exported file, and write it atomically without replacing one unasked."""
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from xrfmap.atomic import replacing
 from xrfmap.errors import InputError, RunError
 
 
 def target_path(path: str | os.PathLike, inputs: Iterable[Path] = ()) -> Path:
-    """Where the user wants the output. `inputs` are never written, even when that is asked for."""
+    """Check an output's path and expand `~`. A path in or at one of `inputs` is refused."""
     if not os.fspath(path):
         raise InputError("the output's name is empty")
     if "\0" in os.fspath(path):
@@ -35,27 +34,28 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
 @contextlib.contextmanager
 def new_files(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
     """Yield a temporary path for each of `paths`. None is put in place before all are written."""
-    # Following links keeps them, and keeps the renaming within one file system.
+    # Resolve links, so that a link is not replaced and the rename stays in one file system.
     finals = [Path(os.path.realpath(path)) for path in paths]
     name = paths[0] if len(paths) == 1 else os.path.commonpath(paths) or "."
+    failure: type[InputError | RunError] = InputError
     try:
         _check_free(paths, overwrite)
-        shared = Path(os.path.commonpath([final.parent for final in finals]))
-        scratch = Path(tempfile.mkdtemp(".partial", ".xrfmap-", _nearest_existing(shared)))
-    except OSError as error:
-        raise InputError(f"cannot write {name}: {error.strerror}") from None
-    try:
-        temporaries = [scratch / f"{index}{path.suffix[:8]}" for index, path in enumerate(paths)]
-        yield temporaries
-        _check_free(paths, overwrite)
-        for temporary, final in zip(temporaries, finals, strict=True):
-            final.parent.mkdir(parents=True, exist_ok=True)
-            temporary.replace(final)
+        with contextlib.ExitStack() as stack:
+            # New folders are made last, so that a failure leaves none behind.
+            temporaries = [
+                stack.enter_context(replacing(final, _nearest_existing(final.parent)))
+                for final in finals
+            ]
+            for temporary in temporaries:
+                temporary.touch()
+            failure = RunError  # the output can be written, so what fails now is not the user's
+            yield temporaries
+            _check_free(paths, overwrite)
+            for final in finals:
+                final.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        raise RunError(f"cannot write {name}: {cause}") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        raise failure(f"cannot write {name}: {cause}") from None
 
 
 def _check_free(paths: Sequence[Path], overwrite: bool) -> None:

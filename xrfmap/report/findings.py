@@ -1,4 +1,4 @@
-"""What a fit found and what it corrected, in words."""
+"""Put into words what a fit found and what it corrected."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ _MOST_NAMED = 8
 
 
 def agreement(attrs: Mapping[str, Any], has_counts: bool) -> tuple[str, str]:
-    """How good a fit is: a word for the style sheet, and a sentence."""
+    """How well the model fits: a CSS class (good, fair or bad) and a sentence."""
     if not has_counts:
         return "bad", "There are no counts in the fit range."
     peaks = unfitted(attrs)
@@ -27,7 +27,7 @@ def agreement(attrs: Mapping[str, Any], has_counts: bool) -> tuple[str, str]:
 
 
 def unfitted(attrs: Mapping[str, Any]) -> str:
-    """Such as `the peaks at 8.04 keV (Cu_K?) and 8.63 keV (Zn_K?)`; empty if there are none."""
+    """Name the peaks that a fit leaves out, as in `the peak at 8.04 keV (Cu_K?)`; or return ""."""
     peaks = [
         f"{peak['energy']:.2f} keV" + "".join(f" ({name}?)" for name in peak["candidates"][:1])
         for peak in attrs.get("unfitted_peaks", ())
@@ -36,7 +36,7 @@ def unfitted(attrs: Mapping[str, Any]) -> str:
 
 
 def doubts(verdicts: Mapping[str, Verdict]) -> dict[str, str]:
-    """For each verdict but `detected` that was given, the elements that have it."""
+    """The elements that are not detected and those that are doubtful, as text by verdict."""
     named: dict[str, list[str]] = {NOT_DETECTED: [], DOUBTFUL: []}
     for name, verdict in verdicts.items():
         if verdict.word in named and is_element(name):
@@ -68,7 +68,7 @@ def flag_label(meaning: str) -> str:
 
 
 def _exposure(exposure: Mapping[str, Any]) -> str:
-    """Such as `corrected for I0 (to 800) and live time (to 0.1)`."""
+    """Describe the exposure correction, as in `corrected for I0 (to 800)`."""
     typical = [
         f"{_scaler(r)} (to {number(exposure[r])})" for r in exposure.get("corrected_for", ())
     ]

@@ -17,14 +17,14 @@ _MOST_PIXELS = 128**2
 
 @dataclass(frozen=True, eq=False)
 class FlagMap:
-    """`colours` is (y, x, rgb). `keys` has the colour and label of each flag that is set."""
+    """A picture of flags: `colours` is (y, x, rgb), and `keys` the legend's colours and labels."""
 
     colours: np.ndarray
     keys: list[tuple[str, str]]
 
 
 def flag_map(step: StoredStep) -> FlagMap:
-    """A bin shows a flag if any of its pixels has it, and of several the rarest."""
+    """Draw a fit's flags. A bin shows the rarest of the flags that any of its pixels has."""
     view = overview(step, "flags", _MOST_PIXELS)
     counts = np.rint(view.mean * np.prod(view.array.field.map_shape)).astype(int)
     colours = np.full((*view.planes.shape[1:], 3), to_rgb(style.UNFLAGGED))

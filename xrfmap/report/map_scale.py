@@ -1,4 +1,4 @@
-"""The shape in which a map is drawn, and its scale bar."""
+"""Work out a map's aspect ratio and scale bar, for figures, the report and the jobs page."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ _UNITS = (("m", 1.0), ("mm", 1e-3), ("µm", 1e-6), ("nm", 1e-9))
 
 @dataclass(frozen=True)
 class MapScale:
-    """
+    """The aspect ratio and the scale bar of a map.
+
     Attributes
     ----------
     aspect

@@ -1,4 +1,4 @@
-"""A map small enough to look at, and its statistics, however large the stored one is."""
+"""Downsample a stored map of any size for display, and compute its statistics."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from xrfmap.store.verdicts import NOT_DETECTED, noise_limit
 MOST_VALUES_READ = 2**27
 PERCENTILES = (1, 99.5)
 _LONGEST_PROFILE = 2000
-# Of integers that are this large on average, a pyramid's rounding does not show.
+# A pyramid's rounding does not show in integers that are this large on average.
 _LARGE_INTEGERS = 100
 # Some programs mark a missing pixel with the lowest float, and a span from there would overflow.
 _FARTHEST = 1e300
@@ -26,14 +26,14 @@ _FARTHEST = 1e300
 class Overview:
     """The planes of a map, averaged down. A cube gives one plane, its sum over channels.
 
-    Flags give a plane for each, which is 1 where it is set.
+    An array of flags gives a plane for each flag, which is 1 where that flag is set.
 
     Attributes
     ----------
     planes
         (plane, y, x), NaN where no pixel has a finite value.
     binned
-        Stored pixels to one of these, along y and x.
+        The number of stored pixels in one bin, along y and x.
     low, mean, high, known
         Each plane's statistics, and its share of finite values. They are those of the stored
         pixels, or of their means over `coarse` x `coarse` pixels if a pyramid was read.
@@ -73,7 +73,7 @@ class Overview:
         return self.is_data and verdict is not None and verdict.word == NOT_DETECTED
 
     def profile_axis(self) -> tuple[np.ndarray, str]:
-        """Where the values of a line scan lie, and the label of that axis."""
+        """The positions of a line scan's values, and the label of that axis."""
         field = self.array.field
         axis = int(field.map_shape[0] == 1)
         dim, size = IMAGE[axis], field.map_shape[axis]
@@ -105,7 +105,7 @@ def _around(value: float) -> tuple[float, float]:
 
 
 def overview(step: StoredStep, name: str, pixels: int) -> Overview:
-    """The step's map `name`, in planes of about `pixels` at the most."""
+    """Read the step's map `name`, binned so that a plane has at most about `pixels` pixels."""
     full = step.arrays[name]
     levels = [full]
     if name == "data" and math.prod(full.field.shape) > MOST_VALUES_READ and not _rounded(step):
@@ -159,7 +159,7 @@ def _rounded(step: StoredStep) -> bool:
 
 
 def _factors(shape: Shape, pixels: int) -> Shape:
-    """The same binning along both axes, but for the long side of a strip."""
+    """The binning along y and x. It is the same for both, except for the long side of a strip."""
     longest = min(_LONGEST_PROFILE, 2 * math.isqrt(pixels)) if 1 not in shape else _LONGEST_PROFILE
     shown = min(shape) * min(max(shape), MOST_ELONGATION * min(shape))
     alike = math.ceil(math.sqrt(shown / pixels))
@@ -168,7 +168,7 @@ def _factors(shape: Shape, pixels: int) -> Shape:
 
 
 def _bin_sums(values: np.ndarray, corner: Shape, factors: Shape, dtype: type) -> np.ndarray:
-    """Sums over the map's bins, of which a piece at `corner` may hold only a part."""
+    """Sum a piece that starts at `corner` into the map's bins, which it may only partly fill."""
     for axis in (2, 1):
         start, factor = corner[axis - 1], factors[axis - 1]
         if factor > 1:

@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs nothing else."""
+"""Write the report, a self-contained HTML file."""
 
 import datetime
 import os
@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from xrfmap.errors import InputError
+from xrfmap.fields import find_component
 from xrfmap.report import panels, style
-from xrfmap.report.composite import leading_stack, most_telling
+from xrfmap.report.composite import main_stack, most_structured
 from xrfmap.report.destination import new_file, target_path
 from xrfmap.report.overview import PERCENTILES, Overview, overview
 from xrfmap.report.result_reader import StoredResult, StoredStep
@@ -32,7 +33,7 @@ def write_report(
     target = target_path(path, [store, *result.sources])
     if rgb is not None and (isinstance(rgb, str) or not 2 <= len(rgb) <= 3):
         raise InputError("rgb: list two or three components, for red, green and blue")
-    leading = leading_stack(result.steps.values(), rgb or ())
+    leading = main_stack(result.steps.values(), rgb or ())
     with new_file(target, overwrite) as temporary:
         temporary.write_text(_page(result, leading, rgb), encoding="utf-8")
     return target
@@ -69,7 +70,8 @@ def _page(result: StoredResult, leading: StoredStep | None, rgb: Sequence[str] |
 def _composite(view: Overview, rgb: Sequence[str] | None) -> dict[str, Any] | None:
     if not rgb and view.is_line:
         return None
-    indices = [view.names.index(name) for name in rgb] if rgb else most_telling(view)
+    named = [view.names.index(find_component(name, view.names)) for name in rgb or ()]
+    indices = named or most_structured(view)
     if len(indices) < 2:
         return None
     return {
@@ -131,6 +133,7 @@ def _provenance(result: StoredResult) -> dict[str, list[str]]:
 
 
 def _described(file: dict[str, Any]) -> str:
+    """An input file's path, size and time of modification."""
     # A zarr store is a folder, which has no size or time to tell.
     if "modified_ns" not in file:
         return file["path"]
@@ -139,6 +142,7 @@ def _described(file: dict[str, Any]) -> str:
 
 
 def _documents(record: dict[str, Any]) -> dict[str, str]:
+    """The workflow and each step's resolved settings as YAML, by title."""
     contents = {"Workflow": record["workflow"]}
     contents |= {f"What {step} used": used for step, used in record["resolved"].items()}
     layout: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}

@@ -1,4 +1,7 @@
-"""The small figures of a page. Their labels are HTML, so they stay legible at any width."""
+"""The report's small figures: maps, flags, profiles and histograms.
+
+Their labels are HTML, so they stay legible at any width.
+"""
 
 import io
 import math
@@ -29,7 +32,7 @@ Tick = tuple[float, str]
 
 @dataclass(frozen=True)
 class Picture:
-    """`scale_bar` is its length in per cent of the width, and its label."""
+    """A map as a PNG data URL. `scale_bar` is (per cent of the width, label)."""
 
     url: str
     aspect: float
@@ -39,6 +42,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class MapPanel:
+    """One plane of a map, with the name of its colour map and the labels of its colour bar."""
+
     title: str
     note: str
     picture: Picture
@@ -49,7 +54,7 @@ class MapPanel:
 
 @dataclass(frozen=True)
 class FlagPanel:
-    """`legend` holds a colour and its label for each flag."""
+    """A fit's flags. `legend` holds a colour and a label for each flag."""
 
     title: str
     picture: Picture
@@ -58,7 +63,7 @@ class FlagPanel:
 
 @dataclass(frozen=True)
 class ChartPanel:
-    """`path` is SVG's, in a square of 100."""
+    """A profile or a histogram. `path` is an SVG path in a square of side 100."""
 
     title: str
     note: str
@@ -74,6 +79,7 @@ Panel = MapPanel | FlagPanel | ChartPanel
 
 
 def gradient(colours: str) -> str:
+    """A matplotlib colour map as a CSS gradient."""
     stops = matplotlib.colormaps[colours](np.linspace(0, 1, 16))
     return f"linear-gradient(to right, {', '.join(map(to_hex, stops))})"
 
@@ -99,13 +105,14 @@ def plane_panel(
 
 
 def flag_panel(step: StoredStep) -> FlagPanel | None:
-    """None if no pixel is flagged."""
+    """The panel of a fit's flags, or None if no pixel is flagged."""
     flags, scale = flag_map(step), MapScale.of(step.arrays["flags"].field)
     picture = _picture(scale, Image.fromarray(_as_bytes(flags.colours)))
     return FlagPanel("Flags", picture, flags.keys) if flags.keys else None
 
 
 def composite_picture(view: Overview, indices: Sequence[int]) -> Picture:
+    """The planes at `indices` as red, green and blue."""
     colours = np.zeros((*view.planes.shape[1:], 3))
     for colour, index in enumerate(indices):
         colours[..., colour] = scaled(view, index)
@@ -125,8 +132,8 @@ def _picture(scale: MapScale, image: Image.Image) -> Picture:
     return Picture(url, scale.aspect, side, (100 * scale.bar, scale.label))
 
 
-def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A histogram without its empty ends, its bins joined until they can be told apart."""
+def trimmed_histogram(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Drop a histogram's empty ends, and merge its bins until they are wide enough to see."""
     used = np.flatnonzero(counts)
     first, last = (used[0], used[-1] + 1) if used.size else (0, len(counts))
     starts = np.arange(first, last, math.ceil((last - first) / _BARS))
@@ -134,7 +141,7 @@ def occupied(counts: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def histogram_panel(title: str, counts: np.ndarray, edges: np.ndarray, doubt: str) -> ChartPanel:
-    counts, edges = occupied(counts, edges)
+    counts, edges = trimmed_histogram(counts, edges)
     note = f"{number(counts.sum())} values"
     outline = np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1)
     label = f"Value, in bins of {number(edges[1] - edges[0])}"
@@ -150,7 +157,7 @@ def _chart(
     filled: bool,
     reach: float | None = None,
 ) -> ChartPanel:
-    """A line, or if `filled` counts on a logarithmic scale. The y axis spans at least ±`reach`."""
+    """A line chart or, if `filled`, a histogram with a log scale. y spans at least ±`reach`."""
     known = np.isfinite(y) & np.isfinite(x)
     if filled:
         decades = max(math.ceil(math.log10(max(y.max(), 1))), 1)
@@ -172,7 +179,7 @@ def _chart(
 def _axis(
     values: np.ndarray, known: np.ndarray, margin: float, reach: float | None = None
 ) -> tuple[np.ndarray, list[Tick]]:
-    """The values in per cent of an axis that spans them, and its round numbers."""
+    """The values in per cent of an axis that spans them, and that axis's ticks."""
     if not known.any():
         return values, []
     low, high = float(values[known].min()), float(values[known].max())

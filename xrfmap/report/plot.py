@@ -1,4 +1,4 @@
-"""A step as a matplotlib figure."""
+"""Plot a step of a result with matplotlib."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from matplotlib.patches import Patch
 from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 
 from xrfmap.errors import InputError, unknown
-from xrfmap.fields import Field
+from xrfmap.fields import Field, find_component
 from xrfmap.report import spectrum, style
-from xrfmap.report.composite import leading_stack
+from xrfmap.report.composite import main_stack
 from xrfmap.report.flags import flag_map
 from xrfmap.report.map_scale import MapScale
 from xrfmap.report.overview import Overview, overview
-from xrfmap.report.panels import occupied
+from xrfmap.report.panels import trimmed_histogram
 from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
 from xrfmap.report.wording import number, shortened
 
@@ -31,16 +31,17 @@ _MOST_COLUMNS = 5
 
 
 def plot(store: Path, name: str | None, components: Sequence[str] | str | None) -> Figure:
+    """Plot the step or the `step/array` called `name`; by default, the main element maps."""
     result = StoredResult.open(store)
     if name is None:
         steps = list(result.steps.values())
-        name = (leading_stack(steps) or max(steps, key=lambda step: bool(step.maps))).name
+        name = (main_stack(steps) or max(steps, key=lambda step: bool(step.maps))).name
     step_name, _, array_name = name.partition("/")
     (step,) = result.chosen(step_name)
     if (array_name or "data") not in step.arrays:
         raise InputError(unknown("array", name, (f"{step.name}/{other}" for other in step.arrays)))
     array = step.arrays[array_name or "data"]
-    indices = _chosen(array, [components] if isinstance(components, str) else components)
+    indices = _component_indices(array, [components] if isinstance(components, str) else components)
     with style.styled():
         if array.flags:
             return _flags(step, array)
@@ -53,7 +54,7 @@ def plot(store: Path, name: str | None, components: Sequence[str] | str | None) 
         return _summary(step, array, indices)
 
 
-def _chosen(array: StoredArray, components: Sequence[str] | None) -> list[int]:
+def _component_indices(array: StoredArray, components: Sequence[str] | None) -> list[int]:
     names = array.components
     if components is None:
         if len(names) > _MOST_PANELS:
@@ -63,10 +64,7 @@ def _chosen(array: StoredArray, components: Sequence[str] | None) -> list[int]:
         raise InputError(
             f"{array.step}/{array.name} has no components" if not names else "name a component"
         )
-    for name in components:
-        if name not in names:
-            raise InputError(unknown("component", name, names))
-    return [names.index(name) for name in components]
+    return [names.index(find_component(name, names)) for name in components]
 
 
 def _panels(
@@ -121,7 +119,7 @@ def _flags(step: StoredStep, array: StoredArray) -> Figure:
 
 
 def _draw_to_scale(axes: Axes, values: np.ndarray, field: Field) -> AxesImage:
-    """A map in its true shape, with a scale bar."""
+    """Draw a map in its true shape, with a scale bar."""
     (ny, nx), scale = field.map_shape, MapScale.of(field)
     # The axes count the stored pixels, whatever the binning.
     extent = (-0.5, nx - 0.5, ny - 0.5, -0.5)
@@ -137,6 +135,7 @@ def _draw_to_scale(axes: Axes, values: np.ndarray, field: Field) -> AxesImage:
 
 
 def _summary(step: StoredStep, array: StoredArray, indices: list[int]) -> Figure:
+    """Plot an array that is not a map: a spectrum, a value a component, ranks or a histogram."""
     dims, values, names = array.field.dims, array.read(), array.components
     if not dims:
         raise InputError(f"{step.name} is one number, {number(values[()], 7)}; there is no plot")
@@ -166,6 +165,6 @@ def _summary(step: StoredStep, array: StoredArray, indices: list[int]) -> Figure
             axes.plot(np.arange(1, len(line) + 1), line, ".-", color=style.BLUE)
             axes.set_xlabel(dims[-1].capitalize())
         else:
-            axes.stairs(*occupied(line, edges[index]), fill=True, color=style.BLUE)
+            axes.stairs(*trimmed_histogram(line, edges[index]), fill=True, color=style.BLUE)
             axes.set(xlabel="Value", ylabel="Count")
     return figure

@@ -1,4 +1,4 @@
-"""What the report shows of one step."""
+"""Build the report's section for one step: its panels, charts, tables and notes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -44,10 +44,11 @@ class Table:
 
 @dataclass
 class Section:
-    """`chart` holds (width, height, picture), widest first.
+    """What the report shows of one step.
 
-    The fields from `quality` on are a fit's: its misfit and flags, how well it agrees, the
-    elements in doubt, its corrections and the peaks that it leaves out.
+    `chart` holds (width, height, data URL), widest first. The fields from `quality` on are a fit's:
+    its misfit and flags, how well it agrees, the elements in doubt, its corrections and the peaks
+    that it leaves out.
     """
 
     name: str
@@ -66,7 +67,7 @@ class Section:
 
 
 def section(step: StoredStep, views: Mapping[str, Overview]) -> Section:
-    """`views` holds an overview of each of the step's maps but its flags."""
+    """Build a step's section. `views` holds an overview of each of its maps except its flags."""
     made = Section(step.name, _about(step), facts=_facts(step))
     if "data" in views:
         _add_maps(made, views)
@@ -114,6 +115,7 @@ def _add_fit(made: Section, step: StoredStep) -> None:
 
 
 def _about(step: StoredStep) -> str:
+    """What a step does in a few words, such as `sum over channel of clean`."""
     keys = step.settings
     words = f"{keys['stat']} over {keys['over']}" if step.op == "reduce" else step.op
     if by := keys.get("by"):
@@ -212,7 +214,7 @@ def _title(array: StoredArray, step: StoredStep | None = None) -> str:
 
 
 def _table(arrays: list[StoredArray], notes: list[str]) -> Table:
-    """A row for each component, or for the first few ranks of each."""
+    """A table with a row for each component, or for the first few ranks of each."""
     data = arrays[0]
     names, sizes = list(map(shortened, data.components)), data.field.sizes
     labels = {"Component": names} | _verdict_column(data) if names else {}

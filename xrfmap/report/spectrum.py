@@ -1,4 +1,4 @@
-"""Drawing a spectrum, and a fit with its lines and residual."""
+"""Draw a spectrum, or a fit with its labelled lines and its residual."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _FARTHEST_PUSH = 1.3
 _MOST_LINES_TRIED = 300
 _MARGIN_PIXELS = 70
 _NARROW_PIXELS = 500
-# Of the axes' height: where the labels start, and where their leaders bend.
+# Where the labels start and where their leader lines bend, as shares of the axes' height.
 _LABELS_AT, _BEND_AT = 1.0, 0.94
 # A group's lesser line is labelled if it rises this far above the background.
 _VISIBLE_PEAK = 0.3
@@ -58,6 +58,7 @@ def spectrum_axis(array: "StoredArray") -> tuple[np.ndarray, str]:
 
 
 def stored_fit(step: "StoredStep") -> Curves:
+    """Read the curves of a fit step's sum spectrum."""
     arrays = [step.arrays[name] for name in FIT_SPECTRA]
     x, label = spectrum_axis(arrays[0])
     lines = [(line["label"], line["energy"], line["component"]) for line in step.attrs["lines"]]
@@ -71,7 +72,7 @@ def stored_fit(step: "StoredStep") -> Curves:
 
 
 def draw_spectrum(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, unit: str) -> None:
-    """One spectrum, without the empty channels at its end."""
+    """Draw one spectrum, without the empty channels at its end."""
     used = np.flatnonzero(np.nan_to_num(values))
     shown = slice(used[-1] + 2 if len(used) else None)
     x, values = x[shown], values[shown].astype(np.float64)
@@ -140,7 +141,7 @@ def _scale(axes: Axes, values: np.ndarray, logarithmic: bool, headroom: float = 
 
 
 def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
-    """Labels stand in a row above the axes, pushed apart, each with a leader to its peak."""
+    """Label the peaks in a row above the axes, each label with a leader line to its peak."""
     first, last = curves.x[0], curves.x[-1]
     gap = (last - first) * _LABEL_PIXELS / pixels
     lines: list[tuple[float, str, str]] = []
@@ -179,7 +180,7 @@ def _label_lines(axes: Axes, curves: Curves, pixels: float) -> None:
 
 
 def _pushed_apart(places: np.ndarray, gap: float, first: float, last: float) -> np.ndarray:
-    """The nearest places that are `gap` apart, in the same order."""
+    """The positions nearest to `places` that are `gap` apart and in the same order."""
     from scipy.optimize import isotonic_regression
 
     taken = gap * np.arange(len(places))
@@ -188,7 +189,7 @@ def _pushed_apart(places: np.ndarray, gap: float, first: float, last: float) -> 
 
 
 def _by_importance(curves: Curves) -> list[tuple[float, str, str]]:
-    """The position, text and colour of each label, those first that should have room.
+    """The position, text and colour of each label, the most important first.
 
     Unfitted peaks lead. Then come each component's main line, tallest first, the other lines that
     show, and the main lines of what was not detected.

@@ -1,4 +1,4 @@
-"""The look of the figures, and their embedding in a page."""
+"""The figures' colours and matplotlib settings, and their conversion to data URLs."""
 
 import base64
 import contextlib
@@ -58,7 +58,7 @@ _PAGE_FONTS = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif"
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """Make and save figures in here."""
+    """A context with xrfmap's matplotlib settings, in which to make and save figures."""
     with matplotlib.rc_context(_SETTINGS):
         yield
 
@@ -73,7 +73,7 @@ def data_url(content: bytes, kind: str) -> str:
 
 
 def svg_url(figure: Figure) -> str:
-    """The figure, with its text left for the browser to set."""
+    """The figure as an SVG data URL. Its text stays text, in the browser's fonts."""
     buffer = io.StringIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")

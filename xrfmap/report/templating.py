@@ -1,4 +1,4 @@
-"""HTML from templates, in which every value is escaped."""
+"""Render the HTML templates, with every value escaped."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Numbers, lengths and names as people read them."""
+"""Format numbers, lengths and names for people to read."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _LINE = re.compile(r"(?<=\s[KLM])[abg](?=\d*$)")
 
 
 def number(value: Any, digits: int = 3) -> str:
-    """Integers in full, and anything else to `digits` figures or to its units digit."""
+    """Format an integer in full, and any other number to `digits` figures or to its units digit."""
     if isinstance(value, int | np.integer):
         text = f"{value:,}"
     elif not math.isfinite(value):
@@ -28,7 +28,7 @@ def number(value: Any, digits: int = 3) -> str:
 
 
 def numbers(values: ArrayLike) -> list[str]:
-    """Ascending values, with enough figures to tell each from the next."""
+    """Format ascending values, with enough figures to tell each from the next."""
     values = np.asarray(values, np.float64)
     step, largest = np.diff(values).min(initial=np.inf), np.abs(values).max(initial=0)
     needed = math.ceil(math.log10(largest / step)) + 1 if 0 < step < largest else 0
@@ -36,6 +36,7 @@ def numbers(values: ArrayLike) -> list[str]:
 
 
 def power_of_ten(value: float) -> str:
+    """Format a tick of a logarithmic axis, such as 10³."""
     exponent = round(math.log10(value))
     if not math.isclose(value, 10.0**exponent) or 0 <= exponent <= 1:
         return number(value)
@@ -43,7 +44,7 @@ def power_of_ten(value: float) -> str:
 
 
 def lengths(*metres: float) -> str:
-    """Such as `576 × 384 µm`."""
+    """Format lengths in one unit, such as `576 × 384 µm`."""
     unit, size = length_unit(min(metres))
     return f"{' × '.join(number(length / size) for length in metres)} {unit}"
 
@@ -53,13 +54,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(words: Sequence[str], most: int = 100) -> str:
-    """Such as `a, b and c`, or `a, b and 5 more`."""
+    """Join words as `a, b and c`, or beyond `most` as `a, b and 5 more`."""
     *first, last = [*words[:most], f"{len(words) - most:,} more"] if words[most + 1 :] else words
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def printable(text: str) -> str:
-    """Without the characters that no font has and that XML forbids."""
+    """Replace the characters that no font has or that XML forbids."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
@@ -69,5 +70,5 @@ def shortened(text: str, longest: int = 60) -> str:
 
 
 def line_label(label: str) -> str:
-    """`Fe Ka` as `Fe Kα`."""
+    """Spell a line's name with a Greek letter: `Fe Ka` becomes `Fe Kα`."""
     return _LINE.sub(lambda letter: {"a": "α", "b": "β", "g": "γ"}[letter[0]], label)

@@ -1,4 +1,4 @@
-"""A result in the formats of other programs. Each has a module with the function `export`."""
+"""Export a result for other programs. Each format has a module with a function `export`."""
 
 import importlib
 import os

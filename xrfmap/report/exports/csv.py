@@ -1,4 +1,4 @@
-"""Tables with a row for each pixel, channel, bin or rank."""
+"""Export a result as CSV tables, with a row for each pixel, channel, bin or rank."""
 
 import csv
 import warnings
@@ -66,7 +66,7 @@ class _Table:
                 yield f"{name}_{suffix}" if suffix else name, self.dims.index(coord.dim), values
 
     def batches(self) -> Iterator[list[np.ndarray]]:
-        """Stretches of rows, as arrays of (row, column)."""
+        """Yield the rows a batch at a time, as (row, column) arrays that stand side by side."""
         shape, labels = tuple(self.field.sizes[dim] for dim in self.dims), list(self._labels())
         done = 0
         for parts in self._pixels() if self.field.is_map else [self._summaries()]:
@@ -146,7 +146,7 @@ def _tables(step: StoredStep) -> list[_Table]:
 
 
 def _joined(tables: list[_Table]) -> tuple[_Table, list[str]]:
-    """All maps of the first map's pixels side by side, and the names of the other tables."""
+    """One table of all maps with the first map's pixels, and the names of the tables left out."""
     first = next((table for table in tables if table.field.is_map), tables[0])
     joined = [table for table in tables if table is first or _same_pixels(table.field, first.field)]
     arrays = [array for table in joined for array in table.arrays]

@@ -1,4 +1,4 @@
-"""Users' names, made fit for a file system, for NeXus and for a spreadsheet."""
+"""Make users' names safe for a file system, for NeXus and for a spreadsheet."""
 
 import re
 import unicodedata
@@ -26,7 +26,7 @@ def nexus_name(text: str) -> str:
 
 
 def cell_text(text: str) -> str:
-    """Text that a spreadsheet shows and never evaluates."""
+    """Escape text so that a spreadsheet shows it and never evaluates it."""
     return _FORMULA.sub(r"\1'", printable(text))
 
 
@@ -46,7 +46,11 @@ def distinct(names: Iterable[str], any_case: bool = False) -> list[str]:
 
 
 def plane_names(components: list[str], array: str, step: str) -> list[str]:
-    """`Fe_K` and `Fe_K_sigma` for a stack's planes; the step's name or `chi2` for an image."""
+    """The name of each plane of an array.
+
+    A stack gives names such as `Fe_K` or `Fe_K_sigma`. An image has the step's name, or its own,
+    such as `chi2`.
+    """
     if array == "data":
         return components or [step]
     return [f"{component}_{array}" for component in components] or [array]

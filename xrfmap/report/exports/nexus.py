@@ -1,4 +1,4 @@
-"""One NeXus file, with an NXdata group for each thing that can be plotted."""
+"""Export a result as one NeXus file, with an NXdata group for each thing to plot."""
 
 import json
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def export(
     plots = sorted((p for step in steps for p in _plots(step)), key=lambda p: p[0].name != "data")
     titles = [p[0].step if p[0].name == "data" else f"{p[0].step} {p[0].name}" for p in plots]
     names = distinct([_PROCESS, *map(nexus_name, titles)])[1:]
-    fullest = max(range(len(plots)), key=lambda index: _interest(plots[index][0].field))
+    fullest = max(range(len(plots)), key=lambda index: _default_rank(plots[index][0].field))
     with new_file(target, overwrite) as temporary, h5py.File(temporary, "w", locking=False) as file:
         file.attrs.update(NX_class="NXroot", default="entry")
         entry = _group(file, "entry", "NXentry")
@@ -54,7 +54,8 @@ def _plots(step: StoredStep) -> list[list[StoredArray]]:
     return maps + step.summaries
 
 
-def _interest(field: Field) -> tuple[bool, bool]:
+def _default_rank(field: Field) -> tuple[bool, bool]:
+    """A sort key for the choice of the default plot: a stack, or else any map."""
     return field.is_map, "component" in field.dims
 
 
@@ -100,7 +101,7 @@ def _set_axes(group: h5py.Group, field: Field, dims: Sequence[str]) -> None:
 
 
 def _write_planes(group: h5py.Group, arrays: list[StoredArray]) -> None:
-    """An image for each component, as PyMca writes them, each with its sigma as its errors."""
+    """Write an image for each component, as PyMca does, with its sigma as its errors."""
     signal = arrays[0]
     labels = plane_names(signal.components, signal.name, signal.step)
     # A name that ends in _errors would be read as another plane's.
@@ -123,7 +124,7 @@ def _write_planes(group: h5py.Group, arrays: list[StoredArray]) -> None:
 
 
 def _write_cube(group: h5py.Group, arrays: list[StoredArray]) -> None:
-    """The spectra, and beside them the value of one count in each."""
+    """Write the spectra, and beside them the value of one count in each."""
     for array in arrays:
         dataset = _dataset(group, array.name, array, array.field.shape)
         for _, window, planes in array.pieces():

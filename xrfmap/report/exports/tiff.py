@@ -1,4 +1,4 @@
-"""One float32 TIFF for each plane of each map. A cube is one file with a page for each channel."""
+"""Export each plane of each map as a float32 TIFF, and a cube with a page for each channel."""
 
 import json
 import math
@@ -106,7 +106,7 @@ def _lay_out(file: Path, array: StoredArray, component: str) -> int:
 
 
 def _resolution(field: Field) -> dict[str, Any]:
-    """Pixels a centimetre, if that is known and fits TIFF's fractions, or else their shape."""
+    """TIFF's resolution tags: pixels a centimetre if known and in range, or else their aspect."""
     per_cm = [0.01 / side for side in reversed(pixel_metres(field) or ())]
     if per_cm and all(1e-6 < count < 2**32 for count in per_cm):
         return {"resolution": tuple(per_cm), "resolutionunit": "CENTIMETER"}
@@ -114,6 +114,7 @@ def _resolution(field: Field) -> dict[str, Any]:
 
 
 def _place(values: np.ndarray, file: Path, start: int, window: Window, width: int) -> None:
+    """Write a window's values into the image that begins at byte `start` of `file`."""
     runs = values.reshape(1, -1) if window.shape[1] == width else values
     with file.open("r+b") as opened:
         for row, run in enumerate(runs, window.y0):
