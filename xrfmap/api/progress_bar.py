@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import rich.progress
 from rich.console import Console
+from rich.table import Column
 
 from xrfmap.api.terminal import escaped, say
 from xrfmap.fields import CUBE, Field
@@ -73,7 +74,7 @@ class ProgressBar:
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(20),
             rich.progress.TaskProgressColumn(),
-            _Amounts(),
+            _Amounts(Column(no_wrap=True)),
             rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
             refresh_per_second=1 / _SECONDS_BETWEEN_REDRAWS,

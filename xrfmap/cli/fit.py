@@ -82,6 +82,8 @@ def fit(
             if found := calibrated.get(each.source):
                 recipe.save_beside(each.output, found, overwrite)
     for each in batch.jobs:
-        if holds_spectrum(absolute_path(each.source)):
+        # Looking at the name first saves opening every store of a batch of maps.
+        named_so = holds_spectrum(absolute_path(each.source))
+        if named_so and (result := Result(each.output))["counts"].size == 1:
             heading = "" if single else f"\n{escaped(each.name)}\n"
-            print(f"{heading}{table_of_areas(Result(each.output))}")
+            print(f"{heading}{table_of_areas(result)}")
