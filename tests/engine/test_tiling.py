@@ -5,7 +5,7 @@ import math
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import xrfmap
@@ -27,6 +27,7 @@ def assert_made_of(unit, sides, shape):
         assert side == size or (side < size and side % step == 0), (unit, sides, shape)
 
 
+@settings(phases=[Phase.generate])  # shrinking would run the command for minutes
 @given(MAPS, CHUNKS, CHANNELS, st.integers(1, 4))
 def test_no_stored_chunk_is_decoded_for_two_blocks_or_pieces(shape, chunks, channels, threads):
     with gzipped(shape, chunks, channels) as scan:
@@ -37,7 +38,7 @@ def test_no_stored_chunk_is_decoded_for_two_blocks_or_pieces(shape, chunks, chan
 
 
 @given(MAPS, CHUNKS, CHANNELS, st.integers(1, 16))
-def test_nor_on_a_gpu(shape, chunks, channels, threads):
+def test_a_gpus_blocks_and_pieces_are_whole_stored_chunks(shape, chunks, channels, threads):
     with gzipped(shape, chunks, channels) as scan:
         plan = plan_for(scan, "gpu", threads)
     assert_made_of(chunks, plan.block, shape)

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.engine.clusters import run_on
@@ -34,7 +34,8 @@ def chunks_of(store):
     return sorted((store / "maps" / "data").glob("c.*"))
 
 
-@settings(max_examples=10)
+# Shrinking would run jobs for minutes.
+@settings(max_examples=10, phases=[Phase.explicit, Phase.generate])
 @given(
     st.tuples(st.integers(1, 6), st.integers(1, 300), st.integers(1, 1100)),
     st.tuples(st.integers(100, 300), st.integers(300, 1100)),
