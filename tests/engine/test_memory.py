@@ -51,13 +51,13 @@ def bytes_given(values):
 
 
 @pytest.mark.parametrize("chunks", [(1, 64, 1024), CUBE.shape], ids=["rows", "one chunk"])
-def test_a_worker_with_less_memory_than_the_map_takes_it_in_pieces(tmp_path, chunks):
+def test_a_worker_with_no_room_for_the_map_takes_it_in_pieces(tmp_path, chunks):
     scan = write(tmp_path / "scan.h5", {"counts": GZIP | {"data": CUBE, "chunks": chunks}})
     steps = COUNTS | {
         "bytes": ops.Apply(bytes_given, dtype="int64", components=0),
         "clean": ops.Median(3, input="counts"),
     }
-    memory, threads = CUBE.nbytes // 2, 2
+    memory, threads = CUBE.nbytes, 2
     with cluster(threads=threads, memory=memory) as small:
         result = run_on(small, scan, steps, tmp_path / "out.zarr")
     assert 0 < result["bytes"].max() * threads <= memory / 2

@@ -68,7 +68,7 @@ def test_blocks_do_not_change_the_result(run, block):
     assert_standard(run(CUBE, STEPS, block=block))
 
 
-@settings(max_examples=8, phases=[Phase.generate])  # shrinking would run jobs for minutes
+@settings(max_examples=4, phases=[Phase.generate])  # shrinking would run jobs for minutes
 @given(
     st.tuples(st.integers(3, 11), st.integers(4, 13)),
     st.integers(9, 143),

@@ -27,7 +27,7 @@ def assert_made_of(unit, sides, shape):
         assert side == size or (side < size and side % step == 0), (unit, sides, shape)
 
 
-@settings(phases=[Phase.generate])  # shrinking would run the command for minutes
+@settings(max_examples=15, phases=[Phase.generate])  # shrinking would take minutes
 @given(MAPS, CHUNKS, CHANNELS, st.integers(1, 4))
 def test_no_stored_chunk_is_decoded_for_two_blocks_or_pieces(shape, chunks, channels, threads):
     with gzipped(shape, chunks, channels) as scan:

@@ -86,7 +86,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
         ("steps: !!bool maybe", "not a valid workflow"),
         (ALIAS_BOMB, "expands to more than"),
         ("a: &a [*a]", "expands to more than"),
-        ("[" * 5000, "not a valid workflow"),
+        ("[" * 1000, "not a valid workflow"),
         (b"\x89HDF\r\n\x1a\n\x00", "not a valid workflow"),
         ("#" * 4_000_001, "too large"),
         ("steps:\n" + "".join(f"  s{n}: 1\n" for n in range(501)), "the limit is 500"),

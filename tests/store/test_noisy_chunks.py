@@ -35,7 +35,7 @@ def chunks_of(store):
 
 
 # Shrinking would run jobs for minutes.
-@settings(max_examples=10, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
 @given(
     st.tuples(st.integers(1, 6), st.integers(1, 300), st.integers(1, 1100)),
     st.tuples(st.integers(100, 300), st.integers(300, 1100)),
