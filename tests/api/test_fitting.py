@@ -126,3 +126,11 @@ def test_a_text_file_that_is_no_spectrum_is_refused(cli):
     Path("notes.txt").write_text("beam lost at noon")
     status, _, err = cli("fit", "notes.txt", "-o", "out.zarr", "--model", "model.yaml")
     assert (status, "cannot read a spectrum" in err) == (2, True)
+
+
+def test_a_bare_symbol_names_a_component_in_flags_and_arguments(fit, cli):
+    result = fit("scan.npy", "out.zarr", model=MODEL, lines="Fe,ca,Cu", progress=False)
+    assert {"Fe_K", "Ca_K", "Cu_K"} <= set(result["elements"].component.values)
+    assert cli("report", "out.zarr", "--rgb", "Fe,ca,Cu_K")[0] == 0
+    status, _, err = cli("report", "out.zarr", "--rgb", "Fe,Ca,Zn", "--overwrite")
+    assert (status, "unknown component 'Zn'" in err) == (2, True)
