@@ -1,0 +1,112 @@
+site_name: xrfmap
+site_description: X-ray fluorescence scans to element maps, on GPUs or CPUs
+site_dir: build/site
+use_directory_urls: false  # so that the site can also be read from a folder
+strict: true
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, workflows, xrfmap]
+
+theme:
+  name: material
+  font: false  # beamline networks often have no internet
+  icon:
+    logo: material/grid
+  favicon: images/icon.svg
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - search.highlight
+    - toc.follow
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: indigo
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: indigo
+extra_css: [site.css]
+
+markdown_extensions:
+  - pymdownx.highlight: {pygments_lang_class: true}
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 90
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+# docs/hooks.py makes the pages that are not files of docs/.
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How to:
+      - how-to/first-map.md
+      - how-to/other-programs.md
+      - how-to/unrecognised-file.md
+      - how-to/many-maps.md
+      - how-to/standard.md
+      - how-to/export.md
+      - how-to/own-function.md
+      - how-to/shared-server.md
+      - how-to/slow-job.md
+  - Python: python.md
+  - Concepts: concepts.md
+  - Reference:
+      - Jobs:
+          - workflows.md
+          - formats.md
+          - steps.md
+          - functions.md
+          - results.md
+          - batches.md
+      - Fits:
+          - fitting.md
+          - corrections.md
+          - models.md
+          - calibration.md
+      - Servers:
+          - service.md
+          - security.md
+          - deployment.md
+      - Interfaces:
+          - commands.md
+          - api.md
+          - ops.md
+          - recipes.md
+      - Measurements:
+          - accuracy.md
+          - performance.md
+  - Project:
+      - contributing.md
+      - architecture.md
+      - changelog.md
+not_in_nav: |
+  /licence.md
+  /helm-values.md
