@@ -19,6 +19,7 @@ from xrfmap import RunError, ops
 from xrfmap.fields import STACK, Coordinate, Field
 from xrfmap.service.dashboard.preview import preview
 from xrfmap.service.records import Record
+from xrfmap.store.storage import Folder
 from xrfmap.store.writer import StoreWriter
 
 
@@ -136,12 +137,12 @@ def test_a_preview_waits_for_all_components_of_a_place(tmp_path):
     stack = np.ones((26, 128, 1024), np.float32)
     stack[2] = 5
     names = {"component": Coordinate("component", np.arange(26).astype(str))}
-    field, store = Field(STACK, stack.shape, stack.dtype, names), StoreWriter(tmp_path)
+    field, store = Field(STACK, stack.shape, stack.dtype, names), StoreWriter(Folder(tmp_path))
     store.create_group("maps", {"data": field}, (128, 1024))
     store.write_layout()
     keys = {"id": "a", "submitted": 0, "state": "running", "total_blocks": 1}
     record = Record(output=str(tmp_path), steps=["maps"], **keys)
     for half, component in ((slice(13, 26), None), (slice(0, 13), "2")):
         index = (half, slice(None), slice(None))
-        store.chunk_files("maps", "data", field).write(index, stack[index])
+        store.array("maps", "data", field).write(index, stack[index])
         assert preview(record, None).get("component") == component

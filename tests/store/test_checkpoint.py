@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from xrfmap.errors import RunError
 from xrfmap.store.checkpoint import Checkpoint
+from xrfmap.store.storage import Folder
 
 ARRAYS = arrays(
     st.sampled_from(["?", "u1", "i8", "u8", "f4", "f8"]), array_shapes(min_dims=0, min_side=0)
@@ -16,9 +17,7 @@ ARRAYS = arrays(
 
 
 def checkpoint_in(folder):
-    checkpoint = Checkpoint(Path(folder), "run")
-    checkpoint.make_folders(1)
-    return checkpoint
+    return Checkpoint(Folder(Path(folder)), "run")
 
 
 @given(st.dictionaries(st.text(), st.dictionaries(st.text(), ARRAYS.map(np.transpose))))
@@ -35,7 +34,7 @@ def test_a_marker_gives_its_partial_results_back(partials):
 
 
 def test_a_marker_that_is_cut_anywhere_is_refused(tmp_path):
-    checkpoint, marker = checkpoint_in(tmp_path), tmp_path / "0" / "0"
+    checkpoint, marker = checkpoint_in(tmp_path), tmp_path / "_progress/0/0"
     checkpoint.mark(0, 0, {"sum": {"total": np.arange(3.0), "count": np.int64(3)}})
     whole = marker.read_bytes()
     for length in range(len(whole)):

@@ -15,8 +15,8 @@ from tests.engine.probes import contents
 from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.store.block_writer import write_all
-from xrfmap.store.chunks import ChunkFiles
+from xrfmap.store.chunks import ChunkedArray, write_all
+from xrfmap.store.storage import Folder
 from xrfmap.store.writer import StoreWriter
 
 
@@ -31,12 +31,12 @@ def test_the_bytes_are_those_that_zarr_writes(dims, dtype, pixels, block):
     field = Field(dims, tuple(sizes[dim] for dim in dims), np.dtype(dtype))
     values = np.random.default_rng(0).integers(0, 100, field.shape).astype(dtype)
     with tempfile.TemporaryDirectory() as folder:
-        store = StoreWriter(Path(folder))
+        store = StoreWriter(Folder(Path(folder)))
         store.create_group("ours", {"data": field}, block)
         store.write_layout()
         for window in Grid(Window.covering(pixels), block):
             index = field.index(window)
-            store.chunk_files("ours", "data", field).write(index, values[index])
+            store.array("ours", "data", field).write(index, values[index])
         assert_as_zarr_writes(store, values)
 
 
@@ -49,9 +49,9 @@ def test_any_part_is_read_as_zarr_reads_it(data, dtype, shape):
         for start, size in zip(starts, shape, strict=True)
     )
     with tempfile.TemporaryDirectory() as folder:
-        files = ChunkFiles(Path(folder), chunks, np.dtype(dtype))
-        (files.folder / "zarr.json").write_text(json.dumps(files.metadata(shape)))
-        array = zarr.open_array(folder)
+        files = ChunkedArray(Folder(Path(folder)), "a", chunks, np.dtype(dtype))
+        files.storage.put("a/zarr.json", json.dumps(files.metadata(shape)).encode())
+        array = zarr.open_array(f"{folder}/a")
         values = np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
         array.with_config({"write_empty_chunks": True})[...] = values
         files.read(index, out := np.empty_like(values[index], order="C"))
@@ -63,7 +63,7 @@ def test_any_part_is_read_as_zarr_reads_it(data, dtype, shape):
 )
 def test_a_lost_or_damaged_chunk_is_no_gap(tmp_path, harm):
     values, everything = np.random.default_rng(0).random((8, 8)), (slice(None),) * 2
-    files, chunk = ChunkFiles(tmp_path, (4, 8), values.dtype), tmp_path / "c.1.0"
+    files, chunk = ChunkedArray(Folder(tmp_path), "a", (4, 8), values.dtype), tmp_path / "a/c.1.0"
     files.write(everything, values)
     chunk.write_bytes(harm(chunk.read_bytes())) if harm else chunk.unlink()
     with pytest.raises(RunError, match=r"c\.1\.0 is missing or damaged"):
@@ -76,7 +76,7 @@ def test_a_lost_or_damaged_chunk_is_no_gap(tmp_path, harm):
 )
 def test_labels_and_summaries(tmp_path, values):
     field = Field(("component",)[: values.ndim], values.shape, values.dtype)
-    store = StoreWriter(tmp_path)
+    store = StoreWriter(Folder(tmp_path))
     store.create_group("ours", {"data": field}, (1, 1))
     store.write_layout()
     store.write_whole("ours", "data", field, values)
@@ -84,10 +84,10 @@ def test_labels_and_summaries(tmp_path, values):
 
 
 def assert_as_zarr_writes(store, values):
-    ours = zarr.open_array(store.path / "ours/data", mode="r")
+    ours = zarr.open_array(store.storage.root / "ours/data", mode="r")
     np.testing.assert_array_equal(ours[...], values)
     zarr.create_array(
-        store.path / "theirs",
+        store.storage.root / "theirs",
         shape=values.shape,
         dtype=str if values.dtype.kind == "U" else values.dtype,
         chunks=ours.chunks,
@@ -97,7 +97,10 @@ def assert_as_zarr_writes(store, values):
         dimension_names=ours.metadata.dimension_names,
         config={"write_empty_chunks": True},
     )[...] = values
-    written, expected = contents(store.path / "ours/data"), contents(store.path / "theirs")
+    written, expected = (
+        contents(store.storage.root / "ours/data"),
+        contents(store.storage.root / "theirs"),
+    )
     # Zarr may leave out an empty list of names.
     unnamed = {"dimension_names": []}
     assert json.loads(written.pop("zarr.json")) == unnamed | json.loads(expected.pop("zarr.json"))
@@ -108,10 +111,10 @@ def assert_as_zarr_writes(store, values):
 def test_large_arrays_are_written_side_by_side(tmp_path, lost):
     sides = {"a": 1024, "b": 1024, "c": 8}
     arrays = {n: np.random.default_rng(ord(n)).random((s, s), np.float32) for n, s in sides.items()}
-    writers = {n: ChunkFiles(tmp_path / n, a.shape, a.dtype) for n, a in arrays.items()}
-    for name in sides.keys() - {lost}:
-        writers[name].folder.mkdir()
-    with pytest.raises(FileNotFoundError) if lost else contextlib.nullcontext():
+    writers = {n: ChunkedArray(Folder(tmp_path), n, a.shape, a.dtype) for n, a in arrays.items()}
+    if lost:
+        (tmp_path / lost).write_text("a file in the place of its folder")
+    with pytest.raises(NotADirectoryError) if lost else contextlib.nullcontext():
         write_all([(writers[name], (slice(None),) * 2, arrays[name]) for name in sides])
     for name in sides.keys() - {lost}:
         assert Zstd().decode((tmp_path / name / "c.0.0").read_bytes()) == arrays[name].tobytes()

@@ -22,8 +22,8 @@ from xrfmap.errors import InputError, RunError
 from xrfmap.grid import Shape
 from xrfmap.sources.step_output import StepSource
 from xrfmap.store.checkpoint import Checkpoint
-from xrfmap.store.ownership import locked, write_root
-from xrfmap.store.record import find_record
+from xrfmap.store.ownership import locked
+from xrfmap.store.record import find_record, write_record
 from xrfmap.store.writer import StoreWriter
 
 _MOST_PARTIALS_HELD = 256
@@ -65,18 +65,13 @@ def drive(
     with locked(output, plan.record, overwrite) as checkpoint:
         if checkpoint is None:
             return
-        store = StoreWriter(output)
+        store = StoreWriter(checkpoint.storage)
         if (earlier := checkpoint.block_shapes()) is not None:
-            if len(earlier) != len(plan.passes):
-                raise InputError(
-                    f"{output} was begun by a build of xrfmap that takes other passes; "
-                    "finish it with that one, or start again with --overwrite"
-                )
             # The chunks of the store were cut for these, whatever the cluster is now.
             tilings = tile_passes(plan, capacity, earlier)
         else:
-            _make_folders(plan, tilings, store, checkpoint)
-        run = _Run(plan, tilings, store, checkpoint, client, capacity, on_progress)
+            _create_groups(plan, tilings, store)
+        run = _Run(plan, output, tilings, store, checkpoint, client, capacity, on_progress)
         try:
             run.to_the_end(stop or threading.Event())
         except OSError as error:
@@ -88,24 +83,21 @@ def _refused_if_unwritable(store: StoreWriter) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write {store.path}: {error.strerror}") from None
+        raise InputError(f"cannot write {store.storage}: {error.strerror}") from None
 
 
-def _make_folders(
-    plan: Plan, tilings: list[Tiling], store: StoreWriter, checkpoint: Checkpoint
-) -> None:
-    with _refused_if_unwritable(store):
-        for pass_, tiling in zip(plan.passes, tilings, strict=True):
-            for step in pass_.steps_and_levels:
-                if step.stored:
-                    owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
-                    store.create_group(step.name, step.stage.outputs, owned)
-        checkpoint.make_folders(len(tilings))
+def _create_groups(plan: Plan, tilings: list[Tiling], store: StoreWriter) -> None:
+    for pass_, tiling in zip(plan.passes, tilings, strict=True):
+        for step in pass_.steps_and_levels:
+            if step.stored:
+                owned = tiling.blocks[0].shrunk(step.stage.shrink).shape
+                store.create_group(step.name, step.stage.outputs, owned)
 
 
 @dataclass
 class _Run:
     plan: Plan
+    output: Path
     tilings: list[Tiling]
     store: StoreWriter
     checkpoint: Checkpoint
@@ -123,6 +115,7 @@ class _Run:
             work = self._work(pass_, findings)
             merged = self._run_pass(work, stop)
             findings.add(work.ready(), merged)
+        self.checkpoint.check_current()
         findings.write(self.store, self.record)
 
     def _while_blocks_start(self, work: Work) -> None:
@@ -139,7 +132,7 @@ class _Run:
                 layout.result()
                 self.checkpoint.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
         if is_first:
-            write_root(self.store.path, self.record)
+            write_record(self.store.storage, self.record)
 
     def _progress_so_far(self) -> Progress:
         grids = [tiling.blocks for tiling in self.tilings]
@@ -150,7 +143,7 @@ class _Run:
 
     def _devices(self) -> dict[str, str | None]:
         """`cpu+gpu` tells of a job that was begun on one and resumed on the other."""
-        earlier = (find_record(self.store.path) or {}) if self.progress.resumed_blocks else {}
+        earlier = (find_record(self.output) or {}) if self.progress.resumed_blocks else {}
         names = {self.capacity.device.name, *earlier.get("device", "").split("+")} - {""}
         return {
             "device": "+".join(sorted(names)),
@@ -160,7 +153,7 @@ class _Run:
     def _work(self, pass_: Pass, findings: Findings) -> Work:
         def output(step: str, name: str) -> StepSource:
             described = self.plan.steps[step].stage.outputs[name]
-            return StepSource(self.store.chunk_files(step, name, described), described)
+            return StepSource(self.store.array(step, name, described), described)
 
         tiling = self.tilings[pass_.number]
         work = gather_work(self.plan, pass_, tiling, self.capacity.device, output)
@@ -168,7 +161,7 @@ class _Run:
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
-            (step.name, name): self.store.chunk_files(step.name, name, described)
+            (step.name, name): self.store.array(step.name, name, described)
             for step in work.pass_.steps_and_levels
             for name, described in step.stage.outputs.items()
             if step.stored and described.is_map

@@ -47,7 +47,7 @@ class Findings:
         warnings = [*self._plan.warnings, *self._pixel_warnings()]
         for name in self._plan.workflow.steps:
             warnings += [f"step {name!r}: {note}" for note in self._summaries[name].warnings]
-        store.seal(record | {"pixels_left_out": self._left_out, "warnings": warnings}, stored)
+        store.complete(record | {"pixels_left_out": self._left_out, "warnings": warnings}, stored)
 
     def _ome(self, name: str) -> dict[str, Any]:
         if name not in self._display_samples:

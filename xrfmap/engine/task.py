@@ -20,9 +20,8 @@ from xrfmap.kernels.device import GPU
 from xrfmap.ops.base import Arrays
 from xrfmap.ops.pyramid import half_size
 from xrfmap.store import ome
-from xrfmap.store.block_writer import write_all
 from xrfmap.store.checkpoint import Checkpoint
-from xrfmap.store.chunks import ChunkFiles
+from xrfmap.store.chunks import ChunkedArray, write_all
 
 # In Python's usual 5 ms, the card would run out of work.
 _LONGEST_WAIT_FOR_THE_GIL_SECONDS = 0.0005
@@ -33,7 +32,7 @@ class Assignment:
     """A pass, and where its blocks go. Each worker receives it once."""
 
     work: Work
-    arrays: Mapping[tuple[str, str], ChunkFiles]
+    arrays: Mapping[tuple[str, str], ChunkedArray]
     checkpoint: Checkpoint
 
 
@@ -83,7 +82,7 @@ def _computed_and_written(
             checkpoint.mark(work.pass_.number, block, done.partials)
         except OSError as error:
             raise RunError(
-                f"cannot write the block at {done.window} to {checkpoint.folder.parent}: "
+                f"cannot write the block at {done.window} to {checkpoint.storage}: "
                 f"{error.strerror or error}"
             ) from error
     return BlockReport(block, done.partials, dict(done.seconds))

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
 
 from xrfmap.errors import InputError, RunError, unknown
 from xrfmap.fields import CUBE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
 from xrfmap.store.record import read_record
+from xrfmap.store.storage import storage_at
 from xrfmap.store.verdicts import DETECTED, Verdict, read_verdicts
+from xrfmap.store.zarr_store import ZarrStore
 
 PIECE_BYTES = 32_000_000
 
@@ -140,7 +141,7 @@ class StoredResult:
     @classmethod
     def open(cls, path: Path) -> "StoredResult":
         record = read_record(path)
-        root = zarr.open_group(LocalStore(path, read_only=True), mode="r")
+        root = zarr.open_group(ZarrStore(storage_at(path)), mode="r")
         listed = record["workflow"]["steps"]
         steps = {n: _step(n, listed[n], root[n], read_verdicts(path, n)) for n in listed}
         return cls(path, record, steps)

@@ -6,13 +6,13 @@ from xrfmap.fields import Field
 from xrfmap.grid import Window
 from xrfmap.sources.arrays import not_all_nan
 from xrfmap.sources.base import Source
-from xrfmap.store.chunks import ChunkFiles
+from xrfmap.store.chunks import ChunkedArray
 
 
 class StepSource(Source):
     """An array of the store that is being written."""
 
-    def __init__(self, files: ChunkFiles, field: Field) -> None:
+    def __init__(self, files: ChunkedArray, field: Field) -> None:
         self.files = files
         self.field = field
         sizes = dict(zip(field.dims, files.chunks, strict=True))

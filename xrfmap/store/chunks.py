@@ -1,11 +1,12 @@
-"""The zarr v3 arrays of a running job: their metadata, and whole chunks for many threads.
+"""Write and read the chunks of a result's zarr v3 arrays from many threads.
 
 Zarr itself passes every chunk through one event loop. With 16 threads contending for the GIL,
-that takes longer than reading and fitting the map. Tests hold these chunks to zarr's own.
+that takes longer than reading and fitting the map. Tests compare these chunks with zarr's own.
 """
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from numcodecs import VLenUTF8, Zstd
 
 from xrfmap.boxes import Box, chunks_in, extent, within
 from xrfmap.errors import RunError
-from xrfmap.store.checkpoint import write_atomically
+from xrfmap.store.storage import Storage
+
+_BYTES_WORTH_A_THREAD = 2**21
 
 
 def _zstd_level(dtype: np.dtype) -> int:
-    """Entropy coding would save a tenth of a noisy float map, and take five times as long."""
+    # Entropy coding would save a tenth of a noisy float map, and take five times as long.
     return -1 if dtype.kind == "f" else 1
 
 
@@ -31,15 +34,16 @@ def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
 
 
 @dataclass(frozen=True)
-class ChunkFiles:
-    """The array in `folder`."""
+class ChunkedArray:
+    """The array whose objects lie below the key `node`."""
 
-    folder: Path
+    storage: Storage
+    node: str
     chunks: tuple[int, ...]
     dtype: np.dtype
 
     def metadata(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        """What zarr.json must say for these chunks to be read."""
+        """Return the content of zarr.json for an array of these chunks."""
         serializer: dict[str, Any] = {"name": "bytes"}
         if _is_text(self.dtype):
             serializer = {"name": "vlen-utf8", "configuration": {}}
@@ -64,53 +68,41 @@ class ChunkFiles:
         }
 
     def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
-        for path, part in self.cut(index, values).items():
-            self.write_chunk(path, part)
-
-    def cut(self, index: tuple[slice, ...], values: np.ndarray) -> dict[str, np.ndarray]:
-        """Each chunk's file and values.
-
-        `index` starts on a chunk's corner, and ends on one or at the array's edge.
-        """
+        """Write whole chunks. `index` runs from a chunk's corner to another, or to the edge."""
         corner = [part.start or 0 for part in index]
         if any(start % size for start, size in zip(corner, self.chunks, strict=True)):
             raise ValueError(f"{corner} is not the corner of a chunk of {self.chunks}")
-        box = _box(index, values.shape)
-        parts = chunks_in(box, self.chunks)
-        return {self._path(part): np.asarray(values[within(part, box)]) for part in parts}
-
-    def write_chunk(self, path: str, values: np.ndarray) -> None:
-        write_atomically(path, self.codec.encode(self.as_stored(values)))
-
-    @property
-    def codec(self) -> Zstd:
-        return Zstd(_zstd_level(self.dtype), checksum=True)
+        box, codec = _box(index, values.shape), Zstd(_zstd_level(self.dtype), checksum=True)
+        for part in chunks_in(box, self.chunks):
+            chunk = self._as_stored(np.asarray(values[within(part, box)]))
+            self.storage.put(self._key(part), codec.encode(chunk))
 
     def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
-        """Every chunk was written. Zarr would take a lost one for NaN or 0."""
+        """Fill `out` from the corner of `index`. A missing chunk is an error, unlike in zarr."""
         box, stored = _box(index, out.shape), self.dtype.newbyteorder("<")
         for part in chunks_in(box, self.chunks):
             target = out[within(part, box)]
             if extent(part) == self.chunks and target.flags.c_contiguous and out.dtype == stored:
-                self._decode(self._path(part), target)
+                self._decode(self._key(part), target)
             else:
-                self._decode(self._path(part), whole := np.empty(self.chunks, stored))
+                self._decode(self._key(part), whole := np.empty(self.chunks, stored))
                 starts = (p.start % size for p, size in zip(part, self.chunks, strict=True))
                 target[...] = whole[_box(tuple(slice(s, None) for s in starts), target.shape)]
 
-    def _path(self, part: Box) -> str:
+    def _key(self, part: Box) -> str:
         key = (str(p.start // size) for p, size in zip(part, self.chunks, strict=True))
-        return ".".join([f"{self.folder}/c", *key])
+        return ".".join([f"{self.node}/c", *key])
 
-    @staticmethod
-    def _decode(path: str, out: np.ndarray) -> None:
+    def _decode(self, key: str, out: np.ndarray) -> None:
         try:
-            Zstd().decode(Path(path).read_bytes(), out)
-        except (FileNotFoundError, RuntimeError, ValueError):
-            raise RunError(f"{path} is missing or damaged; run again with --overwrite") from None
+            Zstd().decode(self.storage.get(key) or b"", out)
+        except (RuntimeError, ValueError):
+            raise RunError(
+                f"{self.storage}/{key} is missing or damaged; run again with --overwrite"
+            ) from None
 
-    def as_stored(self, part: np.ndarray) -> Any:
-        """A whole chunk before it is compressed."""
+    def _as_stored(self, part: np.ndarray) -> Any:
+        """Return a whole chunk, padded at the array's edge, before it is compressed."""
         if _is_text(self.dtype):
             return VLenUTF8().encode(part.astype(str).astype(object))
         dtype = self.dtype.newbyteorder("<")
@@ -119,3 +111,16 @@ class ChunkFiles:
         whole = np.full(self.chunks, np.nan if dtype.kind == "f" else 0, dtype)
         whole[*map(slice, part.shape)] = part
         return whole
+
+
+def write_all(writes: Sequence[tuple[ChunkedArray, tuple[slice, ...], np.ndarray]]) -> None:
+    """Write a block's maps, the large ones side by side, since a job ends with its last block's."""
+    with ThreadPoolExecutor() as pool:
+        large = [
+            pool.submit(a.write, i, v) for a, i, v in writes if v.nbytes >= _BYTES_WORTH_A_THREAD
+        ]
+        for array, index, values in writes:
+            if values.nbytes < _BYTES_WORTH_A_THREAD:
+                array.write(index, values)
+    for written in large:
+        written.result()

@@ -1,20 +1,25 @@
-"""Taking hold of an output path without harming what is there."""
+"""Check and lock an output path before a job writes to it."""
 
 import contextlib
-import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from xrfmap.atomic import PARTIAL_SUFFIX
 from xrfmap.errors import InputError
-from xrfmap.store.checkpoint import FOLDER, Checkpoint, write_atomically
-from xrfmap.store.record import RECORD_KEY, check_format, find_record
+from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint
+from xrfmap.store.lock import OWNER, Lock
+from xrfmap.store.record import (
+    METADATA,
+    check_format,
+    find_record,
+    read_metadata,
+    write_record,
+)
+from xrfmap.store.storage import Storage, names_in, storage_at
 
-_LOCK = "lock"
 _PYRAMID = "integer pyramid"
 _WHAT_DIFFERS = {
     "source": "another input, or the input has changed since or is read with other options",
@@ -55,24 +60,31 @@ def check_output(path: Path, record: dict[str, Any], overwrite: bool) -> bool:
 
 
 def _check_free(path: Path) -> None:
-    # A run that was killed in its first instant leaves only its bookkeeping.
-    if path.exists() and not (path.is_dir() and all(p.name == FOLDER for p in path.iterdir())):
+    if path.is_file() or not all(map(_is_left_by_a_killed_job, storage_at(path).list())):
         raise InputError(
             f"{path} exists and is not an xrfmap result, so it is never replaced; "
             "choose another output"
         )
 
 
+def _is_left_by_a_killed_job(key: str) -> bool:
+    """Return whether a job may have written this key before its record."""
+    return key.startswith(f"{FOLDER}/") or bool(re.fullmatch(rf"\.\w{{32}}\{PARTIAL_SUFFIX}", key))
+
+
 def _ops_in(path: Path, record: dict[str, Any]) -> set[str]:
     ops = {step["op"] for step in record["workflow"]["steps"].values()}
-    levels = (json.loads(level.read_bytes()) for level in path.glob("*/1/data/zarr.json"))
+    storage = storage_at(path)
+    keys = (key for key in storage.list() if key.endswith(f"/1/data/{METADATA}"))
+    levels = (read_metadata(storage, key.rpartition("/")[0]) for key in keys)
     return ops | {_PYRAMID for level in levels if "int" in level["data_type"]}
 
 
 def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -> None:
     check_format(path, found)
     changes = _CHANGED_SINCE.get(found["version"], {}) if found["complete"] else {}
-    if changed := [why for op, why in changes.items() if op in _ops_in(path, found)]:
+    ops = _ops_in(path, found) if changes else set()
+    if changed := [why for op, why in changes.items() if op in ops]:
         raise InputError(
             f"{path} was made by xrfmap {found['version']}, and this release would give other "
             f"values: {'; '.join(changed)}. See CHANGELOG.md. The store still opens; choose "
@@ -93,73 +105,59 @@ def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -
 
 @contextlib.contextmanager
 def locked(path: Path, record: dict[str, Any], overwrite: bool) -> Iterator[Checkpoint | None]:
-    """Hold the store against other writers. Yields None if this job is already done there.
-
-    The lock dies with its process, so a killed run never blocks the next one.
-    """
+    """Hold the store against other writers, and yield its checkpoint; None if the job is done."""
     if check_output(path, record, overwrite):
         yield None
         return
-    existed = path.exists()
-    lock = filelock.FileLock(path / FOLDER / _LOCK, timeout=0, thread_local=False, mode=0o666)
-    try:
-        (path / FOLDER).mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"{path} is being written by another job") from None
-    except (OSError, NotImplementedError) as error:
-        if not existed:
-            shutil.rmtree(path, ignore_errors=True)
-        raise InputError(f"cannot write {path}: {error}") from None
-    checkpoint = None
-    try:
-        # Another job may have come and gone between the first look and the lock.
-        if not check_output(path, record, overwrite):
-            checkpoint = _begin(path, record, overwrite)
-        yield checkpoint
-    finally:
-        finished = (find_record(path) or {}).get("complete")
-        never_laid_out = not finished and not (checkpoint and checkpoint.block_shapes())
-        if checkpoint:
-            checkpoint.end()
-        if finished:
-            _empty(path / FOLDER, keep={_LOCK})
-        lock.release()
-        if finished or (never_laid_out and not existed):
-            shutil.rmtree(path / FOLDER if finished else path, ignore_errors=True)
+    storage, is_new, checkpoint = storage_at(path), not path.exists(), None
+    lock = Lock(storage)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock.held())
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                if is_new and storage.get(OWNER) is None:
+                    storage.delete("")
+            raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+        try:
+            # Another job may have come and gone between the first look and the lock.
+            if not check_output(path, record, overwrite):
+                checkpoint = _begin(storage, record, overwrite)
+            yield checkpoint
+        finally:
+            with contextlib.suppress(OSError):
+                if lock.is_ours():
+                    _tidy(storage, path, is_new)
 
 
-def _begin(path: Path, record: dict[str, Any], overwrite: bool) -> Checkpoint:
+def _begin(storage: Storage, record: dict[str, Any], overwrite: bool) -> Checkpoint:
     try:
-        checkpoint = Checkpoint.begin(path)
+        checkpoint = Checkpoint.begin(storage)
         if overwrite or checkpoint.block_shapes() is None:
             # In this order, a kill at any point leaves an unfinished store that starts afresh.
-            (path / FOLDER / "blocks.json").unlink(missing_ok=True)
-            write_root(path, record)
-            _empty(path, keep={FOLDER, "zarr.json"})
-            _empty(path / FOLDER, keep={_LOCK, "run"})
+            storage.delete(BLOCKS)
+            write_record(storage, record)
+            for name in names_in(storage) - {FOLDER, METADATA}:
+                storage.delete(name)
+            _delete_checkpoint(storage, keep=RUN)
         else:
-            for half_written in path.rglob("*.partial"):
-                if half_written.is_file():
-                    half_written.unlink(missing_ok=True)
+            for key in [key for key in storage.list() if key.endswith(PARTIAL_SUFFIX)]:
+                storage.delete(key)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {storage}: {error.strerror}") from None
     return checkpoint
 
 
-def write_root(path: Path, record: dict[str, Any], **metadata: Any) -> None:
-    """Replace the root's metadata in one step."""
-    root = {"zarr_format": 3, "node_type": "group", "attributes": {RECORD_KEY: record}, **metadata}
-    staged = path / FOLDER / "root.json"
-    write_atomically(staged, json.dumps(root, allow_nan=False).encode())
-    staged.replace(path / "zarr.json")
+def _tidy(storage: Storage, path: Path, is_new: bool) -> None:
+    """End the run. Delete a finished store's checkpoint, and a new store that has no arrays yet."""
+    storage.delete(RUN)
+    if (find_record(path) or {}).get("complete"):
+        _delete_checkpoint(storage)
+    elif is_new and storage.get(BLOCKS) is None:
+        storage.delete("")
 
 
-def _empty(folder: Path, keep: set[str]) -> None:
-    for entry in folder.iterdir():
-        if entry.name in keep:
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+def _delete_checkpoint(storage: Storage, keep: str = "") -> None:
+    for name in names_in(storage, FOLDER):
+        if not (key := f"{FOLDER}/{name}").startswith(OWNER) and key != keep:
+            storage.delete(key)

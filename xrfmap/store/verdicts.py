@@ -1,13 +1,13 @@
 """A fit's verdict on each component, which also holds for the maps that are made from it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from xrfmap.readers.fingerprints import fingerprints
-from xrfmap.store.record import find_record
+from xrfmap.store.record import find_record, read_metadata
+from xrfmap.store.storage import storage_at
 
 DETECTED, NOT_DETECTED, DOUBTFUL = "detected", "not detected", "doubtful"
 _NOISE_DEVIATIONS = 5
@@ -23,8 +23,8 @@ class Verdict:
 
 
 def read_verdicts(store: Path, step: str) -> dict[str, Verdict]:
-    """By component, from the fit that a step is or comes from; empty if there is none."""
-    attrs = json.loads((store / step / "zarr.json").read_bytes()).get("attributes", {})
+    """Return the verdicts, by component, of the fit that a step is or comes from, if any."""
+    attrs = read_metadata(storage_at(store), step).get("attributes", {})
     if "verdicts" in attrs:
         alike = attrs.get("look_alikes", {})
         return {n: Verdict(word, tuple(alike.get(n, ()))) for n, word in attrs["verdicts"].items()}
@@ -45,7 +45,7 @@ def read_verdicts(store: Path, step: str) -> dict[str, Verdict]:
 
 
 def is_element(component: str) -> bool:
-    """Rather than scatter or a sum peak."""
+    """Return whether a component is an element's lines, and not scatter or a sum peak."""
     return not component.startswith(("elastic", "compton")) and "+" not in component
 
 

@@ -1,25 +1,24 @@
-"""The groups and arrays of a result store."""
+"""Create the groups and arrays of a result, and mark it as complete."""
 
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.store.checkpoint import write_atomically
-from xrfmap.store.chunks import ChunkFiles
-from xrfmap.store.ownership import write_root
+from xrfmap.store.chunks import ChunkedArray
+from xrfmap.store.record import METADATA, read_metadata, write_record
+from xrfmap.store.storage import Storage
 
 _LARGEST_CHUNK_BYTES = 8_000_000
 _LONGEST_CHUNK_SIDE = 1024
 
 
 def as_json(value: Any) -> Any:
-    """Plain JSON values. NaN and infinity, which JSON lacks, become text."""
+    """Convert to plain JSON values. NaN and infinity, which JSON lacks, become text."""
 
     def plain(other: Any) -> Any:
         if isinstance(other, np.ndarray | np.generic):
@@ -30,7 +29,7 @@ def as_json(value: Any) -> Any:
 
 
 def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
-    """Chunks that divide a block, so that no two tasks ever write the same one."""
+    """Choose chunks that divide a block, so that no two tasks ever write the same one."""
     if not field.is_map:
         return tuple(max(size, 1) for size in field.shape)
     sizes = field.sizes
@@ -43,7 +42,7 @@ def chunk_shape(field: Field, block: Shape) -> tuple[int, ...]:
     # Few chunks write fastest; a very large one is split so that one component can be read alone.
     excess = math.prod(sizes.values()) * field.dtype.itemsize / _LARGEST_CHUNK_BYTES
     in_two = 1 < excess <= 2
-    # Half of the components are written without a copy, but a pyramid's pass would hold them all.
+    # A pyramid's pass would have to hold every component.
     if in_two and sizes.get("component", 1) > 1 and not field.needs_lower_level:
         sizes["component"] = ceil_div(sizes["component"], 2)
     elif in_two and sizes["y"] % 2 == 0:
@@ -58,16 +57,15 @@ def _group_metadata(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class StoreWriter:
-    """Creates, fills and seals a store that has been claimed."""
+    """Writes the metadata of a store whose lock is held."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
         self._nodes: dict[str, dict[str, Any]] = {}
         self._unwritten_coords: list[tuple[str, str, Field, np.ndarray]] = []
 
     def create_group(self, group: str, outputs: Mapping[str, Field], block: Shape) -> None:
-        """Make the folders, which is enough for chunks. `write_layout` does the rest."""
-        (self.path / group).mkdir()
+        """Describe a group, which is enough to write its chunks. `write_layout` stores it."""
         self._nodes[group] = _group_metadata({})
         coords = {name: c for field in outputs.values() for name, c in field.coords.items()}
         for name, coord in coords.items():
@@ -79,7 +77,7 @@ class StoreWriter:
             self._create_array(f"{group}/{name}", field, block)
 
     def write_layout(self) -> None:
-        """The metadata and coordinates of the groups that were created."""
+        """Write the metadata and coordinates of the groups that were created."""
         for node in self._nodes:
             self._write_metadata(node)
         while self._unwritten_coords:
@@ -90,32 +88,33 @@ class StoreWriter:
         # xarray finds coordinates that are not named after a dimension through this attribute.
         if others := [name for name, coord in field.coords.items() if name != coord.dim]:
             attributes["coordinates"] = " ".join(others)
-        files = ChunkFiles(self.path / node, chunk_shape(field, block), field.dtype)
-        files.folder.mkdir()
+        array = ChunkedArray(self.storage, node, chunk_shape(field, block), field.dtype)
         labels = {"attributes": attributes, "dimension_names": list(field.dims)}
-        self._nodes[node] = files.metadata(field.shape) | labels
+        self._nodes[node] = array.metadata(field.shape) | labels
 
     def set_attributes(self, group: str, attributes: Mapping[str, Any]) -> None:
         self._nodes[group] = _group_metadata(attributes)
         self._write_metadata(group)
 
     def _write_metadata(self, node: str) -> None:
-        write_atomically(self.path / node / "zarr.json", json.dumps(self._nodes[node]).encode())
+        self.storage.put(f"{node}/{METADATA}", json.dumps(self._nodes[node]).encode())
 
     def _metadata(self, node: str) -> dict[str, Any]:
         if node not in self._nodes:
-            self._nodes[node] = json.loads((self.path / node / "zarr.json").read_bytes())
+            self._nodes[node] = read_metadata(self.storage, node)
         return self._nodes[node]
 
-    def chunk_files(self, group: str, name: str, field: Field) -> ChunkFiles:
+    def array(self, group: str, name: str, field: Field) -> ChunkedArray:
         grid = self._metadata(f"{group}/{name}")["chunk_grid"]["configuration"]
-        return ChunkFiles(self.path / group / name, tuple(grid["chunk_shape"]), field.dtype)
+        return ChunkedArray(
+            self.storage, f"{group}/{name}", tuple(grid["chunk_shape"]), field.dtype
+        )
 
     def write_whole(self, group: str, name: str, field: Field, values: np.ndarray) -> None:
         everything = (slice(None),) * len(field.shape)
-        self.chunk_files(group, name, field).write(everything, np.reshape(values, field.shape))
+        self.array(group, name, field).write(everything, np.reshape(values, field.shape))
 
-    def seal(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
+    def complete(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
         """Mark the store as finished, together with the index of its arrays that xarray reads.
 
         zarr.consolidate_metadata would take a second write, and a kill between the two would
@@ -129,4 +128,6 @@ class StoreWriter:
         nodes.sort(key=lambda node: node.split("/"))
         metadata = {node: self._metadata(node) for node in nodes}
         index = {"kind": "inline", "must_understand": False, "metadata": metadata}
-        write_root(self.path, as_json(record | {"complete": True}), consolidated_metadata=index)
+        write_record(
+            self.storage, as_json(record | {"complete": True}), consolidated_metadata=index
+        )

@@ -4,7 +4,6 @@ import base64
 import functools
 import io
 import itertools
-import json
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +11,14 @@ from typing import Any, cast
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
 
 from xrfmap.fields import IMAGE, STACK, Coordinate, Field
 from xrfmap.grid import ceil_div
 from xrfmap.report.map_scale import MapScale
 from xrfmap.service.records import Record
+from xrfmap.store.checkpoint import RUN
+from xrfmap.store.record import METADATA, read_metadata
+from xrfmap.store.storage import Storage, names_in, storage_at
 from xrfmap.store.verdicts import (
     DETECTED,
     NOT_DETECTED,
@@ -26,6 +27,7 @@ from xrfmap.store.verdicts import (
     noise_limit,
     read_verdicts,
 )
+from xrfmap.store.zarr_store import ZarrStore
 
 _LONGEST_SIDE = 512
 _SECONDS_OF_READING_A_REQUEST = 0.3
@@ -37,30 +39,30 @@ def preview(record: Record, step: str | None) -> dict[str, Any]:
     `steps` lists the steps that have a map. `image` is a data URL of the map of `step`, by default
     the first of them.
     """
-    store = Path(record.output)
+    storage = storage_at(record.output)
     # Until a job has begun, its output path may still hold another job's result.
     begun = record.total_blocks or record.state == "done"
-    steps = [name for name in record.steps if begun and _is_map(store / name / "data")]
+    steps = [name for name in record.steps if begun and _is_map(storage, name)]
     if not steps:
         return {"steps": [], "step": None, "image": None}
     step = group = step if step in steps else steps[0]
     try:
         for level in itertools.count(1):
-            if record.state != "done" or not (store / step / str(level)).is_dir():
+            if record.state != "done" or not _is_map(storage, f"{step}/{level}"):
                 break
             group = f"{step}/{level}"
-        created_ns = (store / group / "data" / "zarr.json").stat().st_mtime_ns
-        verdicts = read_verdicts(store, step) if record.state == "done" else {}
+        run = storage.get(RUN) or storage.get(METADATA)
+        verdicts = read_verdicts(Path(record.output), step) if record.state == "done" else {}
         doubts = tuple(item for item in verdicts.items() if item[1].word != DETECTED)
-        drawn = _canvas(store, group, created_ns, doubts).drawn()
+        drawn = _canvas(storage, group, run, doubts).drawn()
     except (OSError, ValueError, RuntimeError):  # the store is being replaced, or is damaged
         drawn = {"image": None}
     return {"steps": steps, "step": step, **drawn}
 
 
-def _is_map(array: Path) -> bool:
+def _is_map(storage: Storage, group: str) -> bool:
     try:
-        dims = json.loads((array / "zarr.json").read_bytes())["dimension_names"]
+        dims = read_metadata(storage, f"{group}/data")["dimension_names"]
         return tuple(dims) in (IMAGE, STACK)
     except (OSError, ValueError, KeyError, TypeError):
         return False
@@ -68,10 +70,10 @@ def _is_map(array: Path) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _canvas(
-    store: Path, group: str, created_ns: int, doubts: tuple[tuple[str, Verdict], ...]
+    storage: Storage, group: str, run: bytes | None, doubts: tuple[tuple[str, Verdict], ...]
 ) -> "_Canvas":
-    """The cached canvas of a map. `created_ns` is in the key so that a new store gets a new one."""
-    return _Canvas(store, group, dict(doubts))
+    """The cached canvas of a map. `run` is in the key so that a new store gets a new one."""
+    return _Canvas(storage, group, dict(doubts))
 
 
 class _Canvas:
@@ -80,10 +82,10 @@ class _Canvas:
     `doubts` holds the verdicts other than `detected`.
     """
 
-    def __init__(self, store: Path, group: str, doubts: dict[str, Verdict]) -> None:
-        self._folder, self._doubts = store / group / "data", doubts
+    def __init__(self, storage: Storage, group: str, doubts: dict[str, Verdict]) -> None:
+        self._storage, self._doubts = storage, doubts
         self._group = zarr.open_group(
-            LocalStore(store, read_only=True), path=group, mode="r", use_consolidated=False
+            ZarrStore(storage), path=group, mode="r", use_consolidated=False
         )
         self._array = cast(Any, self._group["data"])
         shape, self._chunk = self._array.shape[-2:], self._array.chunks[-2:]
@@ -102,11 +104,12 @@ class _Canvas:
         deadline, before = time.monotonic() + _SECONDS_OF_READING_A_REQUEST, len(self._missing)
         # A block's chunks along the components land in any order.
         layers = list(np.ndindex(self._array.cdata_shape[:-2]))
+        written = names_in(self._storage, self._array.path) if self._missing else set()
         for place in list(self._missing):
             if time.monotonic() > deadline and len(self._missing) < before:
                 break
             keys = (self._array.metadata.encode_chunk_key((*layer, *place)) for layer in layers)
-            if all((self._folder / key).exists() for key in keys):
+            if written.issuperset(keys):
                 self._paint(place)
                 del self._missing[place]
         if len(self._missing) < before:

@@ -1,0 +1,85 @@
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from xrfmap.errors import InputError
+from xrfmap.store import lock
+from xrfmap.store.lock import Lock
+from xrfmap.store.storage import storage_at
+
+HOLDER = """
+import errno, fcntl, socket, sys
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, "no locks on this mount")
+if sys.argv[2] == "no flock":
+    fcntl.flock = unsupported
+elif sys.argv[2]:
+    socket.gethostname = lambda: sys.argv[2]
+from xrfmap.store import lock, storage
+lock.RENEWAL_SECONDS = 0.02
+with lock.Lock(storage.storage_at(sys.argv[1])).held():
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def holder(tmp_path):
+    processes = []
+
+    def start(where=""):
+        command = [sys.executable, "-W", "ignore", "-c", HOLDER, tmp_path / "out", where]
+        processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        assert processes[-1].stdout.readline() == b"held\n"
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize("where", ["", "no flock", "another machine"])
+def test_a_living_owner_keeps_others_out_and_a_killed_one_does_not(
+    tmp_path, holder, monkeypatch, where
+):
+    process, storage = holder(where), storage_at(tmp_path / "out")
+    with pytest.raises(InputError, match="being written by another job"), Lock(storage).held():
+        pass
+    process.kill()
+    process.wait()
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.3)
+    with (ours := Lock(storage)).held():
+        assert ours.is_ours()
+
+
+def test_a_suspended_job_keeps_its_store_but_not_a_copy_of_it(tmp_path, holder, monkeypatch):
+    holder().send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.3)
+    with pytest.raises(InputError, match="another job"), Lock(storage_at(tmp_path / "out")).held():
+        pass
+    shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    with (ours := Lock(storage_at(tmp_path / "copy"))).held():
+        assert ours.is_ours()
+
+
+def test_an_owner_that_was_taken_for_dead_leaves_the_new_one_alone(tmp_path, holder, monkeypatch):
+    (process := holder("another machine")).send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.3)
+    # It may have been stopped in the instant of a renewal.
+    (tmp_path / "out/_progress/owner.lock").unlink(missing_ok=True)
+    with (ours := Lock(storage_at(tmp_path / "out"))).held():
+        process.send_signal(signal.SIGCONT)
+        process.communicate()
+        assert ours.is_ours()
+
+
+@pytest.mark.parametrize("content", [b"", b"\0\0\0", b"[]", b'{"pid": 1}'])
+def test_a_garbled_lock_is_free_and_a_released_one_leaves_nothing(tmp_path, content):
+    (storage := storage_at(tmp_path)).put("_progress/owner", content)
+    with Lock(storage).held():
+        pass
+    assert not list(tmp_path.iterdir())

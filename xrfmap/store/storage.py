@@ -1,0 +1,106 @@
+"""The five operations through which every result is written and read."""
+
+import contextlib
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from xrfmap.atomic import write_atomically
+
+
+class Storage(ABC):
+    """The objects of one result, by keys such as `elements/data/c.0.0.0`.
+
+    It is pickled to the workers and shared by their threads. `str` gives its location, and every
+    failure is an OSError.
+    """
+
+    @abstractmethod
+    def get(self, key: str) -> bytes | None:
+        """Return an object's content, or None if there is no such object."""
+
+    @abstractmethod
+    def put(self, key: str, content: bytes) -> None:
+        """Create or replace an object. A reader sees all of the old content or all of the new."""
+
+    @abstractmethod
+    def put_if_unchanged(self, key: str, content: bytes, expected: bytes | None) -> bool:
+        """Put an object only if `get` would return `expected`, and return whether it did."""
+
+    @abstractmethod
+    def list(self, prefix: str = "") -> Iterator[str]:
+        """Yield the keys below `prefix`, at any depth. An empty folder's key ends with a slash."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Delete an object, or all objects below `key`. It is no error if there are none."""
+
+
+@dataclass(frozen=True)
+class Folder(Storage):
+    """A result on a mounted file system, with one file for each object."""
+
+    root: Path
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self.root / key).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def put(self, key: str, content: bytes) -> None:
+        try:
+            write_atomically(self.root / key, content)
+        except FileNotFoundError:
+            # Not the root: a task that outlived its job must not bring a deleted result back.
+            for folder in reversed(Path(key).parents[:-1]):
+                (self.root / folder).mkdir(exist_ok=True)
+            write_atomically(self.root / key, content)
+
+    def put_if_unchanged(self, key: str, content: bytes, expected: bytes | None) -> bool:
+        path = self.root / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Colleagues who share the folder must be able to open the lock too.
+        with filelock.FileLock(f"{path}.lock", timeout=10, mode=0o666):
+            if unchanged := self.get(key) == expected:
+                self.put(key, content)
+        return unchanged
+
+    def list(self, prefix: str = "") -> Iterator[str]:
+        start, is_empty = f"{prefix}/" if prefix else "", True
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
+            for entry in entries:
+                is_empty, key = False, start + entry.name
+                yield from self.list(key) if entry.is_dir(follow_symlinks=False) else [key]
+            if is_empty and prefix:
+                yield start
+
+    def delete(self, key: str) -> None:
+        path = self.root / key
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif key:
+            path.unlink(missing_ok=True)
+        # A folder lasts only as long as it holds something, as in an object store.
+        with contextlib.suppress(OSError):
+            for folder in Path(key).parents[:-1]:
+                (self.root / folder).rmdir()
+
+
+def storage_at(location: str | os.PathLike) -> Storage:
+    """Return the storage of the result at `location`, which need not exist yet."""
+    return Folder(Path(location))
+
+
+def names_in(storage: Storage, prefix: str = "") -> set[str]:
+    """Return the names of the objects and folders that lie directly below `prefix`."""
+    start = len(prefix) + 1 if prefix else 0
+    return {key[start:].partition("/")[0] for key in storage.list(prefix)} - {""}

@@ -1,0 +1,59 @@
+"""Let zarr and xarray read a result through its `Storage`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
+
+from xrfmap.store.storage import Storage, names_in
+
+
+class ZarrStore(Store):
+    """A read-only zarr store."""
+
+    supports_writes = supports_deletes = False
+    supports_listing = True
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(read_only=True)
+        self.storage = storage
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ZarrStore) and other.storage == self.storage
+
+    def __str__(self) -> str:
+        return str(self.storage)
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        if byte_range is not None:
+            raise NotImplementedError("only shards are read in part, and a result has none")
+        content = await asyncio.to_thread(self.storage.get, key)
+        return None if content is None else prototype.buffer.from_bytes(content)
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Buffer | None]:
+        return [await self.get(key, prototype, part) for key, part in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        return self.storage.get(key) is not None
+
+    async def set(self, key: str, value: Buffer) -> None:
+        self._check_writable()
+
+    async def delete(self, key: str) -> None:
+        self._check_writable()
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        for key in self.storage.list(prefix.rstrip("/")):
+            yield key
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        for name in names_in(self.storage, prefix.rstrip("/")):
+            yield name
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")
