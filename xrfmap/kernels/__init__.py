@@ -1,1 +1,4 @@
-"""Array in, array out. `cpu` (numba) and `gpu` (CuPy) hold twin modules with the same names."""
+"""Numerical kernels: arrays in, arrays out.
+
+`cpu` (numba) and `gpu` (CuPy) have modules and functions of the same names.
+"""

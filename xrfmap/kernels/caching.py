@@ -1,4 +1,4 @@
-"""numba's cache on disk, for functions that are compiled together with code from other files.
+"""Cache compiled numba functions on disk, and renew the cache when files they use change.
 
 numba watches only the file of the function itself, and its cache outlives an upgrade. Old code from
 the other files would then run on arrays that new code has laid out.
@@ -20,7 +20,7 @@ def cached_with(sources: Iterable[Path], **options: Any) -> Callable[[Any], Any]
 
 
 def callback_cached_with(sources: Iterable[Path], signature: Any) -> Callable[[Any], Any]:
-    """The same for `cfunc`, which compiles at once."""
+    """As `cached_with`, but for numba's `cfunc`, which compiles at once."""
     return _watching(sources, numba.cfunc(signature, cache=True))
 
 
@@ -28,7 +28,7 @@ def _watching(sources: Iterable[Path], compile_: Callable[[Any], Any]) -> Callab
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
     def decorate(function: Any) -> Any:
-        # The cache's files are named after it.
+        # numba names the cache's files after `__qualname__`.
         function.__qualname__ += f"_{digest[:12]}"
         try:
             return compile_(function)

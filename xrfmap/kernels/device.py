@@ -1,4 +1,4 @@
-"""The choice between the twin kernels."""
+"""The device, CPU or GPU, that a job's arrays and kernels use."""
 
 import functools
 import importlib
@@ -22,7 +22,7 @@ class Device:
 
     @property
     def xp(self) -> Any:
-        """numpy or cupy."""
+        """The device's array module: numpy or cupy."""
         return _imported("cupy") if self.name == "gpu" else np
 
     def kernels(self, topic: str) -> Any:
@@ -38,9 +38,11 @@ class Device:
         return self.all_to_host([{"": array}])[0][""]
 
     def all_to_host(self, groups: list[dict[str, Array]]) -> list[dict[str, np.ndarray]]:
-        """With a single wait for the stream."""
+        """Copy the groups' arrays to the host, with a single wait for the stream."""
         copies: list[tuple[Array, np.ndarray]] = []
-        fetched = [{name: self._room(a, copies) for name, a in group.items()} for group in groups]
+        fetched = [
+            {name: self._host_buffer(a, copies) for name, a in group.items()} for group in groups
+        ]
         if copies:
             # A copy that is queued behind a running kernel holds up those of other streams.
             self.wait()
@@ -49,8 +51,11 @@ class Device:
             self.xp.cuda.get_current_stream().synchronize()
         return fetched
 
-    def _room(self, array: Array, copies: list[tuple[Array, np.ndarray]]) -> np.ndarray:
-        """Where the array is or will be on the host. Nothing may run out once copies have begun."""
+    def _host_buffer(self, array: Array, copies: list[tuple[Array, np.ndarray]]) -> np.ndarray:
+        """Return the host's array for `array`, and add the copy that will fill it to `copies`.
+
+        All buffers are allocated first, so that memory cannot run out once copies have begun.
+        """
         if self.name == "cpu" or not isinstance(array, self.xp.ndarray):
             return np.asarray(array)
         if 0 < array.nbytes <= _LARGEST_PINNED_BYTES:

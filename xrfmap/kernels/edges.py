@@ -1,4 +1,4 @@
-"""What lies beyond the edge of an image, in scipy.ndimage's modes."""
+"""Extend an image beyond its edges, in scipy.ndimage's modes."""
 
 from typing import Literal
 

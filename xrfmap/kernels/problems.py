@@ -1,6 +1,6 @@
-"""What the fit kernels need, worked out once on the host and shared by both devices.
+"""The matrices that the fit kernels need, prepared once on the host for either device.
 
-Each of the topics `nnls`, `weighted` and `poisson` has one function,
+Each of the kernel modules `nnls`, `weighted` and `poisson` has one function,
 `fit(problem, spectra, valid)`. `spectra` is (pixel, channel) in any integer or float dtype and
 `valid` is (pixel,) or None. It returns float32 maps of shape (`problem.rows`, pixel), NaN at
 invalid pixels, and the float64 sum of the valid spectra over the fit range.
@@ -69,7 +69,7 @@ class Columns:
 
     @classmethod
     def of(cls, matrix: np.ndarray, bin: int = 1) -> "Columns":
-        """From a (channel, column) matrix, which is already in such bins."""
+        """Make the columns from a (channel, column) matrix that is already binned by `bin`."""
         values = np.array(matrix.T, dtype=np.float32, order="C")
         size = np.abs(values)
         seen = size > _NEGLIGIBLE * size.max(axis=1, keepdims=True)
@@ -81,7 +81,7 @@ class Columns:
 
 @dataclass(frozen=True, eq=False)
 class NnlsProblem:
-    """SNIP, then non-negative least squares.
+    """A fit that takes off SNIP's background and then solves non-negative least squares.
 
     The rows of the result are each column's counts, the background's sum, and the numerator and
     the denominator of the R factor.
@@ -120,7 +120,7 @@ class NnlsProblem:
 
 @dataclass(frozen=True, eq=False)
 class WeightedProblem:
-    """Signed least squares with fixed weights, which makes all but one sum linear in the data.
+    """A fit by signed least squares with fixed weights, so all but one sum is linear in the data.
 
     The rows of the result are each line's counts, each line's variance, the weighted sum of
     squared residuals, and the value that Poisson noise alone would give that sum.
@@ -153,7 +153,7 @@ class WeightedProblem:
         weights: np.ndarray,
         rcond: float,
     ) -> "WeightedProblem":
-        """The first `lines` columns of `matrix` are reported; the others are continuum."""
+        """Prepare the fit. The first `lines` columns are reported; the others are continuum."""
         weights = weights.astype(np.float32)
         root = np.sqrt(weights, dtype=np.float64)[:, None]
         weighed = matrix * root
@@ -176,7 +176,7 @@ class WeightedProblem:
 
 @dataclass(frozen=True, eq=False)
 class PoissonProblem:
-    """Non-negative maximum likelihood, for columns that are not negative and sum to 1.
+    """A fit by non-negative maximum likelihood, for columns that are not negative and sum to 1.
 
     The rows of the result are those of a WeightedProblem, then 1 where a pixel did not
     converge, then 1 where it held a negative value, which is fitted as 0.
@@ -229,7 +229,7 @@ def _in_bins(matrix: np.ndarray, width: int) -> np.ndarray:
 
 
 def _orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.ndarray]:
-    """`basis` and `solution`, such that `y @ basis @ solution` fits `matrix` to `y`.
+    """Return `basis` and `solution`, such that `y @ basis @ solution` fits `matrix` to `y`.
 
     Columns are scaled to one length first, so that `rcond` judges their shapes alone.
     """
@@ -248,11 +248,11 @@ def _orthonormalised(matrix: np.ndarray, rcond: float) -> tuple[np.ndarray, np.n
 
 
 def _mostly_banded(matrix: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Columns that span what the orthonormal `basis` does, and are fit for float32.
+    """Choose well-conditioned, mostly narrow columns that span what the orthonormal `basis` does.
 
-    Those of `matrix` are narrow, and so cheap. One that others nearly make up is replaced by the
-    part that is its own, which is wide. The second result takes a spectrum's products with these
-    columns to its coordinates in `basis`.
+    The columns of `matrix` are narrow, and so cheap. One that nearly depends on the others is
+    replaced by its independent part, which is wide, so that float32 suffices. The second result
+    takes a spectrum's products with these columns to its coordinates in `basis`.
     """
     if basis.shape != matrix.shape:
         return basis, np.eye(basis.shape[1])

@@ -16,7 +16,7 @@ _Spans = tuple[range, ...]
 
 @dataclass(frozen=True)
 class Network:
-    """Straight-line code over numbered values.
+    """A fixed sequence of min and max operations on numbered values.
 
     Attributes
     ----------
@@ -60,7 +60,10 @@ class _Builder:
     def solve(
         self, tile: tuple[range, range], grown: tuple[_Spans, _Spans], ranked: list[int], below: int
     ) -> None:
-        """Find the medians of `tile` from its parent's candidates, `below` smaller ones dropped."""
+        """Find the medians of `tile` among the candidates `ranked`.
+
+        `below` is the number of smaller values that have been dropped from the candidates.
+        """
         shared = [range(tile[axis][-1], tile[axis][0] + self.size[axis]) for axis in (0, 1)]
         if not grown[0]:
             grown = ((shared[0],), (shared[1],))

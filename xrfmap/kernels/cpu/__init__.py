@@ -1,1 +1,1 @@
-"""numba kernels. They release the GIL, so worker threads run them side by side."""
+"""The CPU's kernels, compiled by numba. They release the GIL, so threads run them in parallel."""

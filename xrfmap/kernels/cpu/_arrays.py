@@ -1,8 +1,9 @@
-"""Arrays laid out for vectors: aligned, and padded to whole ones."""
+"""Make arrays for SIMD code: aligned to cache lines, and padded to whole vectors."""
 
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from xrfmap.grid import rounded_up
 from xrfmap.kernels.cpu._vectors import LANES
@@ -14,7 +15,7 @@ CACHE_LINE = 64
 Matrix = tuple[np.ndarray, np.ndarray]
 
 
-def aligned(*shape: int, dtype: type = np.float32) -> np.ndarray:
+def aligned(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + CACHE_LINE, np.uint8)
@@ -28,6 +29,7 @@ def padded(count: int) -> int:
 
 
 def in_vectors(columns: Columns) -> Matrix:
+    """The columns as a `Matrix`, with values and spans padded to whole vectors."""
     size, channels = columns.values.shape
     values = aligned(size, padded(channels))
     values[:, :channels] = columns.values
@@ -35,7 +37,7 @@ def in_vectors(columns: Columns) -> Matrix:
 
 
 def uniform(spectra: np.ndarray, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The input in the one form that is compiled for: numba tells read-only arrays apart."""
+    """Read-only contiguous spectra and a full mask, so that numba compiles only one variant."""
     source = np.ascontiguousarray(spectra).view()
     source.flags.writeable = False
     return source, np.ones(len(spectra), bool) if valid is None else np.array(valid)

@@ -39,7 +39,7 @@ def information(
     tableau: np.ndarray,
     scale: np.ndarray,
 ) -> None:
-    """Fill a tableau with A'WA, and a unit diagonal by way of `scale`."""
+    """Fill a tableau with A'WA, scaled to a unit diagonal, and `scale` with the factors."""
     values, spans = matrix
     for at in range(0, (len(values) + 1) * tableau.shape[1], LANES):
         store(tableau, at, 0.0)

@@ -10,7 +10,7 @@ import numpy as np
 from xrfmap.kernels.cpu._arrays import Matrix
 from xrfmap.kernels.cpu._banded import dot, information, predict
 from xrfmap.kernels.cpu._pivoting import solve, start, sweep
-from xrfmap.kernels.cpu._sparse import Room, without_empty
+from xrfmap.kernels.cpu._sparse import Workspace, without_empty
 from xrfmap.kernels.cpu._vectors import LANES, double, internal, load, store
 from xrfmap.kernels.problems import POISSON
 
@@ -18,10 +18,10 @@ Vectors = tuple[np.ndarray, ...]
 
 
 @internal
-def _compare(
+def _ratios(
     matrix: Matrix, x: np.ndarray, counts: np.ndarray, ratio: np.ndarray, weights: np.ndarray
 ) -> None:
-    """Divide the counts by the model once for `ratio`, and twice for the Hessian's `weights`."""
+    """Set `ratio` to counts / model, and the Hessian's `weights` to counts / model**2."""
     predict(matrix, x, POISSON.floor, ratio)
     for at in range(0, matrix[0].shape[1], LANES):
         inverse = 1.0 / load(ratio, at)
@@ -30,14 +30,14 @@ def _compare(
 
 
 @internal
-def _approach(coarse: Matrix, by_channel: Vectors, x: np.ndarray, factors: np.ndarray) -> None:
+def _em_steps(coarse: Matrix, by_channel: Vectors, x: np.ndarray, factors: np.ndarray) -> None:
     """Set `x` near the optimum, by EM steps with momentum."""
     _, counts, ratio, weights = by_channel
     size, bins = coarse[0].shape
     for column in range(size):
         x[column] = 1 / size
     for step in range(POISSON.em_steps):
-        _compare(coarse, x, counts, ratio, weights)
+        _ratios(coarse, x, counts, ratio, weights)
         for column in range(size):
             last = factors[column] if step >= POISSON.plain_steps else 1.0
             momentum = np.sqrt(last if last < POISSON.most_momentum else POISSON.most_momentum)
@@ -46,7 +46,7 @@ def _approach(coarse: Matrix, by_channel: Vectors, x: np.ndarray, factors: np.nd
 
 
 @internal
-def _aim(tableau: np.ndarray, size: int, by_column: Vectors, fresh: bool) -> None:
+def _newton_target(tableau: np.ndarray, size: int, by_column: Vectors, fresh: bool) -> None:
     """Set the target to the end of a Newton step from x. A `fresh` tableau is not yet swept."""
     x, _, gradient, scale, target = by_column
     stride = tableau.shape[1]
@@ -74,7 +74,7 @@ def _aim(tableau: np.ndarray, size: int, by_column: Vectors, fresh: bool) -> Non
 
 @internal
 def _slope(size: int, by_column: Vectors) -> float:
-    """From x to the target, by the latest gradient."""
+    """The objective's slope along the step from x to the target, by the latest gradient."""
     x, _, gradient, _, target = by_column
     total = 0.0
     for column in range(size):
@@ -86,7 +86,7 @@ def _slope(size: int, by_column: Vectors) -> float:
 def maximise(
     matrix: Matrix,
     coarse: Matrix,
-    rooms: tuple[Room, Room],
+    workspaces: tuple[Workspace, Workspace],
     total: float,
     by_channel: Vectors,
     by_column: Vectors,
@@ -99,18 +99,18 @@ def maximise(
     """
     counts, coarse_counts, ratio, weights = by_channel
     x, trial, gradient, scale, target = by_column
-    matrix = without_empty(matrix, counts, rooms[0])
-    coarse = without_empty(coarse, coarse_counts, rooms[1])
+    matrix = without_empty(matrix, counts, workspaces[0])
+    coarse = without_empty(coarse, coarse_counts, workspaces[1])
     size, channels = matrix[0].shape
     one_count = 1 / (total if total > POISSON.fewest_counts else POISSON.fewest_counts)
     enough = POISSON.tolerance * one_count + POISSON.resolution
-    _approach(coarse, by_channel, trial, gradient)
+    _em_steps(coarse, by_channel, trial, gradient)
     fresh, promise = True, 0.0
     for turn in range(POISSON.newton_steps):
         # The gradient at the end of the last step shows whether that went too far.
         step = 1.0
         for attempt in range(1, POISSON.backtracks + 1):
-            _compare(matrix, trial, counts, ratio, weights)
+            _ratios(matrix, trial, counts, ratio, weights)
             for column in range(size):
                 gradient[column] = 1 - dot(matrix, column, ratio, 0, channels)
             if turn == 0 or attempt == POISSON.backtracks:
@@ -124,10 +124,10 @@ def maximise(
             x[column] = trial[column]
 
         if turn == 0:
-            _compare(coarse, x, coarse_counts, ratio, weights)
+            _ratios(coarse, x, coarse_counts, ratio, weights)
         if fresh:
             information(matrix if turn else coarse, weights, ratio, tableau, scale)
-        _aim(tableau, size, by_column, fresh)
+        _newton_target(tableau, size, by_column, fresh)
         for column in range(size):
             trial[column] = target[column]
         near = POISSON.near * one_count if fresh else POISSON.progress * promise

@@ -58,7 +58,7 @@ def sweep(tableau: np.ndarray, size: int, pivot: int, sign: float) -> None:
 
 @internal
 def start(tableau: np.ndarray, size: int, x: np.ndarray) -> None:
-    """Put every column at 0, for a tableau that has just been filled, with 0 beyond `size`."""
+    """Start with x = 0 and no free column, from a newly filled tableau, 0 beyond `size`."""
     for at in range(0, size, LANES):
         store(x, at, 0.0)
         store(tableau, (size + 2) * tableau.shape[1] + at, 0.0)

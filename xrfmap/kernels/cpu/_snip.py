@@ -24,7 +24,7 @@ _CHUNK = 32
 
 
 class Passes(NamedTuple):
-    """SNIP's passes over one buffer of vectors, arranged to stay in the first cache.
+    """SNIP's passes over one buffer of vectors, arranged to stay in the L1 cache.
 
     Each pass writes its result just far enough below its input to overwrite nothing that it still
     needs, and follows the pass before it as closely as its own reach allows.
@@ -45,6 +45,7 @@ class Passes(NamedTuple):
 
 
 def arranged(neighbours: np.ndarray) -> Passes:
+    """Lay SNIP's passes out in one buffer, from each pass's neighbouring channels."""
     reach = neighbours.astype(np.int64) - np.arange(neighbours.shape[1])[:, None]
     below, above = -reach.min(axis=(1, 2), initial=0), reach.max(axis=(1, 2), initial=0)
     origins = (below.sum() - np.concatenate([[0], np.cumsum(below)])) * LANES

@@ -1,4 +1,4 @@
-"""Leaves out the channels without counts, which add nothing to a Poisson gradient or Hessian."""
+"""Leave out the channels without counts, which add nothing to a Poisson gradient or Hessian."""
 
 import numpy as np
 
@@ -18,18 +18,18 @@ from xrfmap.kernels.cpu._vectors import (
 # What packing costs at all and for each channel kept, against 1 for a channel left unpacked.
 _FIXED_COST, _COST_A_CHANNEL = 256, 3
 
-# For a packed matrix's values and spans, the channels kept, and how many precede each vector.
-Room = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+# Buffers: a packed matrix's values and spans, the channels kept, and how many precede each vector.
+Workspace = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
-def room_for(matrix: Matrix) -> Room:
+def new_workspace(matrix: Matrix) -> Workspace:
     values, spans = matrix
     kept, before = np.zeros((2, values.shape[1] + 1), np.int64)
     return aligned(values.size), spans.copy(), kept, before
 
 
 @internal
-def without_empty(matrix: Matrix, counts: np.ndarray, room: Room) -> Matrix:
+def without_empty(matrix: Matrix, counts: np.ndarray, workspace: Workspace) -> Matrix:
     """If few channels hold counts, pack `counts` in place and give the matrix for those alone.
 
     Only for `internal` callers: a `compiled` one would release arrays that it never acquired.
@@ -40,16 +40,16 @@ def without_empty(matrix: Matrix, counts: np.ndarray, room: Room) -> Matrix:
         filled += if_less(0.0, load(counts, at), 1.0, 0.0)
     if _FIXED_COST + _COST_A_CHANNEL * lane_sum(filled) > width:
         return matrix
-    stride = _pack_counts(counts, width, room)
-    packed = room[0][: size * stride].reshape(size, stride)
-    _pack_columns(matrix, packed, room)
-    return packed, room[1]
+    stride = _pack_counts(counts, width, workspace)
+    packed = workspace[0][: size * stride].reshape(size, stride)
+    _pack_columns(matrix, packed, workspace)
+    return packed, workspace[1]
 
 
 @internal
-def _pack_counts(counts: np.ndarray, width: int, room: Room) -> int:
-    """Returns their new length, in whole vectors."""
-    _, _, kept, before = room
+def _pack_counts(counts: np.ndarray, width: int, workspace: Workspace) -> int:
+    """Move the counts above 0 to the front, and return their length padded to whole vectors."""
+    _, _, kept, before = workspace
     length = 0
     for vector in range(width // LANES):
         if lane_max(load(counts, vector * LANES)) > 0:
@@ -66,8 +66,8 @@ def _pack_counts(counts: np.ndarray, width: int, room: Room) -> int:
 
 
 @internal
-def _pack_columns(matrix: Matrix, packed: np.ndarray, room: Room) -> None:
-    (values, spans), (_, packed_spans, kept, before) = matrix, room
+def _pack_columns(matrix: Matrix, packed: np.ndarray, workspace: Workspace) -> None:
+    (values, spans), (_, packed_spans, kept, before) = matrix, workspace
     for column in range(len(values)):
         first = item(before, spans[column, 0] // LANES)
         last = item(before, spans[column, 1] // LANES)

@@ -1,4 +1,4 @@
-"""Sixteen numbers as one value inside numba functions.
+"""SIMD vectors of sixteen numbers for numba functions. All LLVM intrinsics of the kernels are here.
 
 LLVM lowers such a vector to whatever SIMD registers the machine has. Its own vectoriser gives up
 on the short loops and indirect rows of the fit kernels, and is slow to compile where it does not.
@@ -23,8 +23,11 @@ LANES = 16
 # Six running sums of this many float32 values keep the multipliers busy, and fit in the registers.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE = 2 * LANES if "+avx512f" in _FEATURES else LANES
+# The size of one value of the median's network. Wider hides the cost of reading the program;
+# narrower keeps more values in the L1 cache.
+EXCHANGE_BYTES = 256
 
-# Fusing a multiply with an add is the only liberty taken: NaN and infinity keep their meaning.
+# The only fast-math flag fuses a multiply with an add, so NaN and infinity keep their meaning.
 _FUSED = ("contract",)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _MANTISSA_BITS = 23
@@ -128,12 +131,13 @@ def _loading(lanes: int, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
+    """The LANES elements of `array` from `offset` on, as a vector."""
     return _loading(LANES, array, offset)
 
 
 @intrinsic
 def load_wide(_: Any, array: Any, offset: Any) -> Any:
-    """A vector of WIDE lanes, which mixes only with scalars and others of its kind."""
+    """As `load`, but a vector of WIDE lanes, which mixes only with scalars and its own kind."""
     return _loading(WIDE, array, offset)
 
 
@@ -146,6 +150,7 @@ def wide(_: Any, value: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Write a vector, or a scalar LANES times, to `array` from `offset` on."""
     vector = Vector(array.dtype, value.lanes if isinstance(value, Vector) else LANES)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -225,7 +230,7 @@ def lane_max(_: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start an element on its way to the second cache. It may lie beyond the array."""
+    """Start loading an element into the L2 cache. It may lie beyond the array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = builder.bitcast(_element(context, builder, signature, values), cgutils.voidptr_t)
@@ -240,9 +245,71 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def item(_: Any, array: Any, offset: Any) -> Any:
-    """One element, addressed as in `load`: numba's own indexing pays for negative indices."""
+    """One element, addressed as in `load`, without numba's check for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_element(context, builder, signature, values))
 
     return array.dtype(array, offset), generate
+
+
+@intrinsic
+def transpose(_: Any, square: Any, target: Any, offset: Any, stride: Any) -> Any:
+    """Store the columns of a float32 `square` of LANES rows, `stride` apart from `offset` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, out = (
+            context.make_array(signature.args[i])(context, builder, values[i]).data for i in (0, 1)
+        )
+        pointer = ir.VectorType(ir.FloatType(), LANES).as_pointer()
+        rows = [
+            builder.load(cgutils.pointer_add(builder, source, 4 * LANES * row, pointer), align=4)
+            for row in range(LANES)
+        ]
+        # Each round swaps one bit of the row's index with the same bit of the lane's.
+        for bit in (1, 2, 4, 8):
+            lower = [lane + (LANES - bit) * bool(lane & bit) for lane in range(LANES)]
+            orders = [
+                ir.VectorType(cgutils.int32_t, LANES)([lane + by for lane in lower])
+                for by in (0, bit)
+            ]
+            rows = [
+                builder.shuffle_vector(rows[row & ~bit], rows[row | bit], orders[bool(row & bit)])
+                for row in range(LANES)
+            ]
+        for index, row in enumerate(rows):
+            at = builder.add(values[2], builder.mul(values[3], cgutils.intp_t(index)))
+            builder.store(row, builder.bitcast(builder.gep(out, [at]), pointer), align=4)
+        return context.get_dummy_value()
+
+    return types.none(square, target, types.intp, types.intp), generate
+
+
+@intrinsic
+def exchange(_: Any, work: Any, a: Any, b: Any, low: Any, high: Any) -> Any:
+    """Store the min and max of the EXCHANGE_BYTES at `a` and `b` at `low` and `high`.
+
+    The places may be the same. As a loop this would pay for overlap checks on every call,
+    and fail them when in place.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        element = work.dtype
+        vector = ir.VectorType(
+            context.get_value_type(element), EXCHANGE_BYTES * 8 // element.bitwidth
+        )
+        start = context.make_array(work)(context, builder, arguments[0]).data
+        places = [
+            builder.bitcast(builder.gep(start, [offset]), vector.as_pointer())
+            for offset in arguments[1:]
+        ]
+        first, second = (builder.load(place, typ=vector, align=1) for place in places[:2])
+        if isinstance(element, types.Float):
+            compare = builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if element.signed else builder.icmp_unsigned
+        for relation, place in zip("<>", places[2:], strict=True):
+            chosen = builder.select(compare(relation, first, second), first, second)
+            builder.store(chosen, place, align=1)
+
+    return types.none(work, *[types.int64] * 4), generate

@@ -1,4 +1,4 @@
-"""The mean of each 2 x 2 pixels. It has no twin: the trip to a GPU would take longer."""
+"""Average each 2 x 2 pixels, for pyramids. CPU only: the copy to a GPU would take longer."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from xrfmap.kernels.caching import cached_with
 
 
 def halved(planes: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
-    """Of (plane, y, x), in the same dtype. `corner` is the first pixel's place in the map.
+    """The means of each 2 x 2 pixels of (plane, y, x), in the same dtype.
 
+    `corner` is the first pixel's place in the map.
     NaN is left out. Integers are rounded up with a chance equal to their fraction, which keeps
     the mean. The draw depends on the pixel's place alone, so it is the same whatever the blocks.
     """
@@ -28,7 +29,7 @@ def halved(planes: np.ndarray, corner: tuple[int, int]) -> np.ndarray:
 
 @cached_with([])
 def _of_floats(rows: Any, quarter: Any, means: Any) -> None:
-    """Quarters cannot overflow. The first loop is the one that runs in vectors."""
+    """Average floats by adding quarters, which cannot overflow. The first loop is vectorised."""
     for y in range(len(means)):
         top, bottom, row = rows[2 * y], rows[2 * y + 1], means[y]
         for x in range(len(row)):
@@ -45,7 +46,7 @@ def _of_floats(rows: Any, quarter: Any, means: Any) -> None:
 
 @cached_with([])
 def _of_integers(rows: Any, height: int, y0: int, x0: int, means: Any) -> None:
-    """Quarters and their remainders are summed apart, which is exact and cannot overflow."""
+    """Average integers exactly and without overflow, by summing quarters and remainders apart."""
     draws = np.empty(means.shape[1], np.uint8)
     for y in range(height):
         _draw(y0 + y, x0, draws)
@@ -59,7 +60,7 @@ def _of_integers(rows: Any, height: int, y0: int, x0: int, means: Any) -> None:
 
 @cached_with([])
 def _draw(y: int, x0: int, draws: Any) -> None:
-    """A number from 0 to 3 for each pixel of a row, by a multiply and shift hash of its place."""
+    """Fill `draws` with a number from 0 to 3 for each pixel of a row, by a hash of its place."""
     for x in range(len(draws)):
         mixed = np.uint32(np.uint32(y * 0x2545F491 + x0 + x) * np.uint32(0x9E3779B1))
         mixed = np.uint32(np.uint32(mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B))

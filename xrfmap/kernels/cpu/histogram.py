@@ -1,4 +1,4 @@
-"""Counting values into evenly spaced bins."""
+"""Count values into evenly spaced bins."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from xrfmap.kernels.caching import cached_with
 
 
 def histogram(values: np.ndarray, valid: np.ndarray | None, edges: np.ndarray) -> np.ndarray:
-    """(line, bin) counts of the (line, pixel, value) `values` at valid pixels.
+    """Count the (line, pixel, value) `values` of the valid pixels into (line, bin).
 
     `edges` is a float64 host array, (line, bin + 1). As in numpy, the last bin is closed.
     """

@@ -4,27 +4,24 @@ The network is data, so one compiled kernel serves every window size.
 """
 
 import functools
+from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
+from numba.extending import register_jitable
 
 from xrfmap.grid import Shape, Window, ceil_div
 from xrfmap.kernels.caching import cached_with
+from xrfmap.kernels.cpu._arrays import aligned
+from xrfmap.kernels.cpu._vectors import EXCHANGE_BYTES, exchange
 from xrfmap.kernels.edges import Mode, extended
 from xrfmap.kernels.selection import median_network
-
-# Bytes in one value of the network. Wider hides the cost of reading the program; narrower
-# keeps more values in the first cache.
-_VECTOR_BYTES = 256
 
 
 def median(planes: np.ndarray, size: Shape, core: Window, mode: Mode, cval: float) -> np.ndarray:
     """The median around each pixel of `core` in (plane, y, x). NaN is ignored, as by nanmedian."""
     tile = _tile(size)
-    lanes = _VECTOR_BYTES // planes.itemsize
+    lanes = EXCHANGE_BYTES // planes.itemsize
     program, medians, slots = _program(size, tile, lanes)
     rows, columns = (
         extended(start - side // 2, start + ceil_div(count, step) * step + side // 2, length, mode)
@@ -34,7 +31,7 @@ def median(planes: np.ndarray, size: Shape, core: Window, mode: Mode, cval: floa
     )
     outside = planes.dtype.type(cval)
     filtered = np.empty((len(planes), *core.shape), planes.dtype)
-    work = _aligned(slots * lanes, planes.dtype)
+    work = aligned(slots * lanes, dtype=planes.dtype)
     for plane, out in zip(np.ascontiguousarray(planes), filtered, strict=True):
         if _run(plane, rows, columns, outside, size, tile, lanes, program, medians, work, out):
             _redo_around_nan(plane, rows, columns, outside, size, out)
@@ -42,7 +39,10 @@ def median(planes: np.ndarray, size: Shape, core: Window, mode: Mode, cval: floa
 
 
 def _tile(size: Shape) -> Shape:
-    """Larger tiles share more work, but the columns of a wide one must be dealt apart first."""
+    """The shape of the tile of pixels that one network serves.
+
+    Larger tiles share more work, but the columns of a wide one must be de-interleaved first.
+    """
     height, width = size
     return (
         1 if height == 1 else 2 if height == 3 else 4 if height <= 15 else 8,
@@ -50,16 +50,11 @@ def _tile(size: Shape) -> Shape:
     )
 
 
-def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
-    raw = np.zeros(count * dtype.itemsize + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][: count * dtype.itemsize].view(dtype)
-
-
 @functools.lru_cache(maxsize=16)
 def _program(size: Shape, tile: Shape, lanes: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The network as offsets into the work array, and how many vectors that holds.
 
-    The array starts with a strip of the image, each row dealt into one run for each column of
+    The array starts with a strip of the image, each row split into one run for each column of
     the tile, so that a pixel of all the tiles' footprints is one contiguous vector.
     """
     network = median_network(size, tile)
@@ -86,41 +81,12 @@ def _program(size: Shape, tile: Shape, lanes: int) -> tuple[np.ndarray, np.ndarr
     return np.array(program, np.uint32).reshape(-1, 4), medians, slots
 
 
-@numba.extending.register_jitable
+@register_jitable
 def _run_length(lanes: int, side: int, tile_side: int) -> int:
     return lanes + (side + tile_side - 2) // tile_side
 
 
-@intrinsic
-def _exchange(typing: Any, work: Any, a: Any, b: Any, low: Any, high: Any) -> Any:
-    """Store the min and max of the vectors at `a` and `b`, which may be where they are stored.
-
-    As a loop this would pay for overlap checks on every call, and fail them when in place.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        element = work.dtype
-        vector = ir.VectorType(
-            context.get_value_type(element), _VECTOR_BYTES * 8 // element.bitwidth
-        )
-        start = context.make_array(work)(context, builder, arguments[0]).data
-        places = [
-            builder.bitcast(builder.gep(start, [offset]), vector.as_pointer())
-            for offset in arguments[1:]
-        ]
-        first, second = (builder.load(place, typ=vector, align=1) for place in places[:2])
-        if isinstance(element, numba.types.Float):
-            compare = builder.fcmp_ordered
-        else:
-            compare = builder.icmp_signed if element.signed else builder.icmp_unsigned
-        for relation, place in zip("<>", places[2:], strict=True):
-            chosen = builder.select(compare(relation, first, second), first, second)
-            builder.store(chosen, place, align=1)
-
-    return numba.void(work, *[numba.int64] * 4), generate
-
-
-@cached_with([])
+@cached_with([Path(__file__).with_name("_vectors.py")])
 def _run(
     plane: Any,
     rows: Any,
@@ -134,7 +100,7 @@ def _run(
     work: Any,
     out: Any,
 ) -> bool:
-    """Filter `plane` into `out`. True if it met NaN: windows that hold one are then wrong."""
+    """Filter `plane` into `out`, and return whether it held NaN, around which `out` is wrong."""
     run, met_nan = _run_length(lanes, size[1], tile[1]), False
     # Unsigned indices spare numba's check for negative ones.
     index, step = np.uint64, np.uint64(tile[1])
@@ -160,7 +126,7 @@ def _run(
             for at in range(index((size[0] + tile[0] - 1) * tile[1] * run)):
                 met_nan |= work[at] != work[at]
             for at in range(len(program)):
-                _exchange(work, program[at, 0], program[at, 1], program[at, 2], program[at, 3])
+                exchange(work, program[at, 0], program[at, 1], program[at, 2], program[at, 3])
             width = min(lanes * tile[1], out.shape[1] - x0)
             for y in range(min(tile[0], out.shape[0] - y0)):
                 for phase in range(tile[1]):
@@ -174,6 +140,7 @@ def _run(
 def _redo_around_nan(
     plane: Any, rows: Any, columns: Any, outside: Any, size: Shape, out: Any
 ) -> None:
+    """Compute the medians of the windows that hold NaN again, leaving the NaN out."""
     height, width = size
     # The window's rows, as a ring, and how many NaN each of its columns holds.
     strip = np.zeros((height, len(columns)), plane.dtype)

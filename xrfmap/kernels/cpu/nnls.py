@@ -66,7 +66,7 @@ def _fit(
     maps: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    """Only this loop is compiled for each dtype."""
+    """Fit the spectra, LANES at a time. Only this loop is compiled for each dtype."""
     for first in range(0, len(spectra), LANES):
         for at in range(0, len(total), LANES):
             into_lanes(spectra, valid, first, lo, at, total, square, net, (at + 1) * LANES)
@@ -86,7 +86,10 @@ def _absolute_sum(net: np.ndarray, start: int, stop: int) -> Vector:
 def _solve(
     swept: np.ndarray, tableau: np.ndarray, sides: np.ndarray, amounts: np.ndarray, x: np.ndarray
 ) -> None:
-    """Most pixels need few pivots, or none, from the solution in which the columns are free."""
+    """Solve each lane's non-negative least squares into `amounts`.
+
+    It starts from the unconstrained solution, from which most pixels need few pivots or none.
+    """
     size, diagonal = len(sides), len(sides) + 2
     for column in range(size):
         amount = double(0.0) if swept[diagonal, column] < FREE else load(sides, column * LANES)

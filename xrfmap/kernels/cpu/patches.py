@@ -1,4 +1,4 @@
-"""The square patch of a map in which each component stands out most. It has no twin.
+"""Find the square patch of a map in which each component stands out most. CPU only.
 
 The patches of level n have sides of 2**n pixels and lie on the whole map's grid, so the result is
 the same however the map is cut. `best` is (level, component, 3): the excess in standard
@@ -20,14 +20,17 @@ _HEAD = 4
 
 
 def levels(map_shape: Shape) -> int:
-    """The last level is one patch."""
+    """The number of levels of patches, up to the one at which a single patch covers the map."""
     return (max(map_shape) - 1).bit_length() + 1
 
 
 def of_piece(
     values: np.ndarray, sigma: np.ndarray, leaks: np.ndarray, core: Window, map_shape: Shape
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`best`, `unfinished`, and the piece's (2, component) sums and variances. NaN is left out."""
+    """Search one piece, leaving out NaN.
+
+    Returns `best`, `unfinished`, and the piece's (2, component) sums and variances.
+    """
     best = np.zeros((levels(map_shape), len(leaks), 3))
     planes = (np.ascontiguousarray(stack, np.float32) for stack in (values, sigma))
     unfinished, sums = _of_piece(*planes, leaks, core.y0, core.x0, *map_shape, best)
@@ -54,7 +57,7 @@ def _area(level: int, row: int, column: int, y0: int, y1: int, x0: int, x1: int)
 
 @cached_with([], fastmath={"contract"})
 def _search(sums: Any, spread: Any, squared: bool, whole: Any, leaks: Any, best: Any) -> None:
-    """Consider the `whole` patches of a level. `spread` is their variance if it is `squared`."""
+    """Update `best` from a level's `whole` patches. `spread` is σ, or the variance if `squared`."""
     count, ny, nx = sums.shape
     excess, sizes = np.empty(nx, np.float32), np.zeros((count + 3, nx), np.float32)
     factors = np.zeros(count + 3, np.float32)
@@ -102,7 +105,10 @@ def _any_above(row: Any, errors: Any, squared: bool, deviations: float) -> bool:
 
 @cached_with([])
 def _halved(planes: Any, square: bool, top: int, left: int) -> Any:
-    """Sums of 2 x 2 finite values or their squares; the first patch lacks `top` and `left`."""
+    """Sum each 2 x 2 finite values, or their squares.
+
+    The first patch lacks `top` rows and `left` columns.
+    """
     count, ny, nx = planes.shape
     sums = np.empty((count, (ny + top + 1) // 2, (nx + left + 1) // 2), np.float32)
     line, none = np.zeros(2 * sums.shape[2], np.float32), np.zeros(nx, np.float32)

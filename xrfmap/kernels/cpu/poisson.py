@@ -1,4 +1,4 @@
-"""Non-negative Poisson maximum likelihood."""
+"""Fit spectra by non-negative Poisson maximum likelihood."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from xrfmap.kernels.cpu._arrays import Matrix, aligned, in_vectors, padded, unif
 from xrfmap.kernels.cpu._banded import information, predict
 from xrfmap.kernels.cpu._likelihood import Vectors, maximise
 from xrfmap.kernels.cpu._pivoting import new_tableau, sweep
-from xrfmap.kernels.cpu._sparse import Room, room_for
+from xrfmap.kernels.cpu._sparse import Workspace, new_workspace
 from xrfmap.kernels.cpu._vectors import (
     LANES,
     compiled,
@@ -36,14 +36,17 @@ def fit(
     # The last of the wide bins, too, must find channels to add up.
     by_channel = tuple(aligned(4, matrices[1][0].shape[1] * problem.coarse.bin))
     by_column = tuple(aligned(5, padded(size), dtype=np.float64))
-    rooms, tableau = (room_for(matrices[0]), room_for(matrices[1])), new_tableau(size)
+    workspaces, tableau = (
+        (new_workspace(matrices[0]), new_workspace(matrices[1])),
+        new_tableau(size),
+    )
     source, kept = uniform(spectra, valid)
     tile, out = aligned(_TILE_PIXELS, padded(channels)), aligned(problem.rows, _TILE_PIXELS)
     maps, total = np.empty((problem.rows, len(spectra)), np.float32), np.zeros(channels)
     for start in range(0, len(spectra), _TILE_PIXELS):
         pixels = min(_TILE_PIXELS, len(spectra) - start)
         _copy_tile(source, kept, start, problem.channels[0], tile, total)
-        _fit(tile, pixels, out, *sizes, *matrices, rooms, by_channel, by_column, tableau)
+        _fit(tile, pixels, out, *sizes, *matrices, workspaces, by_channel, by_column, tableau)
         maps[:, start : start + pixels] = out[:, :pixels]
     maps[:, ~kept] = np.nan
     return maps, total
@@ -67,7 +70,10 @@ def _copy_tile(
 
 @internal
 def _take_counts(tile: np.ndarray, pixel: int, bin: int, by_channel: Vectors) -> tuple[float, bool]:
-    """Keep the values above 0, scaled to a sum of 1, and bin them: their sum, if any was below."""
+    """Copy a pixel's values above 0 to `by_channel`, scaled to a sum of 1, and bin them.
+
+    Returns their sum, and whether any value was negative.
+    """
     counts, coarse_counts, _, _ = by_channel
     sums, below = double(0.0), single(0.0)
     for at in range(0, tile.shape[1], LANES):
@@ -99,7 +105,7 @@ def _fit(
     matrix: Matrix,
     coarse: Matrix,
     binned: Matrix,
-    rooms: tuple[Room, Room],
+    workspaces: tuple[Workspace, Workspace],
     by_channel: Vectors,
     by_column: Vectors,
     tableau: np.ndarray,
@@ -114,7 +120,7 @@ def _fit(
             for row in range(2 * lines + 3):
                 out[row, pixel] = 0
             continue
-        converged = maximise(matrix, coarse, rooms, total, by_channel, by_column, tableau)
+        converged = maximise(matrix, coarse, workspaces, total, by_channel, by_column, tableau)
         out[2 * lines + 2, pixel] = not converged
 
         # The variances are those of the Fisher matrix, with one count spread over the range so
@@ -137,7 +143,7 @@ def _fit(
             out[line, pixel] = x[line] * unit
             out[lines + line, pixel] = -tableau[line, line] * scale[line] * scale[line] * unit
 
-        # Pearson's statistic, with one count added below the line to tame empty channels.
+        # Pearson's statistic, with one count added to the denominator for empty channels.
         predict(matrix, x, 0.0, model)
         misfit = expected = single(0.0)
         for at in range(0, width, LANES):

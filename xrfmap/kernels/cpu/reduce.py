@@ -152,7 +152,7 @@ def _beats(value: Any, best: Any, code: int) -> bool:
         return value < best
     if code == _MAX:
         return value > best
-    # The most negative integer has no positive twin, so magnitudes are compared below zero.
+    # The most negative integer cannot be negated, so magnitudes are compared below zero.
     return (value if value < 0 else -value) < (best if best < 0 else -best)
 
 

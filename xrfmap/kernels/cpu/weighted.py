@@ -1,7 +1,7 @@
 """Signed least squares with fixed weights, with one pixel in each vector lane.
 
 It is a matrix product that skips the zeros of the narrow columns, and converts and sums the
-spectra while they are in the first cache. That makes it faster than BLAS.
+spectra while they are in the L1 cache. That makes it faster than BLAS.
 """
 
 from typing import NamedTuple
@@ -99,10 +99,10 @@ def _add(products: np.ndarray, column: int, value: float) -> None:
 
 
 @internal
-def _request(spectra: np.ndarray, start: int, share: int, shares: int) -> None:
+def _prefetch_share(spectra: np.ndarray, start: int, share: int, shares: int) -> None:
     """Prefetch a share of the pixels of the panel at `start`.
 
-    The processor cannot foresee so many rows, and asked for all at once it would stop multiplying.
+    The hardware prefetcher cannot follow so many rows, and prefetching all at once would stall.
     """
     for pixel in range(share * WIDE // shares, (share + 1) * WIDE // shares):
         for at in range(_PANEL - 1, -1, -(CACHE_LINE // spectra.itemsize)):
@@ -148,7 +148,9 @@ def _fit(
             later, coming = divmod(index + _PANELS_AHEAD, len(starts) - 1)
             ahead = (first + later * WIDE) * spectra.shape[1] + lo + coming * _PANEL
             for group in range(starts[index], starts[index + 1]):
-                _request(spectra, ahead, group - starts[index], starts[index + 1] - starts[index])
+                _prefetch_share(
+                    spectra, ahead, group - starts[index], starts[index + 1] - starts[index]
+                )
                 a = b = c = d = e = f = zero
                 for channel in range(_PANEL):
                     counts, at = (

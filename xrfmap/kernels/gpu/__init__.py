@@ -1,1 +1,1 @@
-"""CuPy kernels. They run on the stream that is current in the calling thread."""
+"""The GPU's kernels, run through CuPy on the stream that is current in the calling thread."""

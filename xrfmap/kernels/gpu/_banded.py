@@ -1,4 +1,4 @@
-"""The layout in which banded.cuh reads a matrix."""
+"""Lay out a banded matrix as banded.cuh reads it."""
 
 import numpy as np
 
@@ -15,7 +15,10 @@ _BANDED = np.dtype([("arrays", np.uintp, 5), ("sizes", np.int32, 5)], align=True
 
 
 def banded(constants: Constants, columns: Columns, width: int) -> np.ndarray:
-    """A kernel's `Banded` argument, for `width` channels: whole stretches."""
+    """Upload the columns, and return a kernel's `Banded` argument.
+
+    `width` is the number of channels, padded to a multiple of STRETCH.
+    """
     size, channels = columns.values.shape
     values = np.zeros((size, width), np.float32)
     values[:, :channels] = columns.values
@@ -53,6 +56,6 @@ def _pairs(first: np.ndarray, last: np.ndarray) -> np.ndarray:
 def _widest_first(
     column: np.ndarray, other: np.ndarray, first: np.ndarray, last: np.ndarray
 ) -> np.ndarray:
-    """`Item`s that start on cache lines."""
+    """The rows of banded.cuh's `Item`, widest first, each starting on a cache line."""
     first = first // _LINE_QUADS * _LINE_QUADS
     return np.column_stack([column, other, first, last])[np.argsort(first - last, kind="stable")]

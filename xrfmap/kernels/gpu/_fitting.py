@@ -1,4 +1,4 @@
-"""What the launches of the three fit kernels have in common."""
+"""Prepare and launch the three fit kernels: the code that they share."""
 
 import functools
 import threading
@@ -28,13 +28,13 @@ Launch = Callable[[int, tuple[Any, ...]], None]
 
 
 class Constants:
-    """Arrays that stay on the card for as long as this object lives."""
+    """Arrays that stay on the GPU for as long as this object lives."""
 
     def __init__(self) -> None:
         self._held: list[Array] = []
 
     def send(self, *arrays: np.ndarray) -> list[np.uintp]:
-        """Their addresses there. They travel as one, and each starts on a cache line."""
+        """Upload the arrays in one copy, each on a cache line, and return their addresses."""
         starts = np.cumsum([0, *(rounded_up(array.nbytes, _CACHE_LINE) for array in arrays)])
         packed = np.zeros(starts[-1], np.uint8)
         for start, array in zip(starts, arrays, strict=False):
@@ -60,7 +60,10 @@ def run(
     spectra: Array,
     valid: Array | None,
 ) -> tuple[Array, Array]:
-    """Fit `spectra`. `prepare` is called once for a problem and a dtype, and must not hold it."""
+    """Fit `spectra`.
+
+    `prepare` is called once for a problem and a dtype. It must keep no reference to the problem.
+    """
     prepared = _prepared.get(problem, {}).get(spectra.dtype)
     if prepared is None:
         prepared = _prepare_once(prepare, problem, spectra.dtype)
@@ -105,7 +108,7 @@ def margins_bytes(stride: int) -> int:
 
 
 def resident_threads(stride: int) -> int:
-    """How many a multiprocessor has registers for, when these hold tableaus."""
+    """The number of threads that a multiprocessor has registers for, if these hold tableaus."""
     if stride <= 40 or stride > _MOST_COLUMNS_IN_REGISTERS:
         return 512
     return 384 if stride <= 48 else 256
@@ -114,7 +117,10 @@ def resident_threads(stride: int) -> int:
 def with_workspace(
     name: str, threads: int, workspace: int, arguments: tuple[Any, ...], macros: dict[str, Any]
 ) -> Launch:
-    """For a kernel whose blocks each fit `PIXELS` pixels in `workspace` bytes of scratch memory."""
+    """Compile a kernel whose blocks each fit `PIXELS` pixels, and return its launcher.
+
+    A block's `workspace` bytes are in shared memory if they fit, and in global memory if not.
+    """
     most = _most_shared_bytes() - _STATIC_SHARED_BYTES
     shared = workspace <= most
     kernel = cuda.kernel(name, f"fit_{name}", SHARED=shared, WORKSPACE_BYTES=workspace, **macros)

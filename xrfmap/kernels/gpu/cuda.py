@@ -1,4 +1,4 @@
-"""Compiles the `.cu` files beside this module with NVRTC, through CuPy.
+"""Compile the `.cu` files beside this module with NVRTC, through CuPy.
 
 A file is specialised by macros and exports `extern "C"` kernels, which CuPy can keep in its
 cache on disk. Lines such as `// check: T=uint16 SIZE=3` name the specialisations that

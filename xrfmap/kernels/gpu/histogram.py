@@ -1,4 +1,4 @@
-"""Counting values into evenly spaced bins. The CPU twin documents it."""
+"""Count values into evenly spaced bins, as `kernels.cpu.histogram` documents."""
 
 import cupy
 import numpy as np

@@ -1,4 +1,4 @@
-"""Undoing HDF5's gzip, shuffle and Fletcher-32 on the card. `io.hdf5.decode` does it on the CPU."""
+"""Decode HDF5 chunks on the GPU: gzip, shuffle and Fletcher-32."""
 
 import math
 
@@ -37,7 +37,7 @@ def decode(
     Parameters
     ----------
     packed
-        The stored bytes, on the card, with `PADDING` more after the last chunk.
+        The stored bytes, on the GPU, with `PADDING` more after the last chunk.
     table
         A row for each chunk: its start in `packed`, its size, and the mask of skipped filters.
     corners
@@ -47,11 +47,11 @@ def decode(
     filters
         HDF5's codes in the order applied, for which `handles` holds.
     out
-        On the card, with any positive strides.
+        On the GPU, with any positive strides.
 
     Returns
     -------
-    Each chunk's outcome, on the card: 0 if it was decoded and its checksums hold. Any other chunk
+    Each chunk's outcome, on the GPU: 0 if it was decoded and its checksums hold. Any other chunk
     may have spoilt its own part of `out`. It is either damaged, or one of the two kinds left to the
     CPU: larger than 1 GiB, or with more than a deflate block for every 64 bytes.
     """

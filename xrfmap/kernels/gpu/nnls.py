@@ -43,7 +43,7 @@ def _prepare(
 
 
 def _swept(gram: np.ndarray) -> np.ndarray:
-    """The tableau that every pixel starts from. Most columns end free, so they start so."""
+    """The tableau that every pixel starts from, with its columns free, as most of them end."""
     cells = gram.copy()
     for pivot in range(len(cells)):
         if (diagonal := cells[pivot, pivot]) > _APART:

@@ -1,4 +1,4 @@
-"""Reductions of a C-contiguous matrix along one axis. The CPU twin documents them."""
+"""Reduce a C-contiguous matrix along one axis, as `kernels.cpu.reduce` documents."""
 
 from typing import Any
 
