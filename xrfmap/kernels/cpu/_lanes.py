@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xrfmap.kernels.cpu._vectors import LANES, double, internal, item, load, store, transpose
+from xrfmap.kernels.cpu._vectors import LANES, double, internal, item, load, store
 
 
 @internal
@@ -37,4 +37,7 @@ def into_lanes(
                 total[at + channel] += item(spectra, start + channel)
     if whole:
         store(total, at, load(total, at) + added)
-    transpose(square, target, offset, target.shape[1])
+    for channel in range(LANES):
+        for row in range(LANES):
+            place = np.uint64(offset + channel * target.shape[1] + row)
+            target.flat[place] = item(square, row * LANES + channel)

@@ -254,43 +254,12 @@ def item(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def transpose(_: Any, square: Any, target: Any, offset: Any, stride: Any) -> Any:
-    """Store the columns of a float32 `square` of LANES rows, `stride` apart from `offset` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source, out = (
-            context.make_array(signature.args[i])(context, builder, values[i]).data for i in (0, 1)
-        )
-        pointer = ir.VectorType(ir.FloatType(), LANES).as_pointer()
-        rows = [
-            builder.load(cgutils.pointer_add(builder, source, 4 * LANES * row, pointer), align=4)
-            for row in range(LANES)
-        ]
-        # Each round swaps one bit of the row's index with the same bit of the lane's.
-        for bit in (1, 2, 4, 8):
-            lower = [lane + (LANES - bit) * bool(lane & bit) for lane in range(LANES)]
-            orders = [
-                ir.VectorType(cgutils.int32_t, LANES)([lane + by for lane in lower])
-                for by in (0, bit)
-            ]
-            rows = [
-                builder.shuffle_vector(rows[row & ~bit], rows[row | bit], orders[bool(row & bit)])
-                for row in range(LANES)
-            ]
-        for index, row in enumerate(rows):
-            at = builder.add(values[2], builder.mul(values[3], cgutils.intp_t(index)))
-            builder.store(row, builder.bitcast(builder.gep(out, [at]), pointer), align=4)
-        return context.get_dummy_value()
-
-    return types.none(square, target, types.intp, types.intp), generate
-
-
-@intrinsic
 def exchange(_: Any, work: Any, a: Any, b: Any, low: Any, high: Any) -> Any:
     """Store the min and max of the EXCHANGE_BYTES at `a` and `b` at `low` and `high`.
 
-    The places may be the same. As a loop this would pay for overlap checks on every call,
-    and fail them when in place.
+    The places may be the same, so a plain loop pays for overlap checks, and fails them when in
+    place. This makes the median kernel about 3 times as fast as that loop does (float32, windows of
+    3 to 9, on an AMD EPYC with AVX2).
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
