@@ -28,6 +28,8 @@ INCLUDED = {
 }
 # Files that are shown as a listing.
 LISTED = {"licence.md": "LICENSE", "helm-values.md": "helm/xrfmap/values.yaml"}
+# Classes that users get from a function, so that their constructors are not shown.
+ONLY_RETURNED = {"CalibratedModel", "Job", "Result", "Scan"}
 
 
 def slug(heading: str, separator: str = "-") -> str:
@@ -84,10 +86,13 @@ def api() -> str:
         "Classes": [*classes, "patches.PatchGrid"],
         "Errors": errors,
     }
-    return "".join(
-        f"## {title}\n\n" + "".join(f"::: xrfmap.{name}\n\n" for name in names)
-        for title, names in sections.items()
-    )
+    lines = []
+    for title, names in sections.items():
+        lines.append(f"## {title}")
+        for name in names:
+            options = f"options: {{merge_init_into_class: {name not in ONLY_RETURNED}}}"
+            lines.append(f"::: xrfmap.{name}\n    {options}")
+    return "\n\n".join(lines)
 
 
 def op_classes() -> str:
