@@ -15,7 +15,7 @@ from measuring import most_resident
 import xrfmap
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.memory import worker_memory
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.tiling import tile_passes
 from xrfmap.engine.workflow import as_workflow
 
@@ -54,7 +54,7 @@ def measure(
     estimate = worker_memory(plan, tile_passes(plan, capacity), capacity)
     return found | {
         "seconds": seconds,
-        "estimates": {"worker": estimate.host, "card": estimate.card},
+        "estimates": {"worker": estimate.host, "card": estimate.gpu},
     }
 
 

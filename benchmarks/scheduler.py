@@ -30,7 +30,7 @@ from xrfmap.api.simulation import simulate
 from xrfmap.engine import dispatch
 from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, connected
 from xrfmap.engine.driver import drive
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.task import Assignment, BlockReport
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.grid import ceil_div

@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from xrfmap.cli import main
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.memory import worker_memory
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.tiling import tile_passes
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.kernels.device import CPU, GPU

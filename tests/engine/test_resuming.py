@@ -98,7 +98,8 @@ def test_a_resumed_run_completes_the_pyramid(run_cpu, tmp_path):
     assert contents(store) == contents(run_cpu(wide, steps, block=(3, 1001)).path)
 
 
-def test_a_task_whose_store_was_replaced_writes_nothing(run_cpu, scan, tmp_path):
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_task_whose_store_was_replaced_writes_nothing(run_cpu, scan, tmp_path, finished):
     store = tmp_path / "out.zarr"
     failing = ops.Apply(lambda _: 1 / 0, dtype="float64", components="same", input="counts")
     with ThreadPoolExecutor() as pool:
@@ -110,6 +111,8 @@ def test_a_task_whose_store_was_replaced_writes_nothing(run_cpu, scan, tmp_path)
             # This leaves a store that lacks the very chunk which the held task is about to write.
             with pytest.raises(RunError, match="ZeroDivisionError"):
                 run_cpu(scan, COUNTS | {"map": failing}, store)
+            if finished:
+                run_cpu(scan, COUNTS, store, overwrite=True)
             before = contents(store)
         with pytest.raises(RunError, match=r"out\.zarr"):
             stale.result()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from xrfmap import InputError, ops
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import as_workflow
 
 CLEAN = """\

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -64,3 +65,10 @@ def test_it_is_the_same_in_every_process():
         for seed in "12"
     )
     assert first == second
+
+
+def test_a_function_may_name_the_type_of_functions():
+    def naming(kind):
+        return lambda values: isinstance(values, kind)
+
+    assert fingerprint(naming(types.FunctionType)) != fingerprint(naming(types.MethodType))

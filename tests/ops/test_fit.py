@@ -10,7 +10,7 @@ import xrfmap
 from tests.ops.rough import scan_file
 from tests.ops.stages import cube
 from xrfmap import ops
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import Calibration

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import xrfmap
 from xrfmap import ops
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.fields import IMAGE, STACK, Field
 from xrfmap.grid import Grid, Window

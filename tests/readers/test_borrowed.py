@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
+import xrfmap
 from tests.engine.probes import Probe
 from tests.reading import opened, skip_unless_mapped, write
 from xrfmap import RunError, ops
@@ -32,7 +33,8 @@ def held():
 
 
 @pytest.fixture
-def scan(tmp_path):
+def scan(tmp_path, monkeypatch):
+    monkeypatch.setenv("XRFMAP_MAP_FILES", "1")
     np.save(path := tmp_path / "scan.npy", CUBE)
     skip_unless_mapped(path)
     return path
@@ -96,7 +98,7 @@ def test_bytes_that_are_not_cached_are_read(scan, held):
 
 BEFORE = """
 import contextlib, faulthandler, mmap, os, signal, sys
-from xrfmap.io.readers.mapped import mapped
+from xrfmap.readers.native.mapped import mapped
 
 def borrow():
     with contextlib.ExitStack() as held:
@@ -126,6 +128,30 @@ def test_other_bus_errors_do_what_they_did(scan, program, borrowed):
     assert ("Bus error" in done.stderr) == ("faulthandler" in program)
 
 
+JOB = """
+import re, sys, xrfmap, xrfmap.cli
+if sys.argv[1] == "library":
+    xrfmap.run("scan.npy", "job.yaml", "out.zarr", device="cpu")
+else:
+    sys.argv[1:] = "run job.yaml scan.npy -o out.zarr --device cpu".split()
+    try:
+        xrfmap.cli.main()
+    except SystemExit:
+        pass
+print(re.search(r"SigCgt:\\s*(\\w+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.parametrize("caller", ["library", "command"])
+def test_only_the_command_line_handles_bus_errors(scan, monkeypatch, caller):
+    monkeypatch.delenv("XRFMAP_MAP_FILES")
+    scan.with_name("job.yaml").write_text("steps: {n: {op: reduce, stat: sum, over: channel}}")
+    printed = subprocess.check_output([sys.executable, "-c", JOB, caller], cwd=scan.parent)
+    is_handled = int(printed.split()[-1], 16) >> (signal.SIGBUS - 1) & 1
+    assert is_handled == (caller == "command")
+    np.testing.assert_array_equal(xrfmap.open(scan.with_name("out.zarr"))["n"], CUBE.sum(axis=2))
+
+
 def test_a_job_gives_the_same_with_and_without_a_copy(scan, run_cpu, monkeypatch):
     steps = {
         "counts": ops.Reduce("sum", over="channel"),
@@ -135,7 +161,7 @@ def test_a_job_gives_the_same_with_and_without_a_copy(scan, run_cpu, monkeypatch
     with monkeypatch.context() as patch:
         patch.delattr(raw, "read_box")
         borrowing = run_cpu(scan, steps, block=(4, 40))
-    monkeypatch.setattr(mapped, "POSSIBLE", False)
+    monkeypatch.delenv("XRFMAP_MAP_FILES")
     for result in (borrowing, run_cpu(scan, steps, block=(4, 40))):
         np.testing.assert_array_equal(result["counts"], CUBE.sum(axis=2))
         np.testing.assert_array_equal(result["flipped"], CUBE[::-1])

@@ -63,6 +63,7 @@ def test_the_route_follows_the_storage(tmp_path, keys, route):
 def test_gpu_reads_through_a_mapping_equal_h5py(tmp_path, monkeypatch, never_via_host, keys):
     from xrfmap.readers.native import upload, upload_threads
 
+    monkeypatch.setenv("XRFMAP_MAP_FILES", "1")
     monkeypatch.setattr(upload, "LEAST_MAPPED_BYTES", 0)
     cube = np.random.default_rng(0).integers(0, 2**32, (24, 200, 4096), np.uint32)
     source = opened(path := write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))

@@ -75,7 +75,8 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def mappable(path):
+def mappable(path, monkeypatch):
+    monkeypatch.setenv("XRFMAP_MAP_FILES", "1")
     skip_unless_mapped_for_the_card(path)
 
 

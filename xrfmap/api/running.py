@@ -16,7 +16,7 @@ from xrfmap.api.terminal import say
 from xrfmap.engine.capacity import check_choice, cluster_capacity, local_capacity
 from xrfmap.engine.cluster import connected
 from xrfmap.engine.driver import drive
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.grid import Shape, parse_shape

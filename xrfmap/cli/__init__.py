@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import warnings
 from typing import Any
@@ -17,6 +18,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command: that of `arguments`, or by default this process's own."""
     if arguments is None:
         _collect_garbage_less()
+        # This process is xrfmap's own, so it may handle SIGBUS. Its workers inherit the setting.
+        os.environ.setdefault("XRFMAP_MAP_FILES", "1")
     from xrfmap.cli.app import app
 
     with warnings.catch_warnings():

@@ -36,7 +36,7 @@ def plan(
     from xrfmap.engine.capacity import local_capacity
     from xrfmap.engine.cluster import connected
     from xrfmap.engine.memory import worker_memory
-    from xrfmap.engine.plan import make_plan
+    from xrfmap.engine.planner import make_plan
     from xrfmap.engine.tiling import tile_passes
     from xrfmap.engine.workflow import as_workflow
 
@@ -66,7 +66,7 @@ def plan(
             if not step.stored:
                 print(f"  a statistic for {step.name.partition('/')[0]}")
     memory = worker_memory(planned, tilings, capacity)
-    on_gpu = f", and {format_bytes(memory.card)} on its GPU" if memory.card else ""
+    on_gpu = f", and {format_bytes(memory.gpu)} on its GPU" if memory.gpu else ""
     print(f"Memory: up to {format_bytes(memory.host)} a worker{on_gpu}")
 
 

@@ -1,4 +1,4 @@
-"""What the workers have to offer: a device, threads and memory."""
+"""The cluster's devices, threads and memory."""
 
 import functools
 import importlib.util
@@ -24,7 +24,7 @@ _MOST_THREADS_A_GPU = 16
 
 @dataclass(frozen=True)
 class Capacity:
-    """`thread_bytes` is one thread's share of host or GPU memory, whichever is less."""
+    """What a cluster has. `thread_bytes` is a thread's share of host or GPU memory, the lesser."""
 
     device: Device
     workers: int
@@ -49,7 +49,7 @@ def check_choice(device: str) -> None:
 
 
 def local_gpus() -> tuple[int, str]:
-    """How many GPUs this process can use and, if none, why."""
+    """Return how many GPUs this process can use and, for the case of none, the reason."""
     if importlib.util.find_spec("cupy") is None:
         return 0, f"CuPy is not installed; {_INSTALL_HINT}"
     try:
@@ -65,7 +65,7 @@ def first_gpus(count: int) -> str:
 
 
 def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity:
-    """What a cluster started on this machine would have. `workers` counts GPUs or CPU threads."""
+    """Describe the cluster that this machine would start. `workers` counts GPUs or threads."""
     check_choice(device)
     if workers is not None and workers < 1:
         raise InputError(f"workers must be 1 or more, not {workers}")
@@ -91,13 +91,13 @@ def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity
 
 @functools.cache
 def _first_gpu() -> tuple[str, int]:
-    """Its name and memory. The driver is slow to tell, and every job asks."""
-    card = GPU.xp.cuda.runtime.getDeviceProperties(0)
-    return card["name"].decode(), card["totalGlobalMem"]
+    """Return the first GPU's name and memory. It is cached since the driver is slow to tell."""
+    found = GPU.xp.cuda.runtime.getDeviceProperties(0)
+    return found["name"].decode(), found["totalGlobalMem"]
 
 
 def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
-    """Runs on each worker."""
+    """Report the version, threads, memory and GPU of the worker that this runs on."""
     report = {
         "version": __version__,
         "threads": dask_worker.state.nthreads,
@@ -113,7 +113,7 @@ def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
 
 
 def cluster_capacity(client: distributed.Client, device: str = "auto") -> Capacity:
-    """Ask the workers. `auto` takes the GPU if every one of them has one."""
+    """Ask the workers what they have. `auto` takes the GPU if every one of them has one."""
     check_choice(device)
     try:
         reports = client.run(describe_worker, device != "cpu")

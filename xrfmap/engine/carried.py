@@ -1,4 +1,4 @@
-"""A scan's scalers on the pixels of a cube that steps have binned, smoothed or moved."""
+"""Put a scan's scalers through the steps that binned, smoothed or moved its spectra."""
 
 import copy
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _EVEN = 1.25
 
 
 def for_scalers(op: Op) -> Op | None:
-    """The op that mixes a scaler's pixels as `op` mixes the spectra; None if it mixes none."""
+    """Return the op that mixes a scaler's pixels as `op` mixes spectra; None if it mixes none."""
     if isinstance(op, Bin) and op.y * op.x > 1:
         return Bin(y=op.y, x=op.x, stat="mean")
     if isinstance(op, Smooth) or (isinstance(op, Median) and op.threshold is None):
@@ -50,7 +50,7 @@ class Carried(Source):
         self._spectra: Source | None = None
 
     def with_gaps(self, inputs: Callable[[str], tuple[Source, list[Source]]]) -> "Carried":
-        """This, less the pixels that the steps left out. `inputs` gives one's spectra and masks."""
+        """Leave out the pixels that the steps did. `inputs` gives a step's spectra and masks."""
         carried = copy.copy(self)
         if isinstance(self._scaler, Carried):
             carried._scaler = self._scaler.with_gaps(inputs)

@@ -1,4 +1,4 @@
-"""The Dask client of a job: the caller's, one for an address, or one for a new local cluster."""
+"""Connect a job to a Dask cluster, or start a local one for it."""
 
 import contextlib
 import logging
@@ -23,6 +23,7 @@ from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 from xrfmap.physics.blas import one_blas_thread
+from xrfmap.readers.native import mapped
 
 LOOPBACK = "127.0.0.1"
 WORKER_CONFIG = {
@@ -34,7 +35,7 @@ WORKER_CONFIG = {
 GPU_WORKER_CONFIG = WORKER_CONFIG | {
     # With CUDA's usual 8, streams share a queue and wait for each other's work.
     "distributed.nanny.pre-spawn-environ.CUDA_DEVICE_MAX_CONNECTIONS": 32,
-    # Faulting a block's compressed maps in anew takes longer than the card takes to fit them.
+    # Faulting a block's compressed maps in anew takes longer than the GPU takes to fit them.
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**26,
     # With a heap for each thread, each would keep that much.
@@ -57,7 +58,10 @@ _capacities: "weakref.WeakKeyDictionary[distributed.Client, tuple[Any, float, Ca
 def connected(
     scheduler: Any = None, device: str = "auto", workers: int | None = None
 ) -> Iterator[tuple[distributed.Client, Capacity]]:
-    """`scheduler` is a Dask client, a cluster or an address; None starts a local cluster."""
+    """Yield a Dask client and what its workers have.
+
+    `scheduler` is a Dask client, a cluster or an address; None starts a local cluster.
+    """
     with contextlib.ExitStack() as stack:
         if scheduler is None:
             capacity = local_capacity(device, workers)
@@ -76,7 +80,7 @@ def connected(
 
 
 def _recent_capacity(client: distributed.Client, workers: dict[str, int], device: str) -> Capacity:
-    """Asking every worker again would add a twentieth to a fast job."""
+    """Return the capacity, cached for a minute: asking adds a twentieth to a fast job."""
     question, asked, capacity = _capacities.get(client, (None, 0.0, None))
     if not capacity or question != (workers, device) or time.monotonic() > asked + _RECENT_SECONDS:
         capacity = cluster_capacity(client, device)
@@ -88,7 +92,7 @@ def _recent_capacity(client: distributed.Client, workers: dict[str, int], device
 
 @contextlib.contextmanager
 def connect(scheduler: Any, own: bool = False) -> Iterator[distributed.Client]:
-    """The TLS setting is for other clusters than a job's `own`, which stays on loopback."""
+    """Yield a client of `scheduler`. A job's `own` local cluster ignores the TLS setting."""
     security = None
     if isinstance(scheduler, str) and not own:
         scheduler, security = secured(scheduler)
@@ -116,7 +120,7 @@ def dashboard_link(client: distributed.Client) -> str | None:
 
 
 def _wait_for_workers(client: distributed.Client) -> dict[str, int]:
-    """The threads of each."""
+    """Wait until there is a worker, and return the number of threads of each."""
     if client.status != "running":
         raise InputError("the Dask client is closed")
     slots = Slots.of(client)
@@ -129,7 +133,7 @@ def _wait_for_workers(client: distributed.Client) -> dict[str, int]:
 
 
 def local_cluster_options() -> dict[str, Any]:
-    """Dask binds its web pages to every interface unless it is told otherwise."""
+    """Return Dask's options for a local cluster, whose web pages stay on loopback."""
     with socket.socket() as probe:
         taken = probe.connect_ex((LOOPBACK, _USUAL_DASHBOARD_PORT)) == 0
     return {
@@ -159,7 +163,7 @@ def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
 
 
 class _WorkerOnLoopback(distributed.Worker):
-    """LocalCluster can place a worker's HTTP server only by giving it a dashboard too."""
+    """A worker whose HTTP server is on loopback, which LocalCluster has no option for."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"dashboard_address": f"{LOOPBACK}:0"})
@@ -176,7 +180,9 @@ def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
     command += [str(capacity.workers), str(capacity.threads_a_worker)]
     # Workers must be able to import whatever the caller can, such as a function for `apply`.
     search_path = os.pathsep.join(folder or "." for folder in sys.path)
-    environment = os.environ | ONE_BLAS_THREAD | {"PYTHONPATH": search_path}
+    environment = (
+        {mapped.VARIABLE: "1"} | dict(os.environ) | ONE_BLAS_THREAD | {"PYTHONPATH": search_path}
+    )
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -10,7 +10,7 @@ from tornado import web
 
 
 class DashboardOnDemand(distributed.SchedulerPlugin):
-    """For a scheduler that was made with an HTTP address, but with `dashboard=False`."""
+    """Adds the dashboard to a scheduler that has an HTTP address and `dashboard=False`."""
 
     name = "xrfmap-dashboard"
 
@@ -19,7 +19,7 @@ class DashboardOnDemand(distributed.SchedulerPlugin):
 
 
 class _FirstVisit(web.Application):
-    """Dask asks its applications in turn, so one that is added meanwhile gets the request."""
+    """Loads the dashboard at the first request, which Dask then passes on to it."""
 
     def __init__(self, scheduler: distributed.Scheduler) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keeping a bounded number of one pass's blocks in flight on a Dask cluster."""
+"""Submit the blocks of one pass to Dask, a bounded number at a time, and retry lost ones."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from xrfmap.errors import RunError
 
 _POLL_SECONDS = 0.1
 # Half of the blocks in flight are queued, so no thread idles while a quarter is waited for.
-_LANDINGS_A_ROUND, _MOST_WAITED_FOR = 4, 32
+_REFILLS_A_ROUND, _MOST_WAITED_FOR = 4, 32
 _LONGEST_DRAIN_SECONDS = 10
 _DROPS_THAT_RAISE_SUSPICION = 2
 _MOST_DROPS_OF_A_BLOCK = 5
@@ -61,13 +61,14 @@ def run_blocks(
 
 
 def _unpacked(packed: bytes) -> Assignment:
+    """Unpickle a pass on a worker, once for all its blocks."""
     assignment: Assignment = pickle.loads(packed)
     assignment.work.open_ahead()
     return assignment
 
 
 def _run_or_give_up(assignment: Assignment, block: int, parts: Any) -> BlockReport | RunError:
-    """The tasks of a run that is over return their error, or each would log it as a failure."""
+    """Run a block. Once the run has ended, return its error, or Dask would log each one."""
     try:
         return run_block(assignment, block, parts)
     except RunError as error:
@@ -80,6 +81,8 @@ def _run_or_give_up(assignment: Assignment, block: int, parts: Any) -> BlockRepo
 
 @dataclass(frozen=True)
 class _Flight:
+    """A block that has been submitted. If `alone`, nothing else runs meanwhile."""
+
     block: int
     worker: str
     alone: bool
@@ -139,7 +142,7 @@ class _Dispatcher:
         raise RunError("the connection to the Dask scheduler was lost; run again to go on")
 
     def _submit(self, batch: dict[int, str], alone: bool) -> None:
-        """`batch` has the worker of each block."""
+        """Submit blocks. `batch` gives the worker that each should go to."""
         try:
             parts = [
                 {r: self._sent(part, worker) for r, part in self._work.parts_in_memory(b).items()}
@@ -166,9 +169,9 @@ class _Dispatcher:
     async def _submit_together(
         self, batch: dict[int, str], parts: list[dict[Role, distributed.Future]]
     ) -> list[distributed.Future]:
-        """As one graph, since the scheduler spends more on a graph than on a task.
+        """Submit blocks as one graph, since the scheduler spends more on a graph than on a task.
 
-        From the client's loop, the blocks leave in the assignment's message and not 10 ms later.
+        This runs on the client's event loop, so that they leave in one message with the pass.
         """
         assignments, name = [self._assignment()] * len(batch), f"{self._name}-{self._run}"
         workers = {(name, block, next(self._attempts)): batch[block] for block in batch}
@@ -192,15 +195,15 @@ class _Dispatcher:
         return self._client.compute(part)
 
     async def _collect(self, block: int, future: distributed.Future) -> None:
-        """On the client's loop, where waiting for a result that was lost holds nothing up."""
+        """Wait for a block on the client's event loop, where a lost result holds nothing up."""
         try:
             self._ended.put((block, await self._client.gather(future, asynchronous=True)))
         except (Exception, asyncio.CancelledError) as error:
             self._ended.put((block, error))
 
-    def _landed(self) -> list[tuple[_Flight, Any]]:
-        """Waits a moment for several, so that the next are submitted together."""
-        enough = min(max(len(self._in_flight) // _LANDINGS_A_ROUND, 1), _MOST_WAITED_FOR)
+    def _ended_blocks(self) -> list[tuple[_Flight, Any]]:
+        """Return the blocks that have ended. Wait briefly for several, to refill in one batch."""
+        enough = min(max(len(self._in_flight) // _REFILLS_A_ROUND, 1), _MOST_WAITED_FOR)
         ended: list[tuple[int, Any]] = []
         deadline = time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(queue.Empty):
@@ -208,16 +211,16 @@ class _Dispatcher:
                 ended.append(self._ended.get(timeout=max(deadline - time.monotonic(), 0)))
             while True:
                 ended.append(self._ended.get_nowait())
-        landed = [(self._in_flight.pop(block), outcome) for block, outcome in ended]
-        for flight, _ in landed:
+        results = [(self._in_flight.pop(block), outcome) for block, outcome in ended]
+        for flight, _ in results:
             self._slots.give_back(self, flight.worker)
             flight.future.release()
-        return landed
+        return results
 
     def finished(self) -> Generator[BlockReport, None, None]:
-        landed = self._landed()
-        yield from (outcome for _, outcome in landed if isinstance(outcome, BlockReport))
-        for flight, outcome in landed:
+        results = self._ended_blocks()
+        yield from (outcome for _, outcome in results if isinstance(outcome, BlockReport))
+        for flight, outcome in results:
             if flight.alone:
                 self._slots.leave(self)
             if not isinstance(outcome, BlockReport):
@@ -267,10 +270,10 @@ class _Dispatcher:
                 self._unpacked.release()
 
     def _drain(self) -> None:
-        """Dask cannot stop a running task; a task that finds its run over gives up by itself."""
+        """End the run and wait for its tasks. Dask cannot stop them, but they check and give up."""
         deadline = time.monotonic() + _LONGEST_DRAIN_SECONDS
         with contextlib.suppress(OSError, RunError):
             self._checkpoint.end()
             while self._in_flight and self._slots.threads and time.monotonic() < deadline:
-                self._landed()
+                self._ended_blocks()
                 self._count_workers()

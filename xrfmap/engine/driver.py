@@ -1,4 +1,4 @@
-"""Running a plan's passes into a store. Local runs and the service both come through here."""
+"""Run a plan's passes into a store. Local runs and the service both come through here."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ import distributed
 
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.dispatch import run_blocks
-from xrfmap.engine.finishing import Findings
+from xrfmap.engine.finishing import Summaries
 from xrfmap.engine.plan import Pass, Plan
 from xrfmap.engine.task import Assignment
 from xrfmap.engine.tiling import Tiling, tile_passes
@@ -56,7 +56,7 @@ def drive(
     on_progress: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
 ) -> None:
-    """Do whatever blocks the store at `output` lacks, then seal it.
+    """Compute the blocks that the store at `output` lacks, then mark it as complete.
 
     Raises Stopped once `stop` is set and the running blocks have ended.
     """
@@ -110,16 +110,16 @@ class _Run:
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
         self.record = self.plan.record | self._devices()
-        findings = Findings(self.plan)
+        summaries = Summaries(self.plan)
         for pass_ in self.plan.passes:
-            work = self._work(pass_, findings)
+            work = self._work(pass_, summaries)
             merged = self._run_pass(work, stop)
-            findings.add(work.ready(), merged)
+            summaries.add(work.ready(), merged)
         self.checkpoint.check_current()
-        findings.write(self.store, self.record)
+        summaries.write(self.store, self.record)
 
     def _while_blocks_start(self, work: Work) -> None:
-        """Whatever they do not need in order to begin."""
+        """Prepare the fits and write the metadata, which the first blocks can start without."""
         is_first = work.pass_.number == 0
         is_new = is_first and self.checkpoint.block_shapes() is None
         # After the sample, the layout would keep the GIL from the thread that sends it.
@@ -142,7 +142,7 @@ class _Run:
         return Progress(sum(map(len, grids)), total_pixels, blocks, pixels, blocks, pixels)
 
     def _devices(self) -> dict[str, str | None]:
-        """`cpu+gpu` tells of a job that was begun on one and resumed on the other."""
+        """Return the record's device and GPU. `cpu+gpu` is a job that was resumed on the other."""
         earlier = (find_record(self.output) or {}) if self.progress.resumed_blocks else {}
         names = {self.capacity.device.name, *earlier.get("device", "").split("+")} - {""}
         return {
@@ -150,14 +150,14 @@ class _Run:
             "gpu": self.capacity.gpu_name or earlier.get("gpu"),
         }
 
-    def _work(self, pass_: Pass, findings: Findings) -> Work:
+    def _work(self, pass_: Pass, summaries: Summaries) -> Work:
         def output(step: str, name: str) -> StepSource:
             described = self.plan.steps[step].stage.outputs[name]
             return StepSource(self.store.array(step, name, described), described)
 
         tiling = self.tilings[pass_.number]
         work = gather_work(self.plan, pass_, tiling, self.capacity.device, output)
-        return work.preparing(findings.statistics)
+        return work.preparing(summaries.statistics)
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
         arrays = {
@@ -199,7 +199,7 @@ class _Merger:
         self.total()
 
     def total(self) -> Partials:
-        """Of the blocks before the first that is still missing."""
+        """Merge and return the results of all blocks before the first that is still missing."""
         while self._next in self._done:
             partials = self._held.pop(self._next, None) or self._checkpoint.partials(
                 self._work.pass_.number, self._next

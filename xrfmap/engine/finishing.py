@@ -1,4 +1,4 @@
-"""What is known only when a pass is over: summaries, warnings, and the final metadata."""
+"""Collect what is known only after a pass, and write it with the store's final metadata."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def summarize(work: Work, merged: Partials) -> dict[str, Summary]:
     return {step.name: step.stage.finish(merged.get(step.name, {})) for step in work.pass_.steps}
 
 
-class Findings:
+class Summaries:
     """Collects the summaries of a job's passes."""
 
     def __init__(self, plan: Plan) -> None:
@@ -59,7 +59,7 @@ class Findings:
         }
 
     def _verdicts(self, name: str | None) -> dict[str, str]:
-        """Those of the fit that a step is or comes from."""
+        """Return the verdicts of the fit that a step is or comes from."""
         if name is None:
             return {}
         own = self._summaries[name].attrs.get("verdicts")

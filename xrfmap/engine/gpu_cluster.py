@@ -1,4 +1,4 @@
-"""Hosts a LocalCUDACluster until standard input closes, as it does when the caller dies.
+"""Run a LocalCUDACluster until standard input closes, as it does when the caller dies.
 
 Usage: python -m xrfmap.engine.gpu_cluster GPUS THREADS_A_GPU. Prints the scheduler's address.
 """

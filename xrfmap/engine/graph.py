@@ -1,4 +1,4 @@
-"""A plan as dask-backed arrays, for callers who want nothing written."""
+"""Turn a plan into lazy dask arrays, for `xrfmap.lazy`."""
 
 import functools
 import warnings
@@ -26,7 +26,7 @@ _PARTIALS_MERGED_BY_ONE_TASK = 16
 
 
 def lazy_arrays(plan: Plan, capacity: Capacity, block: Shape | None) -> dict[str, xarray.DataArray]:
-    """Each step's `data`. Steps that are computed together share their reads."""
+    """Return each step's `data`. Steps that are computed together share their reads."""
     arrays: dict[tuple[str, str], da.Array] = {}
     summaries: dict[str, Any] = {}
 

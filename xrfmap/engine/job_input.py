@@ -23,7 +23,7 @@ from xrfmap.sources.region import cropped
 
 @dataclass(frozen=True)
 class JobInput:
-    """`source` and `mask` cover the region; `files` are those that were named to open them."""
+    """A job's input. `source` and `mask` cover the region, and `files` are those the user named."""
 
     source: Source
     mask: Source | None

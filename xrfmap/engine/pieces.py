@@ -1,4 +1,4 @@
-"""Reading one piece, moving it to the device once, and cutting each step's Piece from it."""
+"""Read one piece, move it to the device once, and cut from it what each step needs."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +20,10 @@ from xrfmap.sources.arranging import refuse_wrapped
 
 @dataclass(frozen=True)
 class RawPiece:
-    """`values` has the detectors first, and may be on the GPU already. The masks are (y, x)."""
+    """A piece as it was read. `values` has the detectors first, and may be on the GPU already.
+
+    `kept` (by the input's mask) and `measured` are (y, x), or None for all pixels.
+    """
 
     window: Window
     values: Array
@@ -30,7 +33,7 @@ class RawPiece:
 
 
 def read_piece(work: Work, core: Window, workspace: Workspace, held: ExitStack) -> RawPiece:
-    """The piece is valid until `held` closes or the lane reads again."""
+    """Read `core` and its halo. The piece is valid until `held` closes or the next is read."""
     window = work.pass_.reads(core)
     source = work.sources[DATA]
     kept = read_mask(work.sources[MASK], window) if MASK in work.sources else None
@@ -58,7 +61,7 @@ def read_piece(work: Work, core: Window, workspace: Workspace, held: ExitStack) 
 
 
 class DevicePiece:
-    """A piece on the device. `tally` counts the core's pixels that are left out, by cause."""
+    """A piece on the device. `left_out` counts the invalid pixels of its core, by cause."""
 
     def __init__(self, work: Work, core: Window, piece: RawPiece, workspace: Workspace) -> None:
         self.work, self.core, self.window, self.workspace = work, core, piece.window, workspace

@@ -1,4 +1,4 @@
-"""What the fit of a scan makes of its sum spectrum, worked out without running the job."""
+"""Fit a scan's sum spectrum as its job would, without running the job."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xrfmap.engine.plan import Plan, make_plan
+from xrfmap.engine.plan import Plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.sums import summed
 from xrfmap.engine.work import prepared_on_scan
 from xrfmap.engine.workflow import InputSettings, Workflow

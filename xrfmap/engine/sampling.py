@@ -1,6 +1,5 @@
 """Fixed samples of a cube's spectra and scalers, for steps that need to know what is typical."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from xrfmap.boxes import extent
 from xrfmap.engine.windows import read_scaler, read_window
 from xrfmap.errors import RunError
 from xrfmap.fields import Field
@@ -25,7 +23,8 @@ _RUN_PIXELS = 32
 _RUNS_A_ROW = 2
 _MOST_RUNS_READ = 256
 _SCALER_PIXELS, _FEWEST_SCALER_ROWS = 2**14, 16
-_QUICK_BYTES, _THREADS_FOR_QUICK_RUNS = 2**21, 2
+# Where reads are quick, more threads would lose more time to the GIL than they gain.
+_THREADS_FOR_QUICK_RUNS = 2
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
 _STRIDES = (0.7548776662466927, 0.5698402909980532)
 
@@ -46,7 +45,7 @@ class CubeSampler:
         return vars(self) | {"_sample": None}
 
     def binned(self, channels: int) -> "CubeSampler":
-        """The same, with this many channels joined."""
+        """Return a sampler whose spectra have this many channels joined into one."""
         if channels == 1:
             return self
         return CubeSampler(self._source, self.origin, self._channel_bin * channels)
@@ -109,8 +108,8 @@ class CubeSampler:
 
     def _read(self, windows: list[Window]) -> Sample:
         source = self._source
-        quick = _runs_are_quick(source)
-        if quick and (together := _read_together(source, windows)) is not None:
+        quick = source.small_reads_are_quick
+        if quick and (together := source.read_many(windows)) is not None:
             sample = valid_spectra(windows, together, None)
         else:
             with ThreadPoolExecutor(_THREADS_FOR_QUICK_RUNS if quick else 8) as pool:
@@ -121,7 +120,7 @@ class CubeSampler:
         return replace(sample, spectra=np.add.reduceat(sample.spectra, firsts, axis=2))
 
     def _readable(self, window: Window) -> Sample:
-        """The job itself reports what cannot be read, if that lies in its region."""
+        """Sample a window without its unreadable pixels. The job itself reports those."""
         try:
             return valid_spectra([window], *read_window(self._source, window))
         except RunError:
@@ -148,36 +147,8 @@ def _joined(parts: list[Sample]) -> Sample:
     return Sample(*map(np.hstack, zip(*((p.y, p.x, p.spectra) for p in parts), strict=True)))
 
 
-def _read_together(source: Source, windows: list[Window]) -> np.ndarray | None:
-    """(1, pixel, channel)"""
-    boxes = [box for window in windows if (box := source.stored_box(window))]
-    if not (boxes and source.placement):
-        return None
-    largest = np.max([extent(box) for box in boxes], axis=0)
-    out = np.empty((len(boxes), *largest), source.field.dtype)
-    # Whatever is wrong, reading them one by one finds.
-    with contextlib.suppress(OSError):
-        if source.placement.arrays[0].read_together(boxes, out):
-            parts = [part[: w.shape[0], : w.shape[1]] for part, w in zip(out, windows, strict=True)]
-            if any(part.shape != out.shape[1:] for part in parts):
-                out = np.vstack([part.reshape(-1, largest[-1]) for part in parts])
-            return out.reshape(1, -1, largest[-1])
-    return None
-
-
-def _runs_are_quick(source: Source) -> bool:
-    """Then many threads would lose more time to the GIL than they gain."""
-    if (placement := source.placement) and (
-        placement.axes[0 if placement.arrays[0].fortran else -1] != "channel"
-    ):
-        # A run of pixels is a request to the disk for each channel.
-        return False
-    decoded = math.prod(source.chunks) * source.field.depth * source.field.dtype.itemsize
-    return source.route == "streamed" or (source.route == "inflated" and decoded <= _QUICK_BYTES)
-
-
 def _runs(map_shape: Shape) -> Iterator[Window]:
-    """Short runs of pixels, since neighbours cost little more to read than one pixel."""
+    """Yield short runs of pixels all over a map. A run costs little more to read than one pixel."""
     ny, nx = map_shape
     wide = min(nx, _RUN_PIXELS)
     tall = _RUN_PIXELS // wide

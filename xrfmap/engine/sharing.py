@@ -1,4 +1,4 @@
-"""How the jobs that one process drives through one Dask client share its workers."""
+"""Share a cluster's workers fairly between the jobs that one process drives."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ _of_client: "weakref.WeakKeyDictionary[distributed.Client, Slots]" = weakref.Wea
 
 
 class Slots:
-    """Room for blocks in flight. A job takes any that is free, and can always have an even share.
+    """Counts the blocks in flight. A job takes any free slot, and can always have an even share.
 
     So the workers' queues stay short, and a new job waits for blocks, never for whole jobs.
     """
@@ -36,7 +36,7 @@ class Slots:
 
     @property
     def threads(self) -> dict[str, int]:
-        """Of each worker."""
+        """The number of threads of each worker."""
         return self._threads
 
     @threads.setter
@@ -52,7 +52,7 @@ class Slots:
             self.threads = client.nthreads()
 
     def take(self, job: object, alone: bool = False) -> str | None:
-        """The least busy worker, or None if `job` must wait.
+        """Take a slot on the least busy worker, and return that worker; None if `job` must wait.
 
         With `alone`, everything else ends first, and nothing starts until `leave`.
         """
@@ -86,7 +86,7 @@ class Slots:
             del self._by_worker[worker]
 
     def leave(self, job: object) -> None:
-        """`job` no longer needs the cluster to itself."""
+        """Withdraw `job`'s request to have the cluster to itself."""
         with self._lock:
             if job in self._to_run_alone:
                 self._to_run_alone.remove(job)

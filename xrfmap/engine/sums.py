@@ -1,4 +1,4 @@
-"""Each detector's sum spectrum, read in this process: of a whole map, or of much of a large one."""
+"""Read each detector's sum spectrum in this process, from all of a map or much of a large one."""
 
 import math
 import os

@@ -1,6 +1,7 @@
-"""What a worker does with one block."""
+"""Compute and write one block. This is the task that a worker runs."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections import Counter
@@ -23,8 +24,10 @@ from xrfmap.store import ome
 from xrfmap.store.checkpoint import Checkpoint
 from xrfmap.store.chunks import ChunkedArray, write_all
 
-# In Python's usual 5 ms, the card would run out of work.
+# In Python's usual 5 ms, the GPU would run out of work.
 _LONGEST_WAIT_FOR_THE_GIL_SECONDS = 0.0005
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class BlockReport:
-    """`seconds` is the time spent to read, upload, compute and write."""
+    """What a task returns: partial results, and the seconds to read, upload, compute and write."""
 
     block: int
     partials: Partials
@@ -94,6 +97,7 @@ def compute_block(
     parts: Mapping[Role, np.ndarray],
     before_each_piece: Callable[[], None] = lambda: None,
 ) -> "ComputedBlock":
+    """Compute a block piece by piece. `parts` holds its share of any arrays in memory."""
     computed = ComputedBlock(work.with_parts(block, parts), block)
     computed.fill(computed.window, work.tiling.piece, before_each_piece)
     return computed
@@ -119,6 +123,7 @@ class ComputedBlock:
         self.seconds[activity] += time.perf_counter() - start  # type: ignore[assignment]
 
     def fill(self, area: Window, piece: Shape, before_each_piece: Callable[[], None]) -> None:
+        """Compute `area` in pieces, and halve any piece that runs out of memory."""
         for core in Grid(area, piece):
             before_each_piece()
             with workspace_for_piece(
@@ -136,6 +141,7 @@ class ComputedBlock:
                 workspace.release_cached_memory()
             if (smaller := halved(self._work.pass_, core.shape)) is None:
                 raise RunError(f"out of memory even for the pixels at {core} alone: {cause}")
+            logger.info("Out of memory at %s; trying pieces of %dx%d", core, *smaller)
             if core == self.window:
                 # Some may now be the steps' own results, which are not ours to write.
                 self.maps = {name: {} for name in self.maps}
@@ -146,20 +152,20 @@ class ComputedBlock:
     ) -> Partials:
         work = self._work
         with workspace.active():
-            with self.timed("read"), self._blamed("reading"):
+            with self.timed("read"), self._errors_named("reading"):
                 raw = read_piece(work, core, workspace, held)
-            with self.timed("upload"), self._blamed(f"loading onto the {work.device.name}"):
+            with self.timed("upload"), self._errors_named(f"loading onto the {work.device.name}"):
                 piece = DevicePiece(work, core, raw, workspace)
             steps, results = [], []
             for step in work.steps_as_they_get_ready():
                 steps.append(step)
-                with self.timed("compute"), self._blamed(f"step {step.name!r}"):
+                with self.timed("compute"), self._errors_named(f"step {step.name!r}"):
                     results.append(step.stage.compute(piece.piece_for(step)))
-            with self.timed("compute"), self._blamed(f"computing {work.pass_.label}"):
+            with self.timed("compute"), self._errors_named(f"computing {work.pass_.label}"):
                 results = work.device.all_to_host(results)
         partials = {LEFT_OUT: piece.left_out}
         for step, of_step in zip(steps, results, strict=True):
-            with self.timed("compute"), self._blamed(f"step {step.name!r}"):
+            with self.timed("compute"), self._errors_named(f"step {step.name!r}"):
                 if partial := self._keep(step, core, step.stage.conclude(of_step, core)):
                     partials[step.name] = partial
         return partials
@@ -185,7 +191,8 @@ class ComputedBlock:
         return {name: np.array(values) for name, values in results.items()}
 
     @contextlib.contextmanager
-    def _blamed(self, activity: str) -> Iterator[None]:
+    def _errors_named(self, activity: str) -> Iterator[None]:
+        """Turn an exception into a RunError that names the activity and the block."""
         try:
             yield
         except MemoryError:

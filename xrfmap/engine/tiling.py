@@ -1,9 +1,10 @@
-"""How large blocks and pieces are.
+"""Choose the sizes of blocks and pieces.
 
 A block is one Dask task, and owns its chunks of the store. The task reads and computes it one
 piece at a time, so memory follows the piece while the scheduler's load follows the block.
 """
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ _LEAST_PIECE_BYTES = {"cpu": 16 * MB, "gpu": 256 * MB}
 # A pass that stays on the host is quick, and should add little to the memory of the others.
 _LIGHT_PIECE_BYTES, _LIGHT_BLOCK_INPUT_BYTES = 4 * MB, (4 * MB, 16 * MB)
 _FEWEST_PIECES_A_GPU = 4
-# The card inflates and fits a piece in less time than the piece holds the GIL. In a job this long,
+# The GPU inflates and fits a piece in less time than the piece holds the GIL. In a job this long,
 # pieces twice as large gain more than their slower start and end lose.
 _INPUT_OF_A_GPU_IN_A_LONG_JOB = 8 * 1024 * MB
 _PIECE_OUTPUT_BYTES = 32 * MB
@@ -42,12 +43,16 @@ _BLOCK_OUTPUT_BYTES = 16 * MB
 _BLOCKS_A_THREAD = {"cpu": 4, "gpu": 1}
 _CORE_TO_HALO = 8
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Tiling:
-    """`input_bytes` is a piece as it is read, halo included. `step_bytes` is the steps' scratch
-    memory and results for it, and `output_bytes` the maps of a whole block. `shared_lanes` is how
-    many pieces a worker holds at once, unless each thread holds one.
+    """How one pass is cut up.
+
+    `input_bytes` is a piece as it is read, halo included. `step_bytes` is the steps' scratch memory
+    and results for it, and `output_bytes` the maps of a whole block. `pieces_at_once` is how many
+    pieces a worker holds; None is one for each thread.
     """
 
     blocks: Grid
@@ -71,6 +76,9 @@ def tile_passes(
         input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
         to_gpu = pass_.input is None and capacity.device == GPU
         route = plan.scan.source.best_route() if to_gpu else "host"
+        if pass_.number == 0 and not isinstance(blocks, list):
+            for sentence in plan.scan.source.explain(route, to_gpu):
+                logger.info("%s", sentence)
         sizer = _Sizer(pass_, input_bytes, capacity, route)
         tilings.append(sizer.tile(chunks_of[pass_.input], block))
         for step in pass_.steps_and_levels:
@@ -82,13 +90,13 @@ def tile_passes(
 
 
 def pixel_multiple(pass_: Pass) -> Shape:
-    """What a piece's corner must be a multiple of, for no bin to be cut."""
+    """Return what a piece's corner must be a multiple of, so that no bin is cut."""
     shrinks = [step.stage.shrink for step in pass_.steps]
     return (math.lcm(*(s[0] for s in shrinks)), math.lcm(*(s[1] for s in shrinks)))
 
 
 def halved(pass_: Pass, piece: Shape) -> Shape | None:
-    """About half of `piece`; None if that would cut a bin or leave little but halo."""
+    """Return about half of `piece`; None if that would cut a bin or leave little but halo."""
     multiple = pixel_multiple(pass_)
     axes = [a for a in (0, 1) if piece[a] > max(multiple[a], pass_.halo[a])]
     if not axes:
@@ -161,7 +169,7 @@ class _Sizer:
         return Tiling(blocks, piece, pixels * self.input_bytes, steps, outputs, self.route, at_once)
 
     def _is_long(self) -> bool:
-        """With enough threads that half as many pieces, each twice the size, take no more room."""
+        """Return whether a job is long enough, and has the threads, for pieces twice as large."""
         share = math.prod(self.map_shape) * self.input_bytes / self.capacity.workers
         return (
             self.route == "inflated"
@@ -237,7 +245,7 @@ class _Sizer:
         return self._grown(piece, pixels)
 
     def _grown(self, unit: Shape, pixels: float) -> Shape:
-        """As many whole units as fit in `pixels`, and at least one."""
+        """Return a shape of as many whole units as fit in `pixels`, and at least one."""
         units = max(int(pixels // math.prod(unit)), 1)
         down, across = (ceil_div(n, side) for n, side in zip(self.map_shape, unit, strict=True))
         if self.pass_.field.dims[-1] == "x" or self.pass_.resampler:

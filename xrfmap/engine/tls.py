@@ -15,7 +15,7 @@ _USUAL_PORT = 8786
 
 
 def load_security(tls_dir: str | os.PathLike | None = None) -> Security | None:
-    """From `tls_dir`, or else the folder that XRFMAP_TLS_DIR names; None without either."""
+    """Load the certificates in `tls_dir`, or else in XRFMAP_TLS_DIR; None without either."""
     if not (named := tls_dir or os.environ.get("XRFMAP_TLS_DIR")):
         return None
     folder = absolute_path(named)

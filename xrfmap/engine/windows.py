@@ -1,4 +1,4 @@
-"""Reading one window of a source into new memory."""
+"""Read one window of a source into new memory."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from xrfmap.sources.base import Source
 
 
 def read_window(source: Source, window: Window) -> tuple[np.ndarray, np.ndarray | None]:
-    """Read into new memory: the values, detectors first, and which pixels were measured."""
+    """Return the values, detectors first, and which pixels were measured."""
     values = np.empty(source.buffer_shape(window), source.field.dtype)
     return values, source.read(window, values)
 

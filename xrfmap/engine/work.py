@@ -45,7 +45,7 @@ class Work:
     preparation: Delivery[dict[str, Step]] | None = None
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
-        """What a block reads of the arrays that the caller holds."""
+        """Return what a block reads of the arrays that the caller holds."""
         window = self.pass_.reads(self.tiling.blocks[block])
         return {role: source.part(window) for role, source in self.in_memory().items()}
 
@@ -67,12 +67,12 @@ class Work:
         return {r: source for r, source in self.sources.items() if isinstance(source, ArraySource)}
 
     def with_statistics(self, statistics: Mapping[str, Arrays]) -> "Work":
-        """This work with the steps that take no sample told what they need to know."""
+        """Prepare the steps that need only statistics from earlier passes."""
         others = (step for step in self.pass_.steps if not step.stage.sampled)
         return self._with_steps(_prepared(others, statistics, None))
 
     def with_samples(self) -> "Work":
-        """This work with the steps that take a sample prepared."""
+        """Prepare the steps that take a sample of the spectra."""
         return replace(self._with_steps(self._sampled_steps()), samplers=None)
 
     def _with_steps(self, changed: Mapping[str, Step]) -> "Work":
@@ -93,20 +93,23 @@ class Work:
         return _prepared((s for s in self.pass_.steps if s.stage.sampled), {}, self.samplers)
 
     def open_ahead(self) -> None:
-        """On a worker, use the time in which the first blocks are on their way to it."""
-        if (placement := self.sources[DATA].placement) and self.tiling.route != "host":
-            threading.Thread(target=placement.arrays[0].open_ahead, daemon=True).start()
+        """Open the input on a worker while its first blocks are on their way to it."""
+        if self.tiling.route != "host":
+            threading.Thread(target=self.sources[DATA].open_ahead, daemon=True).start()
 
     def ready(self) -> "Work":
+        """Return this work with every step prepared, waiting for that if need be."""
         if self.preparation is None:
             return self
         return replace(self._with_steps(self.preparation.get()), preparation=None)
 
     def steps_as_they_get_ready(self) -> Iterator[Step]:
+        """Yield the steps that need no sample first, so that the others have longer to arrive."""
         yield from (step for step in self.pass_.steps if not step.stage.sampled)
         yield from (step for step in self.ready().pass_.steps if step.stage.sampled)
 
     def merged(self, first: Partials, second: Partials) -> Partials:
+        """Combine the partial results of two pieces or blocks."""
         if not first:
             return second
         stages = {step.name: step.stage for step in self.ready().pass_.steps}
@@ -125,7 +128,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _WholeMap:
     step: Step
     statistics: Mapping[str, Arrays]
     sampler: Any
@@ -140,7 +143,7 @@ def _prepared(
 ) -> dict[str, Step]:
     return {
         step.name: replace(
-            step, stage=step.stage.prepare(_Survey(step, statistics, *samplers or (None, None)))
+            step, stage=step.stage.prepare(_WholeMap(step, statistics, *samplers or (None, None)))
         )
         for step in steps
     }
@@ -185,5 +188,5 @@ def gather_work(
 
 
 def prepared_on_scan(plan: Plan, name: str) -> Stage:
-    """The stage of a step that reads the scan and needs no statistics, as the workers get it."""
+    """Prepare a step that reads the scan and needs no statistics, as a job would."""
     return _prepared([plan.steps[name]], {}, (plan.scan.sampler, plan.scan.sampler))[name].stage

@@ -175,7 +175,7 @@ def _as_op(step: object) -> Op:
 
 
 def _linked(op: Op, names: Mapping[str, str]) -> Op:
-    """The op with the steps that it refers to spelt as they were named."""
+    """Return the op with its `input` and `mask` spelt as those steps were named."""
     links = {}
     for key in ("input", "mask"):
         if (name := getattr(op, key)) is not None:

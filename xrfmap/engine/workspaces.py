@@ -1,4 +1,4 @@
-"""What a worker's threads keep between pieces: a read buffer and, on a GPU, a stream."""
+"""The buffer and GPU stream with which a piece is read, and the limit on pieces at once."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from xrfmap.kernels.device import CPU, GPU, Array, Device
 
 # A rare larger piece must not pin its memory for the life of the worker.
 _LARGEST_KEPT_BYTES = 256 * 2**20
-# Where the readers fill the card, a few pieces keep both busy. In a light pass on the host, more
+# On a direct route to the GPU, a few pieces keep it busy. In a light pass on the host, more
 # threads would only wait for the GIL.
 GPU_PIECES_AT_ONCE, DOUBLE_PIECES_AT_ONCE, LIGHT_PIECES_AT_ONCE = 8, 4, 6
 # So many more blocks may be writing meanwhile. On a slow disk, every thread would hold one.
@@ -24,13 +24,13 @@ _of_this_thread = threading.local()
 
 
 class Workspace:
-    """The CPU's lane. Reusing the buffer spares a page fault for every 4 kB read."""
+    """A read buffer on the CPU. Reusing it saves a page fault for every 4 kB read."""
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Host memory to read into. It is valid until the next call."""
+        """Return host memory to read into. It is valid until the next call."""
         size = math.prod(shape) * dtype.itemsize
         if size > _LARGEST_KEPT_BYTES:
             return np.empty(shape, dtype)
@@ -52,7 +52,7 @@ class Workspace:
 
 
 class _GpuWorkspace(Workspace):
-    """Pinned memory uploads ten times faster, and a stream a thread overlaps the threads' work."""
+    """A pinned buffer, which uploads ten times faster, and a stream, so that pieces overlap."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class _GpuWorkspace(Workspace):
 
 
 class _SharedLimit:
-    """For jobs that run side by side, each with its own idea of how many fit."""
+    """A semaphore for jobs that run side by side and disagree on how many items fit."""
 
     def __init__(self) -> None:
         self._free = Fraction(1)
@@ -88,6 +88,7 @@ class _SharedLimit:
 
     @contextlib.contextmanager
     def for_one_of(self, count: int) -> Iterator[None]:
+        """Wait for, and hold, one `count`th of the whole."""
         share = Fraction(1, count)
         with self._first_in_line, self._freed:
             self._freed.wait_for(lambda: self._free >= share)
@@ -104,7 +105,7 @@ _for_pieces, _for_blocks = ({device: _SharedLimit() for device in _spare} for _ 
 
 
 def block_permit(device: Device, shared: int | None) -> contextlib.AbstractContextManager:
-    """From its first read until its maps are written."""
+    """Limit the blocks in a worker, each from its first read until its maps are written."""
     if shared is None:
         return contextlib.nullcontext()
     return _for_blocks[device.name].for_one_of(shared + BLOCKS_BEING_WRITTEN)
@@ -112,7 +113,7 @@ def block_permit(device: Device, shared: int | None) -> contextlib.AbstractConte
 
 @contextlib.contextmanager
 def workspace_for_piece(device: Device, shared: int | None) -> Iterator[Workspace]:
-    """This thread's own, or one of the `shared` few that bound the memory of all threads."""
+    """Yield this thread's workspace, or wait for one of the `shared` few of all threads."""
     new = Workspace if device == CPU else _GpuWorkspace
     if shared is None:
         own = vars(_of_this_thread)

@@ -84,7 +84,7 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
 
 
 def _closure(function: Any) -> Iterator[Any]:
-    for cell in getattr(function, "__closure__", None) or ():
+    for cell in (function.__closure__ or ()) if inspect.isfunction(function) else ():
         with contextlib.suppress(ValueError):  # a variable that is not yet assigned
             yield cell.cell_contents
 

@@ -1,4 +1,4 @@
-"""What every stored array offers."""
+"""The interface of a stored array, and helpers for the readers that implement it."""
 
 import math
 import operator
@@ -47,6 +47,8 @@ class Array(ABC):
         Whether the first axis, not the last, varies fastest in an array without chunks.
     units
         As the array's own attributes give them.
+    reader, why_host
+        For the log: what reads it on the host, and why its route is "host", if it is.
     address
         Equal for all the paths to one dataset; None for anything else.
     """
@@ -59,6 +61,8 @@ class Array(ABC):
     compression: str | None = None
     fortran: bool = False
     units: str = ""
+    reader: str = "xrfmap, in all threads"
+    why_host: str = "only HDF5, .npy and raw files in the machine's byte order can be"
     address: object = None
     warnings: tuple[str, ...] = ()
 
@@ -71,11 +75,11 @@ class Array(ABC):
         """
 
     def borrow(self, box: Box, held: ExitStack) -> np.ndarray | None:
-        """As `Source.borrow`."""
+        """Return the box without a copy, valid until `held` closes, if it lies in memory."""
         return None
 
-    def read_together(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
-        """Put each box at the corner of its entry of `out`. False if `read` has to do it."""
+    def read_many(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
+        """Put each box at the corner of its entry of `out`. Returns False if `read` must do it."""
         return False
 
     @property
@@ -90,7 +94,7 @@ class Array(ABC):
         """Look up now what the first read in this process would have to."""
 
     def read_via_host(self, parts: list[Box], box: Box, on_gpu: Any) -> None:
-        """Fill the `parts` of `box` that the card cannot read. Every error comes from here."""
+        """Fill the `parts` of `box` that the GPU cannot read, and raise any error in them."""
         damage = DamageLog()
         for part in parts:
             values = np.empty(extent(part), self.dtype)
@@ -99,13 +103,13 @@ class Array(ABC):
         damage.report()
 
     def check(self) -> None:
-        """Look closely, once this array is chosen: complete `files` and `warnings`, or refuse."""
+        """Complete `files` and `warnings` once this array is chosen, or raise InputError."""
         if self.decodes_whole_chunks:
             what = "bytes in one chunk, which can only be decoded whole"
             limits.refuse_beyond(limits.MAX_CHUNK_BYTES, self.chunk_bytes, what, self.label)
 
     def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
-        """The values of one chunk, decoded once, in pieces as small as its format allows."""
+        """Yield the values of one chunk, decoded once, in parts as small as its format allows."""
         yield chunk, self.take(chunk)
 
     @property
@@ -175,7 +179,7 @@ def common_route(arrays: Iterable[Array]) -> Route:
 
 
 def native_dtype(stored: np.dtype) -> np.dtype:
-    """The dtype in which values stored as `stored` are handed on."""
+    """Return the dtype in which stored values are read: in the machine's byte order."""
     if stored.kind == "f" and stored.itemsize > 8:
         return np.dtype(np.float64)
     return np.dtype(stored.name) if stored.kind in "biuf" else stored

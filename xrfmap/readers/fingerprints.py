@@ -1,4 +1,4 @@
-"""What shows that an input has changed, without reading it."""
+"""Fingerprint files by path, size and time, to notice a change without reading them."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Decoding very large chunks once, however many windows are cut from them.
+"""Decode very large chunks once, however many windows are cut from them.
 
 A tile is all the chunks that lie over the same pixels.
 """
@@ -47,7 +47,7 @@ def has_large_tiles(array: Array, spatial: tuple[int, ...]) -> bool:
 
 
 class LargeChunks(View):
-    """Keeps the latest tiles. They go when this object does, at the end of the job.
+    """An array that caches its most recently decoded chunks until the job ends.
 
     `share` is the number of arrays that are read side by side and divide the memory.
     """
@@ -115,7 +115,7 @@ class _InMemory(_Tile):
 
 
 def _joined(part: Box, pieces: list[tuple[Box, np.ndarray]]) -> list[tuple[Box, np.ndarray]]:
-    """One piece for all, unless some are damaged, or were never written and so take no room."""
+    """Join decoded parts into one array, unless some are damaged or were never written."""
     if sum(values.size for _, values in pieces if any(values.strides)) < math.prod(extent(part)):
         return pieces
     joined = np.empty(extent(part), pieces[0][1].dtype)

@@ -1,4 +1,4 @@
-"""The largest inputs that are opened. A few bytes of header can declare any size."""
+"""The limits on the size of an input, since a few bytes of header can declare any size."""
 
 from xrfmap.errors import InputError
 

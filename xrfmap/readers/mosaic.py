@@ -19,7 +19,7 @@ class Patch:
 
 
 def _carried(box: Box, old: Box, new: Box) -> Box:
-    """The part of `new` that corresponds to the part `box` of `old`."""
+    """Return the part of `new` that corresponds to the part `box` of `old`."""
     parts = (part for part, size in zip(within(box, old), extent(old), strict=True) if size != 1)
     carried = []
     for outer, size in zip(new, extent(new), strict=True):
@@ -29,7 +29,7 @@ def _carried(box: Box, old: Box, new: Box) -> Box:
 
 
 class Mosaic(Array):
-    """Later patches cover earlier ones, and `fill` shows between them."""
+    """An array of patches. Later ones cover earlier ones, and `fill` shows between them."""
 
     def __init__(self, like: Array, patches: list[Patch], fill: object) -> None:
         self.files, self.shape, self.dtype = like.files, like.shape, like.dtype
@@ -42,7 +42,7 @@ class Mosaic(Array):
         return common_route(patch.source for patch in self._patches)
 
     def suits_gpu(self, box: Box) -> bool:
-        """Each patch is read by itself. The one with the most of `box` stands for all."""
+        """Ask the patch that holds most of `box`, since each patch is read by itself."""
         shares = [(shared, p) for p in self._patches if (shared := overlap(p.place, box))]
         if not shares:
             return True

@@ -1,4 +1,4 @@
-"""Arrays that lie uncompressed in one run of a file."""
+"""Read an array that lies uncompressed in one run of a file."""
 
 import io
 import math
@@ -117,7 +117,7 @@ def read_box(
 
 
 def _without_small_gaps(box: Box, shape: tuple[int, ...], itemsize: int) -> Box:
-    """`box` with its inner axes taken whole for as long as that wastes little."""
+    """Widen `box` to whole inner axes for as long as that wastes little."""
     wide = list(box)
     for axis in range(len(shape) - 1, 0, -1):
         step = math.prod(shape[axis + 1 :]) * itemsize
@@ -171,13 +171,13 @@ def _scatter(
 
 
 def worth_streaming(box: Box, shape: tuple[int, ...], itemsize: int) -> bool:
-    """The gaps that are read through take memory on the card."""
+    """Return whether at least half of what would be sent to the GPU is wanted."""
     wide = _without_small_gaps(box, shape, itemsize)
     return math.prod(extent(wide)) <= 2 * math.prod(extent(box))
 
 
 def _stream(file: io.FileIO, offset: int, shape: tuple[int, ...], box: Box, out: Any) -> bool:
-    """As `read_box`, onto the GPU. False if the host must do it."""
+    """Do what `read_box` does, onto the GPU. Returns False if the host must do it."""
     from xrfmap.readers.native.upload import gather
 
     if not worth_streaming(box, shape, out.itemsize):

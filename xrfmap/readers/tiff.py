@@ -1,4 +1,4 @@
-"""The pages of a TIFF file, read by tile or strip."""
+"""Read the pages of a TIFF file by tile or strip."""
 
 import io
 import math
@@ -38,7 +38,7 @@ class _Segments:
 
 
 class TiffArray(Array):
-    """Has the axes (page, planar sample, y, x, interleaved sample)."""
+    """TIFF pages as an array of (page, planar sample, y, x, interleaved sample)."""
 
     def __init__(self, path: Path, tiff: Any, series: tuple[int, ...]) -> None:
         pages = pages_of(tiff, series)

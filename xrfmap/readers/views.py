@@ -14,6 +14,8 @@ def _replaced(values: tuple, axis: int, *new: object, count: int = 1) -> tuple:
 
 
 class View(Array):
+    """An array that is described like `base` until a subclass says otherwise."""
+
     def __init__(self, base: Array) -> None:
         self.base = base
         self.name, self.files, self.compression = base.name, base.files, base.compression
@@ -23,6 +25,7 @@ class View(Array):
     def check(self) -> None:
         self.base.check()
         self.files, self.warnings = self.base.files, self.base.warnings
+        self.reader, self.why_host = self.base.reader, self.base.why_host
 
     def open_ahead(self) -> None:
         self.base.open_ahead()
@@ -33,7 +36,7 @@ class View(Array):
 
 
 class Picked(View):
-    """One index along an axis."""
+    """The values at one index of an axis, without that axis."""
 
     def __init__(self, base: Array, axis: int, index: int) -> None:
         super().__init__(base)
@@ -120,6 +123,7 @@ class Computed(View):
             array.check()
         self.files = tuple(dict.fromkeys(file for array in self._inputs for file in array.files))
         self.warnings = tuple(warning for array in self._inputs for warning in array.warnings)
+        self.reader, self.why_host = self.base.reader, "its values are converted as they are read"
 
     def read(self, box: Box, out: np.ndarray) -> None:
         values = [np.zeros(out.shape, array.dtype) for array in self._inputs]
@@ -208,6 +212,7 @@ class Rows(View):
             row.check()
         self.files = tuple(file for row in present for file in row.files)
         self.warnings = tuple(warning for row in present for warning in row.warnings)[:3]
+        self.reader, self.why_host = self.base.reader, self.base.why_host
 
     def read(self, box: Box, out: np.ndarray) -> None:
         columns = box[1 + self._axis]

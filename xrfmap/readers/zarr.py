@@ -1,4 +1,4 @@
-"""An array of a zarr store, v2 or v3."""
+"""Read an array of a zarr store, v2 or v3."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from xrfmap.readers.base import Array, PerProcess, native_dtype, read_through_li
 
 
 def open_node(root: Path, name: str) -> Any:
-    """The group or array as its own metadata describes it; a consolidated copy may be stale."""
+    """Open a group or an array by its own metadata, since a consolidated copy may be stale."""
     store = LocalStore(root / name.lstrip("/"), read_only=True)
     try:
         return zarr.open_array(store, mode="r")
@@ -33,6 +33,8 @@ def _codec_names(value: Any) -> list[str]:
 
 
 class ZarrArray(Array):
+    reader = "the zarr library"
+
     def __init__(self, root: Path, name: str, array: zarr.Array) -> None:
         self.name = name.rstrip("/")
         self._root, folder = root, root / name.lstrip("/")

@@ -10,7 +10,8 @@ from typing import Any
 import cloudpickle
 
 from xrfmap.engine.capacity import check_choice
-from xrfmap.engine.plan import Plan, make_plan
+from xrfmap.engine.plan import Plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
 from xrfmap.grid import Shape

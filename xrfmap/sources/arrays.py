@@ -1,4 +1,4 @@
-"""Arrays that the caller holds: numpy, dask or xarray."""
+"""The source for an array that the caller holds: numpy, dask or xarray."""
 
 import copy
 import hashlib
@@ -51,7 +51,7 @@ class ArraySource(Source):
 
     @cached_property
     def identity(self) -> dict[str, Any]:  # type: ignore[override]
-        """It reads every value, which a job without a store can do without."""
+        """A digest of every value. It is lazy, since a job without a store does not need it."""
         field = self.field
         return {"array": _digest(self.array), "shape": field.shape, "dtype": field.dtype.name}
 
@@ -59,7 +59,7 @@ class ArraySource(Source):
         return self.array[self.field.index(window.shifted(-self.origin[0], -self.origin[1]))]
 
     def holding(self, part: np.ndarray | None, origin: Shape = (0, 0)) -> "ArraySource":
-        """The same map with only `part` of it at hand."""
+        """Return a source of the same map that has only `part` of it in memory."""
         held = copy.copy(self)
         held.array, held.origin = part, origin
         return held

@@ -1,17 +1,24 @@
-"""What the engine asks of any input."""
+"""The interface through which the engine reads any input."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from xrfmap.boxes import extent
 from xrfmap.errors import InputError
 from xrfmap.fields import Field
 from xrfmap.grid import Shape, Window
 from xrfmap.readers.base import Route
+from xrfmap.readers.native import mapped
+from xrfmap.sources import costs
 from xrfmap.sources.geometry.placement import Placement
+
+_QUICK_CHUNK_BYTES = 2**21
 
 
 class Source(ABC):
@@ -38,7 +45,7 @@ class Source(ABC):
     slow_axis
         The pixel axis that the input stores as the slower, and so most likely scanned as such.
     placement
-        The stored arrays behind a source that reads files.
+        The stored arrays behind a source that reads files. Only this package looks at them.
     """
 
     field: Field
@@ -51,15 +58,61 @@ class Source(ABC):
 
     @cached_property
     def route(self) -> Route:
-        """Unless it is "host", `read` also fills an array on the GPU, on the current stream."""
+        """The fastest route. Unless it is "host", `read` can also fill an array on the GPU."""
         return "host"
 
     def best_route(self, window: Window | None = None) -> Route:
-        """`route`, unless reads within `window` would fall back on the host, with few threads."""
+        """Return `route`, or "host" if reads within `window` would fall back on the host anyway."""
         if self.route == "host" or self.placement is None:
             return self.route
         suits = self.placement.suits_gpu(window or Window.covering(self.field.map_shape))
         return self.route if suits else "host"
+
+    def explain(self, route: Route, on_gpu: bool) -> Iterator[str]:
+        """Yield sentences that say how this source is read, and why not in a faster way."""
+        if self.placement is None:
+            yield "The input is an array, and each block is sent its part"
+            return
+        array = self.placement.arrays[0]
+        stored = f"{array.label} ({array.compression or 'uncompressed'})"
+        if route != "host":
+            how = "inflated there" if route == "inflated" else "used as it is"
+            yield f"Route {route}: {stored} is sent straight to the GPU, and {how}"
+            return
+        yield f"Route host: {stored} is read by {array.reader}"
+        if on_gpu and self.route != "host":
+            yield "It is not sent straight to the GPU: a read would use too little of it at once"
+        elif on_gpu:
+            why = "its gaps must be looked for first" if self.nan_is_gap else array.why_host
+            yield f"It is not sent straight to the GPU: {why}"
+        elif array.chunks is None and mapped.POSSIBLE and not mapped.is_allowed():
+            yield f"It is copied from the page cache, since {mapped.VARIABLE} is not 1"
+
+    def copies_to_read(self, piece: Shape, halo: bool, route: Route) -> float:
+        """Estimate the scratch memory of reading one piece, as a multiple of the piece."""
+        return costs.copies(self.placement, self.field, piece, halo, route) if self.placement else 1
+
+    def kept_bytes(self) -> int:
+        """Estimate the memory that a process holds between reads."""
+        return costs.kept_bytes(self.placement) if self.placement else 0
+
+    @property
+    def small_reads_are_quick(self) -> bool:
+        """Whether a few neighbouring spectra can be read without reading much else."""
+        if (placement := self.placement) and (
+            placement.axes[0 if placement.arrays[0].fortran else -1] != "channel"
+        ):
+            # A run of pixels is a request to the disk for each channel.
+            return False
+        chunk = math.prod(self.chunks) * self.field.depth * self.field.dtype.itemsize
+        return self.route == "streamed" or (
+            self.route == "inflated" and chunk <= _QUICK_CHUNK_BYTES
+        )
+
+    def open_ahead(self) -> None:
+        """Look up now what the first read in this process would have to."""
+        if self.placement:
+            self.placement.arrays[0].open_ahead()
 
     def buffer_shape(self, window: Window) -> tuple[int, ...]:
         """The shape that `read` fills: the detectors (at least one), then the field's dims."""
@@ -74,28 +127,46 @@ class Source(ABC):
         on data that cannot be read.
         """
 
+    def read_many(self, windows: Sequence[Window]) -> np.ndarray | None:
+        """Read many small windows of a cube at once, as (1, pixel, channel), all measured.
+
+        Returns None if they must be read one by one, which also reports any error.
+        """
+        boxes = [box for window in windows if (box := self.stored_box(window))]
+        if not (boxes and self.placement):
+            return None
+        largest = np.max([extent(box) for box in boxes], axis=0)
+        out = np.empty((len(boxes), *largest), self.field.dtype)
+        with suppress(OSError):
+            if self.placement.arrays[0].read_many(boxes, out):
+                parts = [p[: w.shape[0], : w.shape[1]] for p, w in zip(out, windows, strict=True)]
+                if any(part.shape != out.shape[1:] for part in parts):
+                    out = np.vstack([part.reshape(-1, largest[-1]) for part in parts])
+                return out.reshape(1, -1, largest[-1])
+        return None
+
     def stored_box(self, window: Window) -> tuple[slice, ...] | None:
-        """Where `placement`'s only array holds the window's spectra, all measured and in order."""
+        """Return the box of the stored array that holds exactly these spectra, if there is one."""
         return None
 
     def borrow(self, window: Window, held: ExitStack) -> np.ndarray | None:
-        """One detector's spectra, all measured, if they lie in memory as `read` would put them.
+        """Return spectra without a copy, if they already lie in memory as `read` would put them.
 
-        They are (y, x, channel), read-only, and valid until `held` closes. That raises RunError
-        if they were lost meanwhile.
+        They are (y, x, channel), all measured, read-only, and valid until `held` closes. Closing
+        raises RunError if their file was cut short meanwhile.
         """
         if self.placement and (box := self.stored_box(window)):
-            # Whatever is wrong, `read` reports.
+            # The caller then uses `read`, which reports the error.
             with suppress(OSError):
                 return self.placement.arrays[0].borrow(box, held)
         return None
 
     def narrowed(self, channels: tuple[int, int]) -> "Source":
-        """This source, free to leave the other channels of `out` as they are if that is faster."""
+        """Return a source that may skip the other channels, leaving them in `out` as they are."""
         return self
 
     def scaler(self, name: str) -> "Source":
-        """An image source of one number a pixel, on this map's grid.
+        """Return an image source of one number a pixel, on this map's grid.
 
         `name` is `i0`, `live_time`, `dead_time_factor`, `position_y`, `position_x`, a scaler
         that the file names, or a dataset path. A value that each detector has for itself comes
@@ -115,9 +186,9 @@ class Source(ABC):
         raise InputError(f"this input has no per-pixel value named {name!r}")
 
     def scaler_roles(self) -> tuple[str, ...]:
-        """The roles that the input names something for, even if `scaler` would refuse it."""
+        """List the roles that the input has a scaler for, even if `scaler` would refuse it."""
         return ()
 
     def beside(self) -> "dict[str, Source]":
-        """Of the `data` of an earlier result: that step's other maps, such as `sigma`."""
+        """Return the other maps, such as `sigma`, if this is the `data` of an earlier result."""
         return {}

@@ -1,4 +1,4 @@
-"""The one Source of all files: a scan, read as the options say."""
+"""The source for every kind of file: a scan's description, with the user's options applied."""
 
 import copy
 import dataclasses
@@ -30,6 +30,8 @@ from xrfmap.sources.scalers import Pixels, attributes, locate, mean
 
 
 class PlacedSource(Source):
+    """A source that reads stored arrays through a `Placement`."""
+
     placement: Placement
 
     def __init__(
@@ -53,6 +55,8 @@ class PlacedSource(Source):
 
 
 class ScanSource(PlacedSource):
+    """The spectra or image of a scan in a file, with access to its scalers."""
+
     def __init__(self, scan: ScanDescription, options: ReadOptions) -> None:
         axes = settle_axes(scan, options)
         sizes = dict(zip(axes, scan.arrays[0].shape, strict=True))
@@ -170,7 +174,7 @@ class ScanSource(PlacedSource):
         return {name: ScanSource(scan, options) for name, scan in self.scan.beside().items()}
 
     def scalers(self) -> dict[str, Scaler]:
-        """Under the names that steps use, then under the file's own."""
+        """Return all scalers, first under the names that steps use, then under the file's own."""
         scan = self.scan
         found = {role: scan.scaler_named(role) for role in ROLES}
         for role in DETECTOR_ROLES:

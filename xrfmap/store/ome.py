@@ -22,12 +22,12 @@ _UNPLACED: _Placement = (1.0, 0.0, None)
 
 
 def describes(field: Field) -> bool:
-    """OME-Zarr wants y and x last, which leaves out cubes."""
+    """Return whether a field can be an OME image. That needs y and x last, so cubes cannot."""
     return field.dims in (IMAGE, STACK)
 
 
 def display_sample(field: Field, window: Window, values: np.ndarray) -> np.ndarray:
-    """Of `values` over `window`, those on a coarse grid across the map: (plane, pixel)."""
+    """Return the (plane, pixel) values of `window` that lie on a coarse grid across the map."""
     dy, dx = (max(size // _DISPLAY_SAMPLE_SIDE, 1) for size in field.map_shape)
     planes = values.reshape(field.depth, *window.shape)
     return planes[:, -window.y0 % dy :: dy, -window.x0 % dx :: dx].reshape(field.depth, -1).copy()
@@ -36,7 +36,7 @@ def display_sample(field: Field, window: Window, values: np.ndarray) -> np.ndarr
 def ome_attributes(
     name: str, field: Field, lower_levels: int, planes: np.ndarray, verdicts: Mapping[str, str]
 ) -> dict:
-    """The `ome` attribute. `planes` is the map's swatch, which sets display ranges."""
+    """Build the `ome` attribute. `planes` is a sample of the map, which sets display ranges."""
     placed = _in_one_unit([_placement(field, dim) for dim in IMAGE])
     leading = len(field.dims) - 2
     axes: list[dict[str, str]] = [{"name": "component", "type": "channel"}] * leading
@@ -96,7 +96,7 @@ def pixel_aspect(field: Field) -> float:
 
 
 def _in_one_unit(placed: list[_Placement]) -> list[_Placement]:
-    """Some viewers ignore units, and would squash a map that has mm along y and µm along x."""
+    """Convert both axes to one unit, since some viewers ignore units and would squash the map."""
     units = [unit for _, _, unit in placed if unit]
     if len(units) < len(placed):
         return placed

@@ -13,7 +13,7 @@ from xrfmap.api.batch.listing import BatchJob
 from xrfmap.engine.capacity import Capacity
 from xrfmap.engine.dispatch import Stopped
 from xrfmap.engine.driver import Progress, drive
-from xrfmap.engine.plan import make_plan
+from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, RunError, XrfmapError
 from xrfmap.grid import Shape

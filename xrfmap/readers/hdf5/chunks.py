@@ -1,4 +1,4 @@
-"""Where the stored chunks of a selection are, and their bytes as they lie in the file."""
+"""Find where a dataset's chunks lie in its file, and read their stored bytes."""
 
 import io
 import itertools
@@ -40,7 +40,10 @@ class StoredChunks:
     complete: bool
 
     def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The offsets and sizes of few reads, and where each chunk starts in their joined bytes."""
+        """Join neighbouring chunks into few reads.
+
+        Returns their offsets and sizes, and where each chunk starts in their joined bytes.
+        """
         if len(self.offsets) == 1:
             return self.offsets, self.sizes, np.zeros(1, np.int64)
         ends = self.offsets + self.sizes
@@ -53,7 +56,7 @@ class StoredChunks:
         return run_offsets, run_sizes, starts
 
     def fetch(self, file: io.RawIOBase) -> tuple[np.ndarray, np.ndarray]:
-        """The stored bytes, and where each chunk starts among them."""
+        """Read the stored bytes. Returns them, and where each chunk starts among them."""
         offsets, sizes, starts = self.runs()
         packed = np.empty(sizes.sum(), np.uint8)
         left = packed.data
@@ -116,7 +119,7 @@ class ChunkIndex:
 
 @dataclass(frozen=True)
 class Chunked:
-    """All that reading a dataset's chunks takes without HDF5."""
+    """Everything that is needed to read a dataset's chunks without HDF5."""
 
     path: Path
     index: ChunkIndex
@@ -126,7 +129,7 @@ class Chunked:
 
 
 def _listed(dataset: h5py.Dataset, counts: tuple[int, ...]) -> np.ndarray:
-    """Four rows: each chunk's number, skipped filters, offset and size."""
+    """Return four rows: each chunk's number, skipped filters, offset and size."""
     if (possible := math.prod(counts)) > _MANY_CHUNKS:
         from xrfmap.readers.native.chunk_listing import list_chunks
 

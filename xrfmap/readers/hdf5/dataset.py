@@ -1,8 +1,9 @@
-"""An HDF5 dataset, read around h5py's lock wherever its storage is fully understood."""
+"""Read an HDF5 dataset without h5py and its global lock, where its storage allows that."""
 
 import contextlib
 import functools
 import io
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from xrfmap.readers.base import (
 from xrfmap.readers.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
 from xrfmap.readers.hdf5.files import open_file, reach
 from xrfmap.readers.hdf5.filters import direct_filters, filter_names
-from xrfmap.readers.hdf5.on_gpu import decode_on_gpu, likely_route, worth_sending
+from xrfmap.readers.hdf5.on_gpu import decode_on_gpu, why_not_to_gpu, worth_sending
 from xrfmap.readers.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.readers.hdf5.virtual import (
     as_mosaic,
@@ -40,11 +41,13 @@ _LARGE_PLAIN_CHUNK_BYTES = 2**18
 _STREAMED_CHUNK_BYTES = 2**26
 _SMALL_VALUES = 2**17
 
+logger = logging.getLogger(__name__)
+
 
 class Hdf5Array(Array):
     """The dataset at the path `name` from the root of `path`, through any links.
 
-    With `direct` off, h5py reads a small chunked array, which spares it the decoder's start.
+    With `direct` off, h5py reads a small chunked array, which saves loading the decoder.
     """
 
     def __init__(self, path: Path, name: str, dataset: h5py.Dataset, direct: bool = True) -> None:
@@ -57,7 +60,10 @@ class Hdf5Array(Array):
         self.address = (h5py.h5f.get_name(dataset.id), h5py.h5g.get_objinfo(dataset.id).objno)
         self._direct = direct or self.chunks is None or math.prod(self.shape) > _SMALL_VALUES
         self._virtual = dataset.is_virtual
-        self._route = likely_route(dataset, self.compression) if direct else "host"
+        self._route: Route = "host"
+        self.why_host = why_not_to_gpu(dataset, self.compression) if direct else "it is small"
+        if not self.why_host:
+            self._route = "inflated" if self.compression else "streamed"
         self._files_seen: list[Path] = []
         self._storage: PerProcess[Array | Chunked | None] = PerProcess()
 
@@ -67,7 +73,7 @@ class Hdf5Array(Array):
 
     @property
     def route(self) -> Route:
-        # Whatever is wrong with the sources, the first read reports.
+        # The first read reports any error in the sources.
         with contextlib.suppress(OSError):
             if self._virtual and isinstance(mosaic := self.storage(), Array):
                 return mosaic.route
@@ -89,6 +95,8 @@ class Hdf5Array(Array):
             with self._opened() as dataset:
                 self.files = tuple(dict.fromkeys([self.files[0], *files_behind(dataset)]))
                 self.warnings = self._unwritten(dataset)
+                if why := _why_not_direct(dataset):
+                    self.reader = f"h5py, one thread at a time, since {why}"
                 with contextlib.suppress(OSError, TypeError):
                     self.warnings += unapplied_encoding(self.label, self.dtype, dataset.attrs)
             if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
@@ -115,19 +123,19 @@ class Hdf5Array(Array):
         )
 
     def open_ahead(self) -> None:
-        # Whatever is wrong, the first read reports.
+        # The first read reports any error.
         with contextlib.suppress(Exception):
             self.storage()
 
     def storage(self) -> Array | Chunked | None:
-        """How to reach the values without HDF5, or None. Looked up once in each process."""
+        """Return the way to the values without HDF5, or None. Each process looks it up once."""
         return self._storage.get(self._inspect)
 
     def borrow(self, box: Box, held: contextlib.ExitStack) -> np.ndarray | None:
         storage = self.storage()
         return storage.borrow(box, held) if isinstance(storage, Array) else None
 
-    def read_together(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
+    def read_many(self, boxes: Sequence[Box], out: np.ndarray) -> bool:
         if not isinstance(storage := self.storage(), Chunked):
             return False
         from xrfmap.readers.hdf5.scattered import decode_boxes
@@ -198,29 +206,28 @@ class Hdf5Array(Array):
             if dataset.is_virtual:
                 describe = functools.partial(Hdf5Array, direct=self._direct)
                 if (mosaic := as_mosaic(dataset, self, describe)) is None:
+                    logger.info("h5py reads %s, whose sources are not plain boxes", self.label)
                     refuse_if_hdf5_cannot_open(dataset, self._files_seen[1:])
                 return mosaic
-            plain_numbers = (
-                stored.kind in "iuf"
-                and stored.itemsize in (1, 2, 4, 8)
-                and dataset.id.get_type() == h5py.h5t.py_create(stored)
-            )
-            if not self._direct or not plain_numbers or dataset.external:
+            if not self._direct or _why_not_direct(dataset):
                 return None
             if dataset.chunks is None:
                 offset = dataset.id.get_offset()
                 if offset is None or dataset.id.get_storage_size() != dataset.nbytes:
                     return None
                 return RawArray(path, offset, dataset.shape, stored)
-            if (filters := direct_filters(dataset)) is None:
-                return None
+            filters = direct_filters(dataset)
+            assert filters is not None
             try:
                 index = ChunkIndex(dataset)
             except (RuntimeError, OverflowError, ValueError):
-                return None
-            with io.FileIO(path) as file:
-                trusted = index.agrees_with(dataset, file)
-            return Chunked(path, index, filters, stored, dataset.fillvalue) if trusted else None
+                pass
+            else:
+                with io.FileIO(path) as file:
+                    if index.agrees_with(dataset, file):
+                        return Chunked(path, index, filters, stored, dataset.fillvalue)
+            logger.info("h5py reads %s, whose index of chunks cannot be trusted", self.label)
+            return None
 
     def _read_with_h5py(self, box: Box, out: np.ndarray) -> None:
         # HDF5 would fill in for a source of a virtual dataset that has gone since.
@@ -287,6 +294,22 @@ class Hdf5Array(Array):
                 damaged.append(piece)
         if damaged:
             raise DamagedChunks(damaged, f"a {self.compression or 'stored'} chunk is corrupt")
+
+
+def _why_not_direct(dataset: h5py.Dataset) -> str:
+    """Say why only HDF5 itself can read a dataset; empty if xrfmap can."""
+    stored = dataset.dtype
+    if (
+        stored.kind not in "iuf"
+        or stored.itemsize not in (1, 2, 4, 8)
+        or dataset.id.get_type() != h5py.h5t.py_create(stored)
+    ):
+        return "its number format is unusual"
+    if dataset.external:
+        return "it lies in external raw files"
+    if dataset.chunks and direct_filters(dataset) is None:
+        return "xrfmap does not decode such chunks"
+    return ""
 
 
 def _read_plain(

@@ -1,4 +1,4 @@
-"""Undoing gzip, shuffle and Fletcher-32 for a whole selection in one call without the GIL.
+"""Undo gzip, shuffle and Fletcher-32 for a whole selection, in one call without the GIL.
 
 Threads that take the GIL for each chunk queue up behind one another, and a map stored one chunk
 a pixel has millions. So this module works on addresses, as the C that it stands in for would.
@@ -105,7 +105,7 @@ def _decode(
 
 @numba.njit(nogil=True)
 def _home(corner: Any, geometry: Any, out: int) -> int:
-    """The address of a chunk that lies in the output whole and in one run; else 0."""
+    """Return the address of a chunk that lies in the output whole and in one run; else 0."""
     for axis in range(MAX_DIRECT_RANK):
         size = geometry[0, axis]
         if corner[axis] < 0 or corner[axis] + size > geometry[2, axis]:
@@ -173,7 +173,7 @@ def _unshuffle(source: int, target: int, size: int, itemsize: int) -> None:
 
 @numba.njit(nogil=True)
 def _checksum_holds(source: int, size: int) -> bool:
-    """HDF5's Fletcher-32: big-endian words, and the sums little-endian after the data."""
+    """Verify HDF5's Fletcher-32: of big-endian words, stored little-endian after the data."""
     data = pointer(source)
     low = high = stored = np.int64(0)
     for block in range(0, size, 8192):

@@ -1,4 +1,4 @@
-"""Opening HDF5 files, and following their links, whoever else has them open."""
+"""Open HDF5 files and follow their links, also while another program has them open."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def open_file(path: Path) -> h5py.File:
 
 
 def reach(group: h5py.Group, name: str, held: contextlib.ExitStack, links: int = 0) -> Any:
-    """The object at `name`, or None. It, and the files on the way, stay open as long as `held`."""
+    """Return the object at `name`, or None. It and its files stay open as long as `held`."""
     try:
         node = group[name]
     except (KeyError, OSError, RuntimeError):

@@ -1,4 +1,4 @@
-"""The other files that an HDF5 file points to, found without reading any of them."""
+"""List the other files that an HDF5 file points to, without reading any of them."""
 
 import contextlib
 import os

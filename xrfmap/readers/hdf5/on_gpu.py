@@ -1,4 +1,4 @@
-"""Sending a dataset's chunks to the GPU as they are stored, and when that beats the host."""
+"""Send a dataset's chunks to the GPU as they are stored, where that beats decoding on the host."""
 
 import io
 import math
@@ -11,41 +11,44 @@ import numpy as np
 from xrfmap.boxes import Box, box_at, overlap
 from xrfmap.grid import rounded_up
 from xrfmap.kernels.device import GPU, Array
-from xrfmap.readers.base import Route
 from xrfmap.readers.hdf5.chunks import Chunked, StoredChunks
 from xrfmap.readers.raw import HAS_PREAD
 
-# A stream is decoded in sequence, and a core does that many times faster than a warp. The card
+# A stream is decoded in sequence, and a core does that many times faster than a warp. The GPU
 # wins by taking many chunks at once.
 FEWEST_CHUNKS = 32
 _LARGEST_CHUNK_BYTES = 2**23
 _MOST_REDONE_SINGLY = 256
 _INFLATED = ("gzip", "shuffle+gzip", "gzip+fletcher32", "shuffle+gzip+fletcher32")
-# Threads that all started at once would reach the card together and late, and then write together.
+# Threads that all started at once would reach the GPU together and late, and then write together.
 _sending = threading.Semaphore(2)
 
 
-def likely_route(dataset: h5py.Dataset, compression: str | None) -> Route:
-    """Judged without listing the chunks. Where it errs, reads go through the host after all."""
-    plain_numbers = dataset.dtype.kind in "iuf" and dataset.dtype.isnative
-    if not HAS_PREAD or not plain_numbers or dataset.is_virtual:
-        return "host"
-    if dataset.chunks is None:
-        return "streamed"
-    if math.prod(dataset.chunks) * dataset.dtype.itemsize > _LARGEST_CHUNK_BYTES:
-        return "host"
-    return "streamed" if compression is None else "inflated" if compression in _INFLATED else "host"
+def why_not_to_gpu(dataset: h5py.Dataset, compression: str | None) -> str:
+    """Say why a dataset must be decoded on the host; empty if the GPU can probably take it.
+
+    The chunks are not listed for this. Where the guess is wrong, reads go through the host.
+    """
+    if not HAS_PREAD:
+        return "this system has no positional reads"
+    if dataset.dtype.kind not in "iuf" or not dataset.dtype.isnative:
+        return "its numbers must be converted first"
+    if dataset.is_virtual:
+        return "the sources of this virtual dataset cannot be"
+    if math.prod(dataset.chunks or ()) * dataset.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+        return f"its chunks are larger than {_LARGEST_CHUNK_BYTES >> 20} MiB"
+    return "" if compression in (None, *_INFLATED) else f"the GPU does not decode {compression}"
 
 
 def worth_sending(count: int, chunks: tuple[int, ...], filtered: bool, wanted: int) -> bool:
-    """For `count` chunks, of which `wanted` values are used."""
-    # Whole chunks take memory on the card, however little of them is wanted.
+    """Return whether to send `count` chunks of which `wanted` values are used."""
+    # Whole chunks take memory on the GPU, however little of them is wanted.
     wasteful = count * math.prod(chunks) > max(2 * wanted, _LARGEST_CHUNK_BYTES)
     return count >= (FEWEST_CHUNKS if filtered else 1) and not wasteful
 
 
 def decode_on_gpu(storage: Chunked, box: Box, out: Any) -> list[Box]:
-    """Fill `out`. Returns what is left to the host: all if that is faster, and refused chunks."""
+    """Fill `out` on the GPU, and return the boxes that are left for the host to read."""
     with _sending:
         stored = storage.index.locate(box)
         outcomes = _started(storage, stored, box, out)

@@ -1,4 +1,4 @@
-"""Many small boxes of a compressed dataset at once.
+"""Decode many small boxes of a compressed dataset at once.
 
 Threads that read one box each spend longer passing the GIL around than inflating.
 """
@@ -37,7 +37,7 @@ def decode_boxes(storage: Chunked, boxes: Sequence[Box], out: np.ndarray) -> boo
 
 
 def _stacked(storage: Chunked, boxes: Sequence[Box]) -> StoredChunks:
-    """Their chunks, as if the boxes lay one behind another along a new first axis."""
+    """Locate the boxes' chunks as if the boxes lay one behind another along a new first axis."""
     located = [storage.index.locate(box) for box in boxes]
     entries = np.repeat(np.arange(len(boxes)), [len(each.offsets) for each in located])
     corners = np.array([[part.start for part in box] for box in boxes])

@@ -1,4 +1,4 @@
-"""Decoding a chunk that is too large for memory, a few megabytes at a time."""
+"""Decode a chunk that is too large for memory, a few megabytes at a time."""
 
 import io
 import math
@@ -74,7 +74,7 @@ def _inflated(blocks: Blocks, limit: int) -> Blocks:
 
 
 def _verified(blocks: Blocks) -> Blocks:
-    """Fletcher-32, whose sums count modulo 65535."""
+    """Check Fletcher-32, whose sums count modulo 65535."""
     low = high = 0
     held = b""
 

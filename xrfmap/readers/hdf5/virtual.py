@@ -1,4 +1,4 @@
-"""Datasets that are stored elsewhere. HDF5 reads a source that it cannot open as zeros."""
+"""Find and check the sources of virtual datasets. HDF5 would read a lost one as zeros."""
 
 import contextlib
 import math
@@ -42,7 +42,7 @@ def _source(own: Path, file_name: str, name: str) -> Iterator[tuple[Path, str, h
 
 
 def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
-    """The files that hold its values, with their filters loaded. OSError if one is lost."""
+    """List a dataset's files and load their filters. Raises OSError if a file is lost."""
     own = Path(dataset.file.filename).absolute()
     load_filters(dataset)
     files = [own]
@@ -59,7 +59,7 @@ def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
 
 
 def shortfall(dataset: h5py.Dataset) -> str:
-    """Which part of a virtual dataset has no values behind it; empty if none is known."""
+    """Say which part of a virtual dataset has no values behind it; empty if none is known."""
     own, properties = Path(dataset.file.filename).absolute(), dataset.id.get_create_plist()
     shapes: dict[tuple[str, str], tuple[int, ...]] = {}
     mapped = 0.0
@@ -89,7 +89,7 @@ def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
 
 
 def refuse_if_hdf5_cannot_open(dataset: h5py.Dataset, sources: list[Path]) -> None:
-    """HDF5 opens the sources with the settings of the virtual dataset's own file."""
+    """Raise OSError unless HDF5 can open each source with the settings of the dataset's file."""
     file = dataset.file.id
     flags = file.get_intent() & h5py.h5f.ACC_SWMR_READ
     for path in sources:
@@ -102,7 +102,7 @@ def refuse_if_hdf5_cannot_open(dataset: h5py.Dataset, sources: list[Path]) -> No
 def as_mosaic(
     dataset: h5py.Dataset, like: Array, describe: Callable[[Path, str, h5py.Dataset], Array]
 ) -> Mosaic | None:
-    """A virtual dataset that only sets boxes of its sources side by side, which most do."""
+    """Describe a virtual dataset as boxes of its sources side by side; None if it is not."""
     own, properties = Path(dataset.file.filename).absolute(), dataset.id.get_create_plist()
     arrays: dict[tuple[str, str], Array] = {}
     patches = []

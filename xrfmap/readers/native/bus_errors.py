@@ -1,4 +1,4 @@
-"""Outliving the loss of a mapped file's pages, on 64-bit Linux for x86 and Arm.
+"""Turn SIGBUS from a truncated memory-mapped file into an error, on 64-bit Linux.
 
 Touching a mapped byte that has been cut off, or that the disk cannot deliver, raises SIGBUS, which
 ends the process. A handler puts zeros in the place of a watched mapping, and notes that it did.
@@ -55,7 +55,7 @@ _installing = threading.Lock()
 
 @contextlib.contextmanager
 def watched(pages: np.ndarray) -> Iterator[Callable[[], bool] | None]:
-    """The call tells whether the mapping `pages` was lost. None if it cannot be watched."""
+    """Watch a mapping, and yield a function that tells if it was lost; None if it cannot."""
     with _installing:
         row = _free_rows.pop() if _free_rows and _is_in_charge() else None
     if row is None:
@@ -71,7 +71,7 @@ def watched(pages: np.ndarray) -> Iterator[Callable[[], bool] | None]:
 
 
 def _is_in_charge() -> bool:
-    """A handler that was set later stays, or the two would pass a signal to and fro."""
+    """Return whether ours is the current handler. One that was set later is left in place."""
     ours, current = _installed(), _Action()
     _LIBRARY.sigaction(_SIGBUS, None, ctypes.byref(current))
     return current.handler == ours.address
@@ -87,7 +87,7 @@ def _installed() -> Any:
 
 @intrinsic
 def _table_address(_: Any) -> Any:
-    """By a symbol, since numba would not cache code that holds an address."""
+    """Return the table's address through a symbol: numba does not cache code that holds one."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         word = context.get_value_type(types.int64)

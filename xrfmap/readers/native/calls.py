@@ -1,4 +1,4 @@
-"""What numba code needs to work on addresses and to call C, as loops without the GIL must."""
+"""Let numba code work on addresses and call C functions, as loops without the GIL must."""
 
 import ctypes
 from pathlib import Path
@@ -18,7 +18,7 @@ compiled = cached_with([Path(__file__)])
 
 
 def address_of(function: object) -> int:
-    """Of a ctypes function. As an argument, unlike a global, it lets numba cache the caller."""
+    """Return a ctypes function's address. Passed as an argument, it lets numba cache the caller."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 

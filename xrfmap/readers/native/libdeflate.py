@@ -40,7 +40,7 @@ def _library() -> ctypes.PyDLL | None:
 
 @contextlib.contextmanager
 def inflater() -> Iterator[tuple[int, int]]:
-    """The addresses of `libdeflate_zlib_decompress` and of a decompressor for one thread."""
+    """Yield the addresses of `libdeflate_zlib_decompress` and of a decompressor for one thread."""
     if (library := _library()) is None:
         yield address_of(_through_python), 0
         return

@@ -1,4 +1,8 @@
-"""A file's bytes where they lie in the page cache, with no copy."""
+"""Use a file's bytes where they lie in the page cache, by mapping it into memory.
+
+That needs a handler for SIGBUS, which a library must not set in its caller's process. So files are
+mapped only where XRFMAP_MAP_FILES is 1. The command line sets it, for itself and its workers.
+"""
 
 import ctypes
 import io
@@ -14,6 +18,7 @@ import numpy as np
 from xrfmap.errors import RunError
 from xrfmap.grid import ceil_div
 
+VARIABLE = "XRFMAP_MAP_FILES"
 # Below this, a copy takes less time than the system calls.
 LEAST_BYTES = 2**20
 POSSIBLE = (
@@ -26,9 +31,13 @@ if POSSIBLE:
     _LIBRARY = ctypes.CDLL(None)
 
 
+def is_allowed() -> bool:
+    return POSSIBLE and os.environ.get(VARIABLE) == "1"
+
+
 def mapped(path: Path, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
-    """As `mapping`, if all are cached. From the disk, page faults have half the speed of a read."""
-    if not POSSIBLE or size < LEAST_BYTES:
+    """Map these bytes if all are cached. From the disk, page faults have half a read's speed."""
+    if not is_allowed() or size < LEAST_BYTES:
         return None
     with ExitStack() as trial:
         stored = mapping(trial.enter_context(io.FileIO(path)), offset, size, trial)
@@ -39,11 +48,13 @@ def mapped(path: Path, offset: int, size: int, held: ExitStack) -> np.ndarray | 
 
 
 def mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
-    """Read-only bytes that are safe to touch until `held` closes; None if they are better read.
+    """Return bytes that are safe to read until `held` closes, or None if they cannot be mapped.
 
     Closing raises RunError if they were lost meanwhile, in which case some read as zeros.
     """
-    if not (POSSIBLE and size >= LEAST_BYTES and _tells_what_is_cached(file) and _is_local(file)):
+    if not (
+        is_allowed() and size >= LEAST_BYTES and _tells_what_is_cached(file) and _is_local(file)
+    ):
         return None
     from xrfmap.readers.native.bus_errors import watched
 
@@ -73,7 +84,7 @@ def is_cached(stored: np.ndarray) -> bool:
 
 
 def _tells_what_is_cached(file: io.FileIO) -> bool:
-    """To those who neither own a file nor may write it, Linux says that every page is."""
+    """Return False where Linux calls every page cached: in others' read-only files."""
     return os.fstat(file.fileno()).st_uid == os.geteuid() or os.access(file.name, os.W_OK)
 
 

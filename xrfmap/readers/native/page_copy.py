@@ -115,7 +115,7 @@ def _stream_line(_: Any, target: Any, source: Any) -> Any:
 
 @intrinsic
 def _fence(_: Any) -> Any:
-    """Without it, such stores may still be in the core when the card fetches their target."""
+    """Without it, such stores may still be in the core when the GPU fetches their target."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.fence("seq_cst")

@@ -1,4 +1,4 @@
-"""Reading many runs of a file's bytes in one call without the GIL. It needs POSIX."""
+"""Read many runs of a file's bytes in one call without the GIL. It needs POSIX."""
 
 import ctypes
 import io
@@ -32,7 +32,7 @@ def scatter(file: io.RawIOBase, offsets: np.ndarray, size: int, addresses: np.nd
 
 @compiled
 def _announce(advise: int, descriptor: int, offsets: Any, size: int, advice: int) -> None:
-    """The system does not read ahead across gaps, so each run would wait for the disk by itself."""
+    """Ask the system to fetch the runs ahead, which it does not do across gaps by itself."""
     first = 0
     for run in range(len(offsets)):
         if run + 1 == len(offsets) or offsets[run + 1] + size - offsets[first] > _ADVISED_BYTES:

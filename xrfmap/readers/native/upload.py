@@ -1,6 +1,6 @@
 """Moving a file's bytes to the GPU while they are being read.
 
-A process has a pool of reader threads for each card, and another for mapped files. All of a pool
+A process has a pool of reader threads for each GPU, and another for mapped files. All of a pool
 work on the oldest request, so pieces arrive in turn, and each is computed while the next is read.
 """
 
@@ -21,7 +21,7 @@ from xrfmap.readers.native.page_copy import mapped_start
 MOST_READERS, MOST_READERS_OF_A_MAPPING = 14, 10
 # A smaller request is over before the readers' rate matters.
 LEAST_MAPPED_BYTES = 2**27
-# Bytes that were read should still be in the core's cache when the card fetches them, but each copy
+# Bytes that were read should still be in the core's cache when the GPU fetches them, but each copy
 # has a fixed cost in the driver.
 SLOTS, SLOT_BYTES = 2, 2**21
 _LARGEST_SHARE_BYTES = 2**23
@@ -46,7 +46,7 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
             readers.queue, stream, file, mapped, offsets, sizes, share, target.data.ptr
         )
     if status > 0:
-        raise RuntimeError(f"CUDA error {status} while copying to the card")
+        raise RuntimeError(f"CUDA error {status} while copying to the GPU")
     return status != upload_threads.UNREADABLE
 
 

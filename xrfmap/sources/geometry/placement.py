@@ -1,4 +1,4 @@
-"""Stored arrays laid out as a map: any order of axes, lists of points, snakes, missing pixels."""
+"""Read stored arrays as a map: any order of axes, lists of points, snakes, missing pixels."""
 
 import copy
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ class Placement:
         self._channels: slice | None = None
 
     def narrowed(self, channels: tuple[int, int]) -> "Placement":
-        """One that reads only these channels, if the storage lets it skip the others."""
+        """Return a placement that reads only these channels, if the storage can skip the others."""
         array, axis = self.arrays[0], self.axes.index("channel")
         if array.chunks is None:
             unwanted = (array.shape[axis] - (channels[1] - channels[0])) * array.dtype.itemsize
@@ -98,7 +98,7 @@ class Placement:
         return (rows, nx if self.raster.snake else min(array.chunks[x], nx))
 
     def suits_gpu(self, window: Window) -> bool:
-        """As `Array.suits_card`."""
+        """Return False if reading `window` onto the GPU would go through the host after all."""
         runs = [stored for stored, _ in self._runs] if "detector" in self.axes else [slice(0, 1)]
         array = self.arrays[0]
         return all(array.suits_gpu(self._box(array, window, detectors)) for detectors in runs)
@@ -110,7 +110,7 @@ class Placement:
         return tuple(wanted.get(axis, slice(0, size)) for axis, size in sizes)
 
     def stored_box(self, window: Window) -> Box | None:
-        """As `Source.stored_box`."""
+        """Return the box of the stored array that holds exactly these spectra, if there is one."""
         raster = self.raster
         if (
             self.axes != CUBE
@@ -122,7 +122,7 @@ class Placement:
         return (*window.slices, slice(0, self.arrays[0].shape[-1]))
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
-        """As `Source.read`."""
+        """Fill `out`, and return which pixels were measured, as `Source.read` does."""
         measured = self._read_as_acquired(window, out)
         first_odd = 1 - window.y0 % 2
         if self.raster.snake and first_odd < window.shape[0]:
@@ -200,7 +200,7 @@ class Placement:
 
 
 def _runs(chosen: tuple[int, ...]) -> list[tuple[slice, slice]]:
-    """Consecutive detectors, which one read serves: (where stored, where delivered)."""
+    """Group consecutive detectors into single reads: (where stored, where in the output)."""
     starts = [i for i, index in enumerate(chosen) if i == 0 or index != chosen[i - 1] + 1]
     return [
         (slice(chosen[start], chosen[stop - 1] + 1), slice(start, stop))
