@@ -306,7 +306,7 @@ def test_plugins_are_loaded_only_when_needed_and_by_workers_too(tmp_path):
     plain = write(tmp_path / "plain.h5", {"data": CUBE})
     (tmp_path / "source").write_bytes(pickle.dumps(opened(zstd)))
     script = (
-        "import pickle, sys; from tests.io.reading import opened, summed;"
+        "import pickle, sys; from tests.reading import opened, summed;"
         "summed(opened(sys.argv[1])); print('hdf5plugin' in sys.modules);"
         "print(summed(pickle.load(open(sys.argv[2], 'rb'))).sum())"
     )
