@@ -55,6 +55,7 @@ class Pass:
     """Steps that share one read. `field` is their input as they receive it.
 
     Any `first_levels` of their pyramids are made from each block's maps before these are written.
+    The median filter of a large image takes a quarter longer if they get a pass of their own.
     """
 
     number: int

@@ -1,7 +1,7 @@
-"""Listing a dataset's chunks without a call into Python for each.
+"""List an HDF5 dataset's chunks without a call into Python for each.
 
-Nothing can be read until they are listed, and at one chunk a pixel h5py's `chunk_iter` takes
-about as long as sixteen cores take for the rest of the job.
+Nothing can be read until they are listed. With h5py's `chunk_iter` in its place, a job on a file
+with one chunk a pixel takes a quarter longer on two cores.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ def _note(origin: np.ndarray, skipped: int, offset: int, size: int, record: np.n
 
 
 def list_chunks(dataset: h5py.Dataset, possible: int) -> np.ndarray | None:
-    """Four rows: each chunk's number, skipped filters, offset and size.
+    """Return four rows: each chunk's number, skipped filters, offset and size.
 
     None if HDF5 cannot be called directly, or a chunk lies outside the dataset.
     """
