@@ -1,15 +1,12 @@
 """The source for an array that the caller holds: numpy, dask or xarray."""
 
 import copy
-import hashlib
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-import deflate
 import numpy as np
 
-from xrfmap.boxes import chunks_in, slab_shape, whole
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.formats.axes import guess_axes, labelled_axes, slow_axis
@@ -19,8 +16,7 @@ from xrfmap.grid import Shape, Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
 from xrfmap.sources.arranging import arranged
 from xrfmap.sources.base import Source
-
-_BYTES_A_CHECKSUM = 2**22
+from xrfmap.sources.identity import array_identity
 
 
 class ArraySource(Source):
@@ -52,8 +48,7 @@ class ArraySource(Source):
     @cached_property
     def identity(self) -> dict[str, Any]:  # type: ignore[override]
         """A digest of every value. It is lazy, since a job without a store does not need it."""
-        field = self.field
-        return {"array": _digest(self.array), "shape": field.shape, "dtype": field.dtype.name}
+        return array_identity(self.array, self.field)
 
     def part(self, window: Window) -> Any:
         return self.array[self.field.index(window.shifted(-self.origin[0], -self.origin[1]))]
@@ -166,15 +161,3 @@ def _coords(named: Any, axes: tuple[str, ...]) -> dict[str, Coordinate]:
 def _delivered_dtype(array: Any) -> np.dtype:
     dtype = np.dtype(array.dtype)
     return np.dtype(np.float64) if dtype.itemsize > 8 else dtype.newbyteorder("=")
-
-
-def _digest(array: Any) -> str:
-    if not isinstance(array, np.ndarray):
-        # Dask names an array after its inputs and the operations on them.
-        return str(array.name)
-    # SHA-256 of the values themselves would take longer than fitting them.
-    slabs = chunks_in(
-        whole(array.shape), slab_shape(array.shape, _BYTES_A_CHECKSUM // array.itemsize)
-    )
-    checksums = [deflate.crc32(np.ascontiguousarray(array[s]).view(np.uint8).data) for s in slabs]
-    return hashlib.sha256(np.array(checksums, "<u4").data).hexdigest()

@@ -20,12 +20,12 @@ from xrfmap.grid import Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, Route, common_route
-from xrfmap.readers.fingerprints import fingerprints
 from xrfmap.readers.views import Computed, Listed
 from xrfmap.sources.arrays import not_all_nan
 from xrfmap.sources.base import Source
 from xrfmap.sources.geometry.placement import Placement
 from xrfmap.sources.geometry.raster import settle_raster
+from xrfmap.sources.identity import placed_identity
 from xrfmap.sources.scalers import Pixels, attributes, locate, mean
 
 
@@ -42,13 +42,7 @@ class PlacedSource(Source):
         self.chunks = placement.chunks
         self.slow_axis = slow_axis(placement.axes)
         self.warnings = tuple(dict.fromkeys(warnings))
-        self.identity = {
-            "files": fingerprints(file for array in placement.arrays for file in array.files),
-            "datasets": [array.name for array in placement.arrays],
-            "shape": list(placement.raster.shape),
-            "snake": placement.raster.snake,
-            **choices,
-        }
+        self.identity = placed_identity(placement, choices)
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.placement.read(window, out)
