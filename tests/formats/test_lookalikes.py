@@ -3,7 +3,6 @@
 import h5py
 import numpy as np
 import pytest
-import zarr
 from numpy.testing import assert_array_equal
 
 from tests.reading import counts, opened, snaked, summed, write
@@ -72,13 +71,6 @@ def test_old_larch_and_pyxrf_are_told_apart(tmp_path):
 def test_an_unreadable_last_row_is_warned_of(tmp_path):
     path = write(tmp_path / "a.h5", {"xrmmap/mcasum/counts": CUBE, "xrmmap@Last_Row": "?"})
     assert "Last_Row" in opened(path).warnings[0]
-
-
-def test_packed_values_are_not_passed_off_as_counts(tmp_path):
-    hdf5 = write(tmp_path / "a.h5", {"d": CUBE, "d@scale_factor": [0.5], "d@add_offset": 0})
-    zarr.create_array(tmp_path / "a.zarr", data=CUBE, attributes={"_FillValue": 99})
-    assert "without its scale_factor;" in opened(hdf5).warnings[0]
-    assert "without its _FillValue;" in opened(tmp_path / "a.zarr").warnings[0]
 
 
 def test_the_gaps_of_a_result_are_not_dead_pixels(run_cpu):

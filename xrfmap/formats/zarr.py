@@ -18,6 +18,7 @@ from xrfmap.formats.energies import calibration_from_axis
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, DamagedChunks
+from xrfmap.readers.packing import unpacked
 from xrfmap.readers.views import Picked
 from xrfmap.store.record import find_record, read_record
 
@@ -94,12 +95,12 @@ def _node(root: Path, name: str) -> Any:
 
 
 def _array(root: Path, name: str) -> Array:
-    from xrfmap.readers.zarr import ZarrArray
+    from xrfmap.readers.zarr import ZarrArray, packing_of
 
     name = posixpath.normpath("/" + name.lstrip("/"))
     if not hasattr(node := _node(root, name), "shape"):
         raise InputError(f"{root}::{name} is a group, not an array")
-    return ZarrArray(root, name, node)
+    return unpacked(ZarrArray(root, name, node), packing_of(node))
 
 
 def _members(root: Path, group: str) -> Iterator[str]:
@@ -199,6 +200,7 @@ def _labels(root: Path, name: str | None) -> tuple[np.ndarray, str] | None:
     size = max(*array.shape, *(array.chunks or ())) * array.dtype.itemsize
     if size > limits.MAX_METADATA_BYTES:
         return None
+    array.check()
     return array.take(whole(array.shape)), str(_node(root, name).attrs.get("units", ""))
 
 

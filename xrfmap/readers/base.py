@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -30,6 +31,21 @@ class DamagedChunks(Exception):
         self.boxes = boxes
 
 
+@dataclass(frozen=True)
+class Packing:
+    """A stored number stands for stored * scale + offset, or for nothing if it is in `missing`.
+
+    `unsigned` is set if signed integers hold the bits of unsigned ones. `problem` says why the
+    file's terms cannot be used.
+    """
+
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[float, ...] = ()
+    unsigned: bool = False
+    problem: str = ""
+
+
 class Array(ABC):
     """A stored array that pickles as a description and holds no open file.
 
@@ -47,6 +63,10 @@ class Array(ABC):
         Whether the first axis, not the last, varies fastest in an array without chunks.
     units
         As the array's own attributes give them.
+    fill
+        What is read where nothing was written.
+    packing
+        How the stored numbers were unpacked, if they were.
     reader, why_host
         For the log: what reads it on the host, and why its route is "host", if it is.
     address
@@ -61,6 +81,8 @@ class Array(ABC):
     compression: str | None = None
     fortran: bool = False
     units: str = ""
+    fill: float = 0
+    packing: Packing | None = None
     reader: str = "xrfmap, in all threads"
     why_host: str = "only HDF5, .npy and raw files in the machine's byte order can be"
     address: object = None

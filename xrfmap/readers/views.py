@@ -21,6 +21,7 @@ class View(Array):
         self.name, self.files, self.compression = base.name, base.files, base.compression
         self.shape, self.dtype, self.chunks = base.shape, base.dtype, base.chunks
         self.fortran, self.units, self.address = base.fortran, base.units, base.address
+        self.fill, self.packing = base.fill, base.packing
 
     def check(self) -> None:
         self.base.check()
@@ -117,6 +118,7 @@ class Computed(View):
         self.shape = tuple(map(min, zip(*(array.shape for array in inputs), strict=True)))
         self.dtype = np.dtype(dtype)
         self.address = self.address if len(inputs) == 1 else None
+        self.packing = next((array.packing for array in inputs if array.packing), None)
 
     def check(self) -> None:
         for array in self._inputs:

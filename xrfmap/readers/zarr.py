@@ -1,5 +1,6 @@
 """Read an array of a zarr store, v2 or v3."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from zarr.storage import LocalStore
 
 from xrfmap.boxes import Box
 from xrfmap.errors import InputError
-from xrfmap.readers.attributes import unapplied_encoding
-from xrfmap.readers.base import Array, PerProcess, native_dtype, read_through_library
+from xrfmap.readers.base import Array, Packing, PerProcess, native_dtype, read_through_library
+from xrfmap.readers.packing import cf_packing
 
 
 def open_node(root: Path, name: str) -> Any:
@@ -21,6 +22,21 @@ def open_node(root: Path, name: str) -> Any:
         return zarr.open_array(store, mode="r")
     except (FileNotFoundError, zarr.errors.NodeTypeValidationError, zarr.errors.ContainsGroupError):
         return zarr.open_group(store, mode="r", use_consolidated=False)
+
+
+def packing_of(array: zarr.Array) -> Packing:
+    """Return the packing that an array's attributes state, as xarray writes them."""
+    attributes: dict[str, Any] = dict(array.attrs)
+    dtype = native_dtype(array.dtype)
+    if dtype.kind not in "iuf":
+        return Packing()
+    mark = attributes.get("_FillValue")
+    if isinstance(mark, str) and len(mark) == 12 and mark.endswith("="):
+        attributes["_FillValue"] = np.frombuffer(base64.b64decode(mark), "<f8")
+    # In format 2, xarray keeps it as the fill value. But 0 is what zarr gives any array.
+    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes and array.fill_value:
+        attributes.setdefault("_FillValue", array.fill_value)
+    return cf_packing(attributes, dtype)
 
 
 def _codec_names(value: Any) -> list[str]:
@@ -47,7 +63,8 @@ class ZarrArray(Array):
             raise InputError(f"{self.label} is pickled, and reading it could run any code")
         self.compression = "+".join(dict.fromkeys(c for c in codecs if c != "bytes")) or None
         self.units, self.address = str(array.attrs.get("units", "")), folder
-        self.warnings = unapplied_encoding(self.label, self.dtype, array.attrs)
+        if self.dtype.kind in "iuf":
+            self.fill = np.asarray(array.fill_value or 0).item()
         self._array: PerProcess[zarr.Array] = PerProcess()
 
     def _reopen(self) -> zarr.Array:

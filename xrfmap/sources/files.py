@@ -42,6 +42,8 @@ class PlacedSource(Source):
         self.chunks = placement.chunks
         self.slow_axis = slow_axis(placement.axes)
         self.warnings = tuple(dict.fromkeys(warnings))
+        if packings := [repr(a.packing) for a in placement.arrays if a.packing]:
+            choices = choices | {"packing": packings}
         self.identity = placed_identity(placement, choices)
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
@@ -61,6 +63,7 @@ class ScanSource(PlacedSource):
         for array in scan.arrays:
             _refuse_unusable(array, axes, sizes)
             array.check()
+        scan = _with_missing_values(scan, "channel" in axes)
         warnings = list(scan.warnings)
         if scan.doubt and not options.axes:
             warnings.append(
@@ -221,6 +224,20 @@ def settle_axes(scan: ScanDescription, options: ReadOptions) -> tuple[str, ...]:
     if "detector" in axes and len(scan.arrays) > 1:
         raise InputError(f"each detector of {array.files[0]} is a dataset, not an axis in `axes`")
     return axes
+
+
+def _with_missing_values(scan: ScanDescription, is_cube: bool) -> ScanDescription:
+    """Make gaps of the pixels that a `_FillValue` or `missing_value` marks."""
+    marks = {mark for array in scan.arrays if array.packing for mark in array.packing.missing}
+    if is_cube and marks == {0} and not any(a.packing and a.packing.offset for a in scan.arrays):
+        # Nearly every spectrum has a channel without counts, and is none the worse for it.
+        arrays = tuple(Computed([array], _nan_as_zero, array.dtype) for array in scan.arrays)
+        return dataclasses.replace(scan, arrays=arrays)
+    return dataclasses.replace(scan, nan_is_gap=True) if marks else scan
+
+
+def _nan_as_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0, values)
 
 
 def _refuse_unusable(array: Array, axes: tuple[str, ...], sizes: dict[str, int]) -> None:

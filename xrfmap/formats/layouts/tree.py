@@ -19,9 +19,12 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
 from xrfmap.readers.attributes import text
+from xrfmap.readers.base import Array
 from xrfmap.readers.hdf5.dataset import Hdf5Array
 from xrfmap.readers.hdf5.files import reach
 from xrfmap.readers.hdf5.filters import load_filters
+from xrfmap.readers.hdf5.packing import packing_of
+from xrfmap.readers.packing import unpack, unpacked
 
 join = posixpath.join
 parent = posixpath.dirname
@@ -166,7 +169,8 @@ class Tree:
             if size * max(node.dtype.itemsize, 64) > limits.MAX_METADATA_BYTES:
                 return None
             load_filters(node)
-            return np.asarray(node[()])
+            packing = packing_of(node, self.get(parent(name)), leaf(name))
+            return None if packing.problem else unpack(np.asarray(node[()]), packing)
         except (OSError, TypeError, ValueError):
             return None
 
@@ -174,10 +178,10 @@ class Tree:
         values = self.values(name)
         return [] if values is None else [text(value) for value in values.ravel()]
 
-    def array(self, name: str, direct: bool = True) -> Hdf5Array:
+    def array(self, name: str, direct: bool = True) -> Array:
         array = Hdf5Array(self.path, name, self.get(name), direct)
         array.units = self.units(name)
-        return array
+        return unpacked(array, packing_of(self.get(name), self.get(parent(name)), leaf(name)))
 
     def units(self, name: str) -> str:
         return text(self.attr(name, "units")) or text(self.attr(name, "unit"))

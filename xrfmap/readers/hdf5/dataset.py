@@ -14,7 +14,6 @@ import numpy as np
 from xrfmap.boxes import Box, box_at, extent, overlap, within
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
-from xrfmap.readers.attributes import unapplied_encoding
 from xrfmap.readers.base import (
     Array,
     DamagedChunks,
@@ -56,6 +55,7 @@ class Hdf5Array(Array):
         self.shape = dataset.shape or ()
         self.dtype = native_dtype(dataset.dtype)
         self.chunks = dataset.chunks
+        self.fill = _fill_value(dataset)
         self.compression = filter_names(dataset)
         self.address = (h5py.h5f.get_name(dataset.id), h5py.h5g.get_objinfo(dataset.id).objno)
         self._direct = direct or self.chunks is None or math.prod(self.shape) > _SMALL_VALUES
@@ -97,8 +97,6 @@ class Hdf5Array(Array):
                 self.warnings = self._unwritten(dataset)
                 if why := _why_not_direct(dataset):
                     self.reader = f"h5py, one thread at a time, since {why}"
-                with contextlib.suppress(OSError, TypeError):
-                    self.warnings += unapplied_encoding(self.label, self.dtype, dataset.attrs)
             if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
                 super().check()
         except (OSError, RuntimeError) as error:
@@ -294,6 +292,14 @@ class Hdf5Array(Array):
                 damaged.append(piece)
         if damaged:
             raise DamagedChunks(damaged, f"a {self.compression or 'stored'} chunk is corrupt")
+
+
+def _fill_value(dataset: h5py.Dataset) -> float:
+    # A writer may leave it undefined.
+    with contextlib.suppress(OSError, RuntimeError):
+        if dataset.dtype.kind in "iuf":
+            return dataset.fillvalue.item()
+    return 0
 
 
 def _why_not_direct(dataset: h5py.Dataset) -> str:
