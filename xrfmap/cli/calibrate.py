@@ -29,6 +29,7 @@ Range = Annotated[
 ]
 
 
+@options.with_input_flags
 def calibrate(
     source: Annotated[
         str, Argument(metavar="INPUT", help="A map, or one spectrum (.spe, .mca, text).")
@@ -42,12 +43,8 @@ def calibrate(
     tube: Tube = None,
     range: Range = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the model and plot.")] = False,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    skip_bad_chunks: options.SkipBadChunks = False,
+    *,
+    keys: options.InputFlags,
     verbose: Verbose = False,
 ) -> None:
     """Refine a model on the sum spectrum. Given no lines, it identifies the elements."""
@@ -61,7 +58,6 @@ def calibrate(
             raise InputError(
                 f"{path} exists; choose another output, or replace it with --overwrite"
             )
-    keys = options.input_keys(dataset, axes, shape, snake, detectors, skip_bad_chunks)
     found = calibration.calibrate(
         source,
         model=model,

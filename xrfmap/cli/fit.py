@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from xrfmap.api.calibration import CalibratedModel
 
 
+@options.with_input_flags
 def fit(
     inputs: options.Inputs,
     output: options.Output,
@@ -38,14 +39,8 @@ def fit(
     scheduler: options.Scheduler = None,
     overwrite: options.Overwrite = False,
     shard: options.Shard = None,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    skip_bad_chunks: options.SkipBadChunks = False,
-    pixel_size: options.PixelSize = None,
-    position_unit: options.PositionUnit = None,
+    *,
+    keys: options.InputFlags,
     verbose: Verbose = False,
 ) -> None:
     """Go from scans to element maps. Without --model, each scan is calibrated first.
@@ -60,9 +55,6 @@ def fit(
     from xrfmap.formats.spectrum_file import holds_spectrum
     from xrfmap.settings import absolute_path
 
-    keys = options.input_keys(
-        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
-    )
     job: dict[str, Any] = {"device": device, "block": block, "workers": workers}
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
     settings = {"method": method, "correct": correct}

@@ -8,16 +8,12 @@ from xrfmap.cli import options
 from xrfmap.cli.verbose import Verbose
 
 
+@options.with_input_flags
 def info(
     input: options.Input,
     as_json: options.AsJson = False,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    pixel_size: options.PixelSize = None,
-    position_unit: options.PositionUnit = None,
+    *,
+    keys: options.InputFlags,
     verbose: Verbose = False,
 ) -> None:
     """Show what xrfmap finds in a file, and where."""
@@ -27,9 +23,6 @@ def info(
     from xrfmap.sources.info import describe
     from xrfmap.sources.opening import open_source
 
-    keys = options.input_keys(
-        dataset, axes, shape, snake, detectors, False, pixel_size, position_unit
-    )
     try:
         found = describe(open_source(input, ReadOptions(**keys)))
     except Undecided as error:

@@ -1,6 +1,9 @@
 """Arguments that several commands share."""
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,56 +31,52 @@ Workers = Annotated[
 Scheduler = Annotated[str | None, Option(metavar="ADDR", help="Use this Dask scheduler.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
 
-Dataset = Annotated[str | None, Option(metavar="PATH", help="The dataset that holds the map.")]
-Axes = Annotated[
-    str | None,
-    Option(
-        metavar="A,B,...", help="The stored axes, of y, x, point, detector, channel, component."
-    ),
-]
-MapShape = Annotated[
-    str | None, Option(metavar="NYxNX", help="The rows and columns of a flat list of points.")
-]
-Snake = Annotated[bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")]
-Detectors = Annotated[
-    str | None,
-    Option(metavar="0,1,...|all", help="The detectors to sum, in place of any stored sum."),
-]
-SkipBadChunks = Annotated[
-    bool, Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on.")
-]
-PixelSize = Annotated[
-    str | None, Option(metavar="SIZE", help="A pixel's size: 0.5um, or 2x0.5um along y and x.")
-]
-PositionUnit = Annotated[
-    str | None, Option(metavar="mm|um|nm", help="The positions' unit, if the file does not say.")
-]
+InputFlags = dict[str, Any]
+
+
+def _text(metavar: str, help: str) -> Any:
+    return Annotated[str | None, Option(metavar=metavar, help=help)]
+
+
+_INPUT_FLAGS = {
+    "dataset": _text("PATH", "The dataset that holds the map."),
+    "axes": _text("A,B,...", "The stored axes, of y, x, point, detector, channel, component."),
+    "shape": _text("NYxNX", "The rows and columns of a flat list of points."),
+    "snake": Annotated[
+        bool | None, Option("--snake/--no-snake", help="Every other row runs backwards.")
+    ],
+    "detectors": _text("0,1,...|all", "The detectors to sum, in place of any stored sum."),
+    "skip_bad_chunks": Annotated[
+        bool | None,
+        Option("--skip-bad-chunks", help="Make the pixels of a corrupt chunk NaN, and go on."),
+    ],
+    "pixel_size": _text("SIZE", "A pixel's size: 0.5um, or 2x0.5um along y and x."),
+    "position_unit": _text("mm|um|nm", "The positions' unit, if the file does not say."),
+}
+
+
+def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each key of `input`. It receives those that are set as `keys`."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        flags = {name: arguments.pop(name) for name in _INPUT_FLAGS}
+        keys = {name: value for name, value in flags.items() if value is not None}
+        if "shape" in keys:
+            keys["shape"] = parse_shape(keys["shape"], "--shape")
+        command(**arguments, keys=keys)
+
+    parameters = list(inspect.signature(command).parameters.values())
+    at = [parameter.name for parameter in parameters].index("keys")
+    parameters[at : at + 1] = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in _INPUT_FLAGS.items()
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_flags
 
 
 def listed(text: str | None) -> list[str] | None:
     """The items of an option such as `Fe,Cu`."""
     return None if text is None else re.findall(r"[^\s,;\[\]]+", text)
-
-
-def input_keys(
-    dataset: str | None,
-    axes: str | None,
-    shape: str | None,
-    snake: bool | None,
-    detectors: str | None,
-    skip_bad_chunks: bool = False,
-    pixel_size: str | None = None,
-    position_unit: str | None = None,
-) -> dict[str, Any]:
-    """The keys of a workflow's `input` section that flags have set."""
-    keys = {
-        "dataset": dataset,
-        "axes": axes,
-        "shape": None if shape is None else parse_shape(shape, "--shape"),
-        "snake": snake,
-        "detectors": detectors,
-        "skip_bad_chunks": skip_bad_chunks or None,
-        "pixel_size": pixel_size,
-        "position_unit": position_unit,
-    }
-    return {key: value for key, value in keys.items() if value is not None}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from xrfmap.fields import Field
 
 
+@options.with_input_flags
 def plan(
     workflow: options.WorkflowFile,
     input: options.Input,
@@ -20,14 +21,8 @@ def plan(
     block: options.Block = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    skip_bad_chunks: options.SkipBadChunks = False,
-    pixel_size: options.PixelSize = None,
-    position_unit: options.PositionUnit = None,
+    *,
+    keys: options.InputFlags,
     verbose: Verbose = False,
 ) -> None:
     """Check a job and show its passes, blocks, outputs and memory, without running it."""
@@ -40,9 +35,6 @@ def plan(
     from xrfmap.engine.tiling import tile_passes
     from xrfmap.engine.workflow import as_workflow
 
-    keys = options.input_keys(
-        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
-    )
     planned = make_plan(input, as_workflow(workflow).with_input(**keys))
     for note in planned.warnings:
         warnings.warn(note, XrfmapWarning, stacklevel=1)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xrfmap.api.batch.execution import BatchRun
 
 
+@options.with_input_flags
 def run(
     workflow: options.WorkflowFile,
     inputs: options.Inputs,
@@ -25,20 +26,11 @@ def run(
     scheduler: options.Scheduler = None,
     overwrite: options.Overwrite = False,
     shard: options.Shard = None,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    skip_bad_chunks: options.SkipBadChunks = False,
-    pixel_size: options.PixelSize = None,
-    position_unit: options.PositionUnit = None,
+    *,
+    keys: options.InputFlags,
     verbose: Verbose = False,
 ) -> None:
     """Run a workflow on one map or many. An interrupted run goes on where it stopped."""
-    keys = options.input_keys(
-        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
-    )
     job: dict[str, Any] = {
         "device": device,
         "block": block,

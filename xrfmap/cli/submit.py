@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from xrfmap.engine.workflow import Workflow
 
 
+@options.with_input_flags
 def submit(
     workflow: options.WorkflowFile,
     inputs: options.Inputs,
@@ -30,14 +31,8 @@ def submit(
     block: options.Block = None,
     overwrite: options.Overwrite = False,
     shard: options.Shard = None,
-    dataset: options.Dataset = None,
-    axes: options.Axes = None,
-    shape: options.MapShape = None,
-    snake: options.Snake = None,
-    detectors: options.Detectors = None,
-    skip_bad_chunks: options.SkipBadChunks = False,
-    pixel_size: options.PixelSize = None,
-    position_unit: options.PositionUnit = None,
+    *,
+    keys: options.InputFlags,
 ) -> None:
     """Hand a job for each map to the service, and print their ids."""
     from xrfmap.api.batch import list_batch
@@ -47,9 +42,6 @@ def submit(
 
     check_choice(device)
     block_shape = None if block is None else parse_shape(block, "--block")
-    keys = options.input_keys(
-        dataset, axes, shape, snake, detectors, skip_bad_chunks, pixel_size, position_unit
-    )
     steps = as_workflow(workflow).with_input(**keys)
     client = Client(scheduler, tls_dir=tls_dir)
     batch = list_batch(inputs, output, shard, steps)
