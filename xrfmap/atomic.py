@@ -1,6 +1,7 @@
 """Write a file so that it appears whole or not at all."""
 
 import contextlib
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -23,6 +24,20 @@ def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's content, or the names in a folder, are on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network file systems cannot flush a folder, and a drop box cannot be opened.
+        if not (error.errno in (errno.EINVAL, errno.EACCES) and path.is_dir()):
+            raise
 
 
 def write_atomically(path: Path, content: bytes, flush: bool = False) -> None:
