@@ -58,6 +58,16 @@ class Calibration:
         channel = np.asarray(channel, dtype=np.float64)
         return self.offset + self.gain * channel + self.quadratic * channel**2
 
+    def shifted(self, channels: float) -> "Calibration":
+        """The same energies, for a spectrum whose channel 0 is this one's channel `channels`."""
+        if not channels:
+            return self
+        # Rounded, so that shifting back gives the numbers that were typed.
+        offset = round(float(self.energy(channels)), 12) + 0.0
+        return Calibration(
+            offset, round(self.gain + 2 * self.quadratic * channels, 15), self.quadratic
+        )
+
 
 @dataclass(frozen=True)
 class Detector:
@@ -116,6 +126,14 @@ class Field:
     def needs_lower_level(self) -> bool:
         """Whether this map is large enough to need a pyramid level of half its size."""
         return self.dims in (IMAGE, STACK) and max(self.map_shape) > LONGEST_SIDE_OF_LAST_LEVEL
+
+    @property
+    def first_channel(self) -> float:
+        """The detector's number for a cube's first channel, which is above 0 after a crop.
+
+        Models count from the detector's channel 0, and `calibration` from the first one here.
+        """
+        return self.attrs.get("first_channel", 0)
 
     @property
     def is_map(self) -> bool:

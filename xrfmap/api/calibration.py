@@ -211,10 +211,18 @@ def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Ca
     from xrfmap.physics.blas import one_blas_thread
     from xrfmap.physics.calibration import procedure
 
+    # After binning, the first channel may lie between two whole numbers.
+    first, rest = int(sums.first_channel), sums.first_channel % 1
     with _ONE_AT_A_TIME, one_blas_thread():
-        return procedure.calibrate(
-            sums.spectra, start, detectors=sums.detectors, calibration=sums.calibration, scale=scale
+        found = procedure.calibrate(
+            sums.spectra,
+            start.shifted(rest),
+            detectors=sums.detectors,
+            calibration=sums.calibration,
+            scale=scale,
+            first_channel=first,
         )
+    return replace(found, model=found.model.shifted(-rest))
 
 
 def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:
@@ -227,8 +235,10 @@ def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]
         plain = start.changed(incident_energy=None, beam=(), scatter=False)
         scaled = start.changed(calibration=_calibrated(plain, sums).model.calibration)
     total = sums.spectra.sum(axis=0)
-    model, notes = with_true_beam(scaled, sums.incident_energy, sums.calibration, total)
-    return model.changed(calibration=start.calibration), notes
+    stored = scaled.shifted(sums.first_channel)
+    model, notes = with_true_beam(stored, sums.incident_energy, sums.calibration, total)
+    scale = {key: getattr(start, key) for key in ("calibration", "channels", "detectors")}
+    return model.changed(**scale), notes
 
 
 def overridden(

@@ -183,8 +183,9 @@ class FitRecipe:
             return self.shared_steps, None
         if not self._calibrates:
             sums = sum_spectra(source, self._keys)
-            model = likeliest(self._models, sums.calibration, sums.spectra.sum(axis=0))
-            return self._steps_with(model), None
+            models = [model.shifted(sums.first_channel) for model in self._models]
+            model = likeliest(models, sums.calibration, sums.spectra.sum(axis=0))
+            return self._steps_with(self._models[models.index(model)]), None
         found, notes = calibrate_from(
             Model(lines=()),
             source,

@@ -92,6 +92,8 @@ def _sections(found: dict[str, Any]) -> Iterator[Section]:
         differ = len({str(each["calibration"]) for each in found["detectors"]}) > 1
         mean = ", the detectors' mean" * differ
         yield "Calibration", [_formula(found["calibration"]) + mean + origin("calibration")]
+        if first := found["first_channel"]:
+            yield "Channels", [f"from ch = {first:g}"]
         yield (
             "Beam energy",
             [(f"{energy:g} keV" if energy else "not in the file") + origin("incident_energy")],

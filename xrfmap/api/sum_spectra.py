@@ -30,6 +30,7 @@ class Sums:
     calibration: Calibration | None = None
     incident_energy: float | None = None
     warnings: tuple[str, ...] = ()
+    first_channel: float = 0
 
 
 def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
@@ -57,4 +58,5 @@ def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
         field.calibration,
         field.incident_energy,
         scan.warnings,
+        first_channel=field.first_channel,
     )

@@ -103,7 +103,10 @@ def _binned_field(field: Field, factors: dict[str, int]) -> Field:
         centre = (factor - 1) / 2
         offset, slope = old.energy(np.array(centre)), old.gain + 2 * old.quadratic * centre
         new = Calibration(float(offset), factor * slope, factor**2 * old.quadratic)
-    return output_like(field, shape=shape, coords=coords, calibration=new)
+    attrs = dict(field.attrs)
+    if field.first_channel:
+        attrs["first_channel"] = field.first_channel / factors.get("channel", 1)
+    return output_like(field, shape=shape, coords=coords, calibration=new, attrs=attrs)
 
 
 def _bin_axis(values: Array, axis: int, factor: int, dtype: Any, xp: Any) -> Array:

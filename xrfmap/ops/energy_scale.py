@@ -16,9 +16,9 @@ def chosen_calibration(given: EnergyScale | Path | None, field: Field) -> Calibr
     if given is None:
         return field.calibration
     if isinstance(given, EnergyScale):
-        return given.calibration()
+        return given.calibration().shifted(field.first_channel)
     from xrfmap.physics.reading import load_model
 
     if (scale := load_model(given)[0].calibration) is None:
         raise InputError(f"the model {given} holds no calibration")
-    return scale.calibration()
+    return scale.calibration().shifted(field.first_channel)

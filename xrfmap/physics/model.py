@@ -224,6 +224,30 @@ class Model(_Keys):
         """Return this model with other values for some keys, checked like a new one."""
         return Model(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
 
+    def shifted(self, channels: float) -> "Model":
+        """Return this model for a spectrum whose channel 0 is its channel `channels`."""
+        if not channels:
+            return self
+
+        def moved(scale: EnergyScale | None) -> dict[str, Calibration]:
+            return {"calibration": scale.calibration().shifted(channels)} if scale else {}
+
+        keys: dict[str, Any] = moved(self.calibration)
+        if self.detectors:
+            keys["detectors"] = {
+                name: own.model_dump(exclude_unset=True) | moved(own.calibration)
+                for name, own in self.detectors.items()
+            }
+        if self.channels:
+            lo, hi = (round(end - channels) for end in self.channels)
+            if hi <= 0:
+                raise InputError(
+                    f"the model's channels, {list(self.channels)}, end before the input's first "
+                    f"channel, {channels:g}"
+                )
+            keys["channels"] = (max(lo, 0), hi)
+        return self.changed(**keys)
+
     def with_energy(self, energy: float | str) -> "Model":
         """Return this model with another beam keV, or tube kV. Its scatter peaks follow."""
         if self.tube:

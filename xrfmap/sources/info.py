@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xrfmap.errors import InputError, RunError
-from xrfmap.fields import IMAGE
+from xrfmap.fields import IMAGE, Calibration, Field
 from xrfmap.grid import Window
 from xrfmap.sources.files import ScanSource
 
@@ -40,13 +40,14 @@ def describe(source: ScanSource) -> dict[str, Any]:
         "snake": raster.snake,
         "measured_pixels": raster.measured,
         "detectors": [
-            {"index": index, **dataclasses.asdict(detector)}
-            for index, detector in zip(source.chosen, field.detectors, strict=False)
+            {"index": i, "name": d.name, "calibration": _as_in_a_model(d.calibration, field)}
+            for i, d in zip(source.chosen, field.detectors, strict=False)
         ],
         "summed_detectors": [d.name for d in scan.per_detector.detectors]
         if scan.per_detector
         else [],
-        "calibration": field.calibration and dataclasses.asdict(field.calibration),
+        "calibration": _as_in_a_model(field.calibration, field),
+        "first_channel": field.first_channel,
         "incident_energy": field.incident_energy,
         "coordinates": {
             dim: {"first": float(c.values[0]), "last": float(c.values[-1]), "units": c.units}
@@ -61,6 +62,10 @@ def describe(source: ScanSource) -> dict[str, Any]:
         "origins": {key: origin for key, origin in scan.origins.items() if origin and known[key]},
         "warnings": [*source.warnings, *_doubts_about_energies(source)],
     }
+
+
+def _as_in_a_model(scale: Calibration | None, field: Field) -> dict[str, float] | None:
+    return dataclasses.asdict(scale.shifted(-field.first_channel)) if scale else None
 
 
 def _role_attributes(source: ScanSource, role: str) -> dict[str, Any]:

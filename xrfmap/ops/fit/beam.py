@@ -36,6 +36,7 @@ def model_for(
     A sample of the spectra is read only if the model or its beam is in doubt.
     """
     models, notes = readings(given) if isinstance(given, Path) else ([given], ())
+    models = [model.shifted(upstream.field.first_channel) for model in models]
     if channels is not None:
         models = [model.changed(channels=channels, range=None) for model in models]
     field, scan = upstream.field, upstream.scan

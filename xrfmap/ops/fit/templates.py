@@ -108,7 +108,7 @@ def from_model(model: Model, field: Field, pyxrf: bool) -> Setup:
     return Setup(
         first.names,
         templates,
-        {"model": model_keys(recorded)},
+        {"model": model_keys(recorded.shifted(-field.first_channel))},
         (*first.warnings, *_detector_warnings(model, field, templates[0])),
         first.lines,
         {"sensitivity": dict(first.sensitivity)},

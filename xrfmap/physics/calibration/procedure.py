@@ -44,12 +44,14 @@ def calibrate(
     detectors: Sequence[Detector] = (),
     calibration: Calibration | None = None,
     scale: Scale | None = None,
+    first_channel: int = 0,
 ) -> Calibrated:
     """Refine `start` on sum spectra, (detector, channel). If it has no lines, find them.
 
     `calibration` and those of `detectors` are what the data's file says. Like the model's, they
     are a first guess, and given up if the peaks are clearly elsewhere. The `scale` that was
-    found for nearly the same spectra spares the search for it.
+    found for nearly the same spectra spares the search for it. Spectra that were cropped begin
+    at `first_channel`, from which the file's calibrations count; models count from channel 0.
     """
     spectra = _as_counts(np.atleast_2d(spectra))
     if not (start.lines or start.scatter):  # or else the scatter would pass for elements
@@ -58,6 +60,14 @@ def calibrate(
     if beam is None and not start.lines:
         raise InputError("the beam's energy is needed to tell scatter from elements: give --energy")
     detectors = detectors or [Detector(str(index)) for index in range(len(spectra))]
+    if first_channel:
+        # A level start, since a step would pass for a peak. It is never fitted.
+        spectra = np.pad(spectra, ((0, 0), (first_channel, 0)), "median", stat_length=16)
+        calibration = calibration and calibration.shifted(-first_channel)
+        detectors = [
+            Detector(d.name, d.calibration and d.calibration.shifted(-first_channel))
+            for d in detectors
+        ]
     reference = int(spectra.sum(axis=1).argmax())
     lines, warnings = _aligned(spectra, detectors, reference)
     combined = np.sum([align.resampled(spectra[i], line) for i, line in lines.items()], axis=0)
@@ -92,8 +102,10 @@ def calibrate(
         start = start.model_copy(
             update={"range": _usable_range(combined, values, beam, peaks.sigma)}
         )
-    channels = fit_range(start, beam, refine.calibration_of(values), len(combined))
-    target = Target(combined, *channels, peaks.sigma, REFINING)
+    lo, hi = fit_range(start, beam, refine.calibration_of(values), len(combined))
+    if hi <= first_channel:
+        raise InputError(f"the fit range ends before the input's first channel, {first_channel}")
+    target = Target(combined, max(lo, first_channel), hi, peaks.sigma, REFINING)
     contents = find_contents(target, start, beam, values)
     model = _model(contents)
     columns = design(model, len(combined))
