@@ -3,11 +3,14 @@
 import numpy as np
 
 from xrfmap.fields import Calibration
+from xrfmap.lengths import metres, unit_named
 from xrfmap.physics.units import HIGHEST_KEV, kev_per
 from xrfmap.readers.attributes import number
+from xrfmap.readers.limits import MAX_CHANNELS
 
 # No channel is this wide, so a larger gain is in eV.
 _WIDEST_CHANNEL_KEV = 0.5
+_HC_KEV_METRES = 12.398419843e-10
 
 
 def beam_energy(value: object, units: str = "") -> float | None:
@@ -16,6 +19,15 @@ def beam_energy(value: object, units: str = "") -> float | None:
         return None
     # No beam for fluorescence is harder than 200 keV or softer than 200 eV.
     return energy / 1000 if units.casefold() == "ev" or energy > HIGHEST_KEV else energy
+
+
+def beam_energy_from_wavelength(value: object, units: str) -> float | None:
+    """The beam's energy in keV, from a wavelength; None unless the units are those of a length."""
+    unit = unit_named("angstrom" if units == "A" else units)
+    if not unit or (length := number(value)) is None or length <= 0:
+        return None
+    energy = float(f"{_HC_KEV_METRES / (length * metres(unit)):.7g}")
+    return energy if energy <= HIGHEST_KEV else None
 
 
 def calibration(*terms: object, units: str = "") -> Calibration | None:
@@ -28,8 +40,21 @@ def calibration(*terms: object, units: str = "") -> Calibration | None:
     return Calibration(offset * scale, gain * scale, (quadratic or 0.0) * scale)
 
 
-def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibration | None:
-    """The calibration that gives each channel these energies, or None if there is none."""
+def first_channel(numbers: np.ndarray | None) -> int:
+    """Where a list of consecutive channel numbers starts; 0 for any other values."""
+    if numbers is None or numbers.ndim != 1 or len(numbers) < 2 or numbers.dtype.kind not in "iuf":
+        return 0
+    is_whole = 0 < numbers[0] < MAX_CHANNELS and numbers[0] % 1 == 0
+    return int(numbers[0]) if is_whole and (np.diff(numbers) == 1).all() else 0
+
+
+def calibration_from_axis(
+    energies: np.ndarray | None, units: str, count: int | None = None
+) -> Calibration | None:
+    """The calibration that gives each channel these energies, or None if there is none.
+
+    One energy more than the `count` of channels makes them the channels' edges.
+    """
     if (
         energies is None
         or energies.ndim != 1
@@ -42,7 +67,7 @@ def calibration_from_axis(energies: np.ndarray | None, units: str) -> Calibratio
         return None
     if not kev_per(units) and (units or (steps == 1).all()):
         return None
-    channels = np.arange(len(energies))
+    channels = np.arange(len(energies)) - 0.5 * (len(energies) - 1 == count)
     for degree in (1, 2):
         terms = np.polynomial.polynomial.polyfit(channels, energies.astype(np.float64), degree)
         misfit = np.abs(np.polynomial.polynomial.polyval(channels, terms) - energies).max()

@@ -6,10 +6,10 @@ import itertools
 from xrfmap.fields import Detector
 from xrfmap.formats.axes import POINTS
 from xrfmap.formats.description import Scaler, ScanDescription
-from xrfmap.formats.energies import calibration
+from xrfmap.formats.layouts.channels import channels_of, with_channels
 from xrfmap.formats.layouts.dead_time import with_dead_time
 from xrfmap.formats.layouts.detectors import shared_members
-from xrfmap.formats.layouts.neighbours import find_beam_energy
+from xrfmap.formats.layouts.neighbours import with_beam
 from xrfmap.formats.layouts.quantities import in_seconds, scaler
 from xrfmap.formats.layouts.tree import Tree, join, leaf, parent
 from xrfmap.formats.motors import POINTS_INSPECTED, row_length
@@ -25,12 +25,13 @@ _MESHES = ("amesh", "dmesh", "mesh")
 def find(tree: Tree) -> list[ScanDescription]:
     scans = []
     for entry in tree.entries(r"(.*_)?\d+\.\d+"):
-        by_channels: dict[int, list[str]] = {}
+        by_channels: dict[tuple[int, int], list[str]] = {}
         groups = tree.children(f"{entry}/instrument")
         # Other devices have tables named `data` too, so that name is the second choice.
         named = [[n for g in groups if tree.rank(n := join(g, key)) == 2] for key in _SPECTRA]
         for name in tree.distinct(named[0] or named[1]):
-            by_channels.setdefault((tree.shape(name) or ())[1], []).append(name)
+            count = (tree.shape(name) or ())[1]
+            by_channels.setdefault((channels_of(tree, name, count).first, count), []).append(name)
         for spectra in by_channels.values():
             # Counting a stored sum along with its parts would double the map.
             parts = [name for name in spectra if "sum" not in leaf(parent(name)).lower()]
@@ -53,32 +54,29 @@ def _scan(tree: Tree, entry: str, spectra: list[str]) -> ScanDescription:
         elif tree.rank(f"{group}/data") == 1:
             scalers.setdefault(leaf(group), scaler(tree, f"{group}/data"))
     shape, origin, names = _declared(tree, entry)
+    # silx keeps the motors of a SPEC scan only here.
+    for motor in filter(None, names):
+        if tree.rank(name := f"{entry}/instrument/positioners/{motor}") == 1:
+            motors.setdefault(motor, scaler(tree, name))
     positions: list[Scaler | None] = [(scalers | motors).get(name) for name in names]
     if not any(positions):
         positions = _scanned(list(motors.values()))
     mode = text(tree.values(f"{entry}/instrument/fscan_parameters/fast_motor_mode"))
-    energy, energy_origin = find_beam_energy(tree, entry)
-    detectors = []
-    for group in groups:
-        terms = tree.values(f"{group}/calibration")
-        detectors.append(
-            Detector(leaf(group), None if terms is None else calibration(*terms.ravel()[:3]))
-        )
     arrays = tuple(map(tree.array, spectra))
-    return ScanDescription(
+    scan = ScanDescription(
         "ESRF Bliss",
         arrays,
         POINTS,
         shape=shape,
-        snake=True if mode.upper() == "ZIGZAG" and not any(positions) else None,
-        detectors=tuple(detectors),
-        incident_energy=energy,
+        snake=True if mode.upper() == "ZIGZAG" else None,
+        detectors=tuple(Detector(leaf(group)) for group in groups),
         scalers=with_dead_time(in_seconds(scalers)) | motors,
         positions=(positions[0], positions[1]),
         # A single count, as taken while aligning, is no rival to the file's map.
         by_name_only=shape is None and arrays[0].shape[0] < 2,
-        origins={"shape": origin, "incident_energy": energy_origin},
+        origins={"shape": origin},
     )
+    return with_beam(tree, with_channels(tree, scan), entry)
 
 
 def _scanned(motors: list[Scaler]) -> list[Scaler | None]:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from xrfmap.formats.description import Scaler, ScanDescription, by_detector
+from xrfmap.formats.layouts import channels
 from xrfmap.formats.layouts.quantities import scaler
 from xrfmap.formats.layouts.tree import Tree, join, leaf
 
@@ -12,7 +13,8 @@ def shared_members(tree: Tree, groups: list[str], rank: int) -> dict[str, Scaler
     return {
         name: scaler(tree, *(join(group, name) for group in groups))
         for name in map(leaf, tree.children(groups[0]))
-        if all(tree.rank(join(group, name)) == rank for group in groups)
+        if name not in channels.NAMES
+        and all(tree.rank(join(group, name)) == rank for group in groups)
     }
 
 

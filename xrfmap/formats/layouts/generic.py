@@ -9,6 +9,7 @@ import numpy as np
 from xrfmap.fields import CUBE, Detector
 from xrfmap.formats.axes import DETECTOR_CUBE, guess_axes
 from xrfmap.formats.description import ScanDescription
+from xrfmap.formats.layouts.channels import channels_of
 from xrfmap.formats.layouts.detectors import one_detector
 from xrfmap.formats.layouts.neighbours import is_result, with_metadata
 from xrfmap.formats.layouts.tree import Tree, is_under, leaf, natural, parent
@@ -109,7 +110,10 @@ def _scans(tree: Tree, names: list[str]) -> list[ScanDescription]:
     """Group datasets into scans. The detectors of one map and their sum make one scan."""
     families: dict[tuple, list[str]] = {}
     for name in names:
-        families.setdefault((_DETECTOR.sub("*", name, count=1), tree.shape(name)), []).append(name)
+        pattern, shape = _DETECTOR.sub("*", name, count=1), tree.shape(name) or (0,)
+        # Detectors that were cropped differently cannot be added channel by channel.
+        first = channels_of(tree, name, shape[-1]).first if pattern != name else 0
+        families.setdefault((pattern, shape, first), []).append(name)
     scans = [_without_metadata(tree, family) for family in families.values()]
     if len(scans) > 8:
         return scans

@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Collection
 
-from xrfmap.fields import Calibration, Detector
+import numpy as np
+
 from xrfmap.formats.description import Scaler, ScanDescription, detector_axis
-from xrfmap.formats.energies import beam_energy, calibration, calibration_from_axis
+from xrfmap.formats.energies import beam_energy, beam_energy_from_wavelength
+from xrfmap.formats.layouts.channels import with_channels
 from xrfmap.formats.layouts.dead_time import with_dead_time
 from xrfmap.formats.layouts.detectors import shared_members
 from xrfmap.formats.layouts.quantities import constant, scaler
@@ -25,12 +27,10 @@ _NOT_SPECTRA = re.compile(
 _POSITION = re.compile(
     r"(?:pos|position|sam|sample|stage|motor)?([xy])(?:pos|positions?|axis)?(mm|um|nm)?"
 )
-_BEAM = ("monochromator/energy", "DCM/energy", "mono/energy", "beam/incident_energy")
-_CALIBRATION_KEYS = (
-    (("offset_eV", "eV_per_channel"), "eV"),
-    (("offset_keV", "keV_per_channel"), "keV"),
-    (("cal_offset", "cal_slope", "cal_quad"), ""),
-)
+_BEAM_PLACES = ("monochromator", "DCM", "mono", "beam")
+_BEAM_CLASSES = ("NXmonochromator", "NXbeam")
+# As a share: a beam whose readings differ by less has one energy.
+_STEADY = 1e-3
 
 
 def is_result(tree: Tree, name: str) -> bool:
@@ -41,11 +41,16 @@ def is_result(tree: Tree, name: str) -> bool:
 
 
 def with_metadata(
-    tree: Tree, scan: ScanDescription, root: str, rivals: Collection[str] = ()
+    tree: Tree,
+    scan: ScanDescription,
+    root: str,
+    rivals: Collection[str] = (),
+    channel_axis: str = "",
 ) -> ScanDescription:
     """Add the scalers, positions, calibrations and beam energy that are found under `root`.
 
-    Nothing is taken from the groups of `rivals`, the file's other maps.
+    Nothing is taken from the groups of `rivals`, the file's other maps. `channel_axis` is the
+    dataset that labels the channels, if the file names one.
     """
     axes = tree.options.axes or scan.axes
     array = scan.arrays[0]
@@ -70,25 +75,11 @@ def with_metadata(
             ):
                 misshapen.setdefault(role, scaler(tree, join(groups[0], name)))
 
-    calibrations = [_calibration(tree, each.name, sizes.get("channel")) for each in scan.arrays]
-    detectors = scan.detectors
-    if len(scan.arrays) > 1:
-        pairs = zip(detectors, calibrations, strict=True)
-        detectors = tuple(Detector(detector.name, found) for detector, (found, _) in pairs)
-    energy, energy_origin = find_beam_energy(tree, root)
     return dataclasses.replace(
-        scan,
+        with_beam(tree, with_channels(tree, scan, channel_axis), root),
         scalers=with_dead_time(scalers),
         misshapen=misshapen,
         positions=scan.positions if any(scan.positions) else _positions(tree, nearby, axes, pixels),
-        detectors=detectors,
-        calibration=scan.calibration or (calibrations[0][0] if len(calibrations) == 1 else None),
-        incident_energy=energy,
-        origins={
-            "calibration": calibrations[0][1],
-            "incident_energy": energy_origin,
-            **scan.origins,
-        },
     )
 
 
@@ -155,29 +146,39 @@ def _positions(
     return (found.get("y"), found.get("x"))
 
 
-def _calibration(tree: Tree, name: str, channels: int | None) -> tuple[Calibration | None, str]:
-    for holder in (name, parent(name)):
-        for keys, units in _CALIBRATION_KEYS:
-            if found := calibration(*(tree.attr(holder, key) for key in keys), units=units):
-                return found, f"{holder}@{keys[1]}"
-    energy = join(parent(name), "energy")
-    if tree.shape(energy) == (channels,):
-        return calibration_from_axis(tree.values(energy), tree.units(energy)), energy
-    return None, ""
-
-
-def find_beam_energy(tree: Tree, entry: str) -> tuple[float | None, str]:
-    """The beam's energy in keV, or None, and the path at which it was found."""
+def with_beam(tree: Tree, scan: ScanDescription, entry: str) -> ScanDescription:
+    """Add the beam's energy, if the entry has that or its wavelength."""
     instrument = join(entry, "instrument")
-    names = [join(instrument, name) for name in _BEAM] + [
-        join(group, "energy")
-        for group in tree.children(instrument)
-        if text(tree.attr(group, "NX_class")) == "NXmonochromator"
+    groups = [join(instrument, name) for name in _BEAM_PLACES] + [
+        group
+        for holder in (instrument, join(entry, "sample"))
+        for group in tree.children(holder)
+        if text(tree.attr(group, "NX_class")) in _BEAM_CLASSES
     ]
-    names += [join(entry, "sample/beam/incident_energy"), join(entry, "incident_energy")]
-    names += [join(instrument, "positioners/energy")]
-    for name in names:
-        if energy := beam_energy(tree.values(name), tree.units(name)):
-            return energy, name
-    energy = beam_energy(tree.attr(entry, "incident_energy"))
-    return energy, f"{entry}@incident_energy" if energy else ""
+    groups = [group for group in (*groups, join(entry, "sample/beam")) if tree.is_group(group)]
+
+    def named(quantity: str) -> list[str]:
+        names = [join(g, prefix + quantity) for g in groups for prefix in ("", "incident_")]
+        return [*names, join(entry, f"incident_{quantity}")]
+
+    found = [
+        (beam_energy(_steady(tree, name), tree.units(name)), name)
+        for name in (*named("energy"), join(instrument, "positioners/energy"))
+    ]
+    found += [(beam_energy(tree.attr(entry, "incident_energy")), f"{entry}@incident_energy")]
+    found += [
+        (beam_energy_from_wavelength(_steady(tree, name), tree.units(name)), name)
+        for name in named("wavelength")
+    ]
+    energy, origin = next((each for each in found if each[0]), (None, ""))
+    origins = {**scan.origins, "incident_energy": origin}
+    return dataclasses.replace(scan, incident_energy=energy, origins=origins)
+
+
+def _steady(tree: Tree, name: str) -> object:
+    """A dataset's one value, also if it was read again at every point."""
+    values = tree.values(name)
+    if values is None or values.size < 2 or not tree.shape(name):
+        return values
+    middle = np.median(values)
+    return middle if np.ptp(values) <= _STEADY * middle else None

@@ -8,7 +8,6 @@ import numpy as np
 from xrfmap.fields import CUBE
 from xrfmap.formats.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
 from xrfmap.formats.description import Scaler, ScanDescription
-from xrfmap.formats.energies import calibration_from_axis
 from xrfmap.formats.layouts.neighbours import is_result, with_metadata
 from xrfmap.formats.layouts.quantities import scaler, with_i0
 from xrfmap.formats.layouts.tree import Tree, absolute, join, parent
@@ -82,12 +81,11 @@ def _scan(tree: Tree, group: str, signal: str) -> ScanDescription | None:
     scan = ScanDescription(
         "NeXus", (tree.array(signal),), axes, doubt, snake=False if axes and "y" in axes else None
     )
+    energy = ""
     if axes:
         scan = dataclasses.replace(scan, positions=_positions(tree, group, names, spans, axes))
         energy = join(group, names[axes.index("channel")])
-        if found := calibration_from_axis(tree.values(energy), tree.units(energy)):
-            scan = dataclasses.replace(scan, calibration=found, origins={"calibration": energy})
-    scan = with_metadata(tree, scan, parent(group))
+    scan = with_metadata(tree, scan, parent(group), channel_axis=energy)
     # NXfluo defines its monitor as counts; any other monitor may read a current.
     is_fluo = text(tree.values(join(parent(group), "definition"))) == "NXfluo"
     return dataclasses.replace(scan, scalers=with_i0(scan.scalers, "counted")) if is_fluo else scan

@@ -4,7 +4,7 @@ import re
 
 from xrfmap.formats.axes import POINTS
 from xrfmap.formats.description import ScanDescription
-from xrfmap.formats.energies import calibration
+from xrfmap.formats.layouts.channels import with_channels
 from xrfmap.formats.layouts.detectors import shared_members
 from xrfmap.formats.layouts.quantities import in_seconds, scaler, with_i0
 from xrfmap.formats.layouts.stages import in_unit
@@ -24,7 +24,6 @@ def find(tree: Tree) -> list[ScanDescription]:
 
 def _scan(tree: Tree, entry: str, group: str) -> ScanDescription:
     scalers = shared_members(tree, [group], 1)
-    scalers.pop("channels", None)
     motors = {}
     for name in tree.children(f"{entry}/measurement/scalar_data"):
         if tree.rank(name) == 1:
@@ -37,14 +36,13 @@ def _scan(tree: Tree, entry: str, group: str) -> ScanDescription:
     positions = (motors.get(2), motors.get(1))
     names = [leaf(each.origin) if each else "" for each in positions]
     sizes = [int(size) for size in re.findall(r"\d+", text(tree.attr(entry, "acquisition_shape")))]
-    terms = re.findall(r"[^\s,()\[\]]+", text(tree.attr(group, "calibration")))
-    return ScanDescription(
+    scan = ScanDescription(
         "Praxes",
         (tree.array(f"{group}/counts"),),
         POINTS,
         shape=(sizes[0], sizes[1]) if len(sizes) == 2 and all(sizes) else None,
-        calibration=calibration(*terms),
         scalers=with_i0(in_seconds(scalers), "counted"),
         positions=in_unit("mm", positions, names),
-        origins={"calibration": f"{group}@calibration", "shape": f"{entry}@acquisition_shape"},
+        origins={"shape": f"{entry}@acquisition_shape"},
     )
+    return with_channels(tree, scan)

@@ -7,7 +7,9 @@ import numpy as np
 from xrfmap.fields import CUBE, Detector
 from xrfmap.formats.axes import DETECTOR_CUBE, DETECTOR_POINTS, setting
 from xrfmap.formats.description import Scaler, ScanDescription
+from xrfmap.formats.layouts.channels import with_channels
 from xrfmap.formats.layouts.dead_time import with_live_time
+from xrfmap.formats.layouts.neighbours import with_beam
 from xrfmap.formats.layouts.quantities import first_values, scaled, scaler
 from xrfmap.formats.layouts.tree import Tree, leaf, parent
 from xrfmap.readers.limits import MAX_DETECTORS
@@ -51,6 +53,7 @@ def find(tree: Tree) -> list[ScanDescription]:
     scan = ScanDescription(
         _LAYOUT, (array,), axes, detectors=detectors, scalers=scalers, normalized_by=applied
     )
+    scan = with_beam(tree, with_channels(tree, scan), "/entry")
     is_list = (tree.options.axes or axes)[0] == "point"
     return [_without_first_frame(scan) if is_list and _starts_with_erase(scalers) else scan]
 
