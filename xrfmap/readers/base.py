@@ -112,6 +112,10 @@ class Array(ABC):
         """False if reads onto the GPU within `box` would go through the host despite `route`."""
         return True
 
+    def files_in(self, box: Box) -> Iterable[Path]:
+        """Return at least the files that a read of `box` depends on, and zarr's chunk files."""
+        return self.files
+
     def open_ahead(self) -> None:  # noqa: B027 - most arrays have nothing to look up
         """Look up now what the first read in this process would have to."""
 

@@ -1,25 +1,88 @@
 """Fingerprint files by path, size and time, to notice a change without reading them."""
 
 import os
+import stat
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _ZARR_METADATA = ("zarr.json", ".zarray")
 
 
+class Stamp(NamedTuple):
+    """What the file system says of a file.
+
+    `changed_ns` moves when the file is renamed or its time is set, so it shows that a file was
+    taken away and put back. Only a running job uses it and `inode`, which a restore would change.
+    """
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+class Chunks(NamedTuple):
+    """The files of a zarr array: their total size, latest times, and a checksum of their list."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    listing: int
+
+
+def stamp_of(file: Path) -> Stamp:
+    own = os.lstat(file)
+    status = file.stat() if stat.S_ISLNK(own.st_mode) else own
+    changed_ns = max(own.st_ctime_ns, status.st_ctime_ns)
+    return Stamp(status.st_size, status.st_mtime_ns, changed_ns, status.st_ino)
+
+
+def chunks_beside(metadata: Path) -> Chunks:
+    size = modified = changed = listing = 0
+    folder = str(metadata.parent)
+    for top, _, names in os.walk(folder):
+        changed = max(changed, os.stat(top).st_ctime_ns)  # noqa: PTH116
+        for path in (f"{top}/{name}" for name in names):
+            status = os.stat(path)  # noqa: PTH116 - pathlib would take four times as long
+            size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
+            changed = max(changed, status.st_ctime_ns)
+            entry = f"{path[len(folder) :]} {status.st_size} {status.st_mtime_ns}"
+            listing += zlib.crc32(os.fsencode(entry))
+    return Chunks(size, modified, changed, listing)
+
+
+class Snapshot:
+    """Some files as they are at this moment. Folders are only named.
+
+    A zarr array's metadata stays as it is when its chunks are rewritten, so it has `chunks` too.
+    """
+
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self.real = {file: file.resolve() for file in dict.fromkeys(files)}
+        self.stamps = {file: stamp_of(file) for file in self.real if not file.is_dir()}
+        self.chunks = {f: chunks_beside(f) for f in self.stamps if f.name in _ZARR_METADATA}
+
+    @classmethod
+    def joined(cls, snapshots: Iterable["Snapshot"]) -> "Snapshot":
+        """Join snapshots. Of a file that is in several, the first counts."""
+        joined = cls()
+        for snapshot in snapshots:
+            for key, table in vars(joined).items():
+                table |= {f: value for f, value in vars(snapshot)[key].items() if f not in table}
+        return joined
+
+    def fingerprints(self) -> list[dict[str, Any]]:
+        """Return each file's real path, size and time, as a store records them."""
+        found: dict[Path, dict[str, Any]] = {}
+        for file, real in self.real.items():
+            entry: dict[str, Any] = {"path": str(real)}
+            if state := self.chunks.get(file) or self.stamps.get(file):
+                entry |= {"size": state.size, "modified_ns": state.modified_ns}
+            found.setdefault(real, entry)
+        return list(found.values())
+
+
 def fingerprints(files: Iterable[Path]) -> list[dict[str, Any]]:
-    return [_fingerprint(file) for file in dict.fromkeys(file.resolve() for file in files)]
-
-
-def _fingerprint(file: Path) -> dict[str, Any]:
-    if file.is_dir():
-        return {"path": str(file)}
-    members: Iterable[str | Path] = [file]
-    # A zarr array's metadata stays as it is when its chunks are rewritten.
-    if file.name in _ZARR_METADATA:
-        members = (f"{top}/{name}" for top, _, names in os.walk(file.parent) for name in names)
-    size = modified = 0
-    for status in map(os.stat, members):
-        size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
-    return {"path": str(file), "size": size, "modified_ns": modified}
+    return Snapshot(files).fingerprints()

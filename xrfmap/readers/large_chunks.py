@@ -11,7 +11,8 @@ import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -61,6 +62,9 @@ class LargeChunks(View):
         self._capacity = min(2 * across, math.prod(counts), _MOST_TILES_KEPT)
         self._on_disk = self._capacity * _tile_bytes(base, spatial) > MEMORY_BYTES // share
         self._kept: PerProcess[tuple[threading.Lock, OrderedDict]] = PerProcess()
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return self.base.files_in(box)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         damage = DamageLog()

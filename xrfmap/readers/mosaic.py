@@ -1,7 +1,9 @@
 """An array pieced together from boxes of others."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -49,12 +51,18 @@ class Mosaic(Array):
         shared, patch = max(shares, key=lambda share: math.prod(extent(share[0])))
         return patch.source.suits_gpu(_carried(shared, patch.place, patch.taken))
 
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def _touched(self, box: Box) -> list[Patch]:
         starts, stops = np.array([(part.start, part.stop) for part in box]).T
         touched = ((self._bounds[..., 0] < stops) & (self._bounds[..., 1] > starts)).all(axis=1)
+        return [self._patches[index] for index in np.flatnonzero(touched)]
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return (file for patch in self._touched(box) for file in patch.source.files_in(patch.taken))
+
+    def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self._fill
         damage = DamageLog()
-        for patch in (self._patches[index] for index in np.flatnonzero(touched)):
+        for patch in self._touched(box):
             shared = overlap(patch.place, box)
             assert shared is not None
             wanted = _carried(shared, patch.place, patch.taken)

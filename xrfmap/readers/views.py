@@ -1,6 +1,7 @@
 """Arrays made of other arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -52,6 +53,9 @@ class Picked(View):
     def suits_gpu(self, box: Box) -> bool:
         return self.base.suits_gpu(self._in_base(box))
 
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return self.base.files_in(self._in_base(box))
+
     def _in_base(self, box: Box) -> Box:
         return _replaced(box, self._axis, slice(self._index, self._index + 1), count=0)
 
@@ -77,6 +81,9 @@ class WithoutFirst(View):
 
     def suits_gpu(self, box: Box) -> bool:
         return self.base.suits_gpu(_moved(box, 1))
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return self.base.files_in(_moved(box, 1))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         try:
@@ -127,6 +134,9 @@ class Computed(View):
         self.warnings = tuple(warning for array in self._inputs for warning in array.warnings)
         self.reader, self.why_host = self.base.reader, "its values are converted as they are read"
 
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return (file for array in self._inputs for file in array.files_in(box))
+
     def read(self, box: Box, out: np.ndarray) -> None:
         values = [np.zeros(out.shape, array.dtype) for array in self._inputs]
         damage = DamageLog()
@@ -162,6 +172,14 @@ class Folded(View):
         whole_rows = columns == slice(0, self._width)
         points = slice(0, (rows.stop - rows.start) * self._width) if whole_rows else columns
         return self.base.suits_gpu(_replaced(box, self._axis, points, count=2))
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        rows, columns = box[self._axis : self._axis + 2]
+        for y in range(rows.start, rows.stop):
+            stop = min(y * self._width + columns.stop, self.base.shape[self._axis])
+            if (start := y * self._width + columns.start) < stop:
+                points = _replaced(box, self._axis, slice(start, stop), count=2)
+                yield from self.base.files_in(points)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         axis, width = self._axis, self._width
@@ -215,6 +233,9 @@ class Rows(View):
         self.files = tuple(file for row in present for file in row.files)
         self.warnings = tuple(warning for row in present for warning in row.warnings)[:3]
         self.reader, self.why_host = self.base.reader, self.base.why_host
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return (file for row in self._rows[box[0]] if row is not None for file in row.files)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         columns = box[1 + self._axis]

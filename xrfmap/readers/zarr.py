@@ -1,7 +1,9 @@
 """Read an array of a zarr store, v2 or v3."""
 
 import base64
+import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,14 @@ class ZarrArray(Array):
         if ZarrArray(self._root, self.name, array).shape != self.shape:
             raise OSError("the array has changed since the job began")
         return array
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        yield self.files[1]
+        array = self._array.get(self._reopen)
+        sides = zip(box, array.shards or array.chunks, strict=True)
+        along = (range(part.start // size, (part.stop - 1) // size + 1) for part, size in sides)
+        folder = self.files[1].parent
+        yield from (folder / array.metadata.encode_chunk_key(i) for i in itertools.product(*along))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         array = self._array.get(self._reopen)

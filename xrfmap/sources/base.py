@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Field
 from xrfmap.grid import Shape, Window
 from xrfmap.readers.base import Route
+from xrfmap.readers.fingerprints import Snapshot
 from xrfmap.readers.native import mapped
 from xrfmap.sources import costs
 from xrfmap.sources.geometry.placement import Placement
@@ -37,7 +39,9 @@ class Source(ABC):
         where memory allows. (1, nx) suits rows that lie one after another.
     identity
         JSON values that change whenever the data might: paths, sizes, modification times,
-        datasets and the options that shape the map. A store is resumed only if they are equal.
+        datasets and the options that shape the map. `readers/same_input.py` compares them.
+    snapshot
+        Its files, as they were when it was opened.
     warnings
         What the user should know about this input.
     nan_is_gap
@@ -51,6 +55,7 @@ class Source(ABC):
     field: Field
     chunks: Shape
     identity: dict[str, Any]
+    snapshot: Snapshot = Snapshot()
     warnings: tuple[str, ...] = ()
     nan_is_gap: bool = False
     slow_axis: str = "y"
@@ -113,6 +118,10 @@ class Source(ABC):
         """Look up now what the first read in this process would have to."""
         if self.placement:
             self.placement.arrays[0].open_ahead()
+
+    def files_in(self, window: Window) -> Iterable[Path]:
+        """Return the files that a read of `window` depends on."""
+        return self.placement.files_in(window) if self.placement else ()
 
     def buffer_shape(self, window: Window) -> tuple[int, ...]:
         """The shape that `read` fills: the detectors (at least one), then the field's dims."""

@@ -20,6 +20,7 @@ from xrfmap.grid import Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, Route, common_route
+from xrfmap.readers.fingerprints import Snapshot
 from xrfmap.readers.views import Computed, Listed
 from xrfmap.sources.arrays import not_all_nan
 from xrfmap.sources.base import Source
@@ -44,7 +45,8 @@ class PlacedSource(Source):
         self.warnings = tuple(dict.fromkeys(warnings))
         if packings := [repr(a.packing) for a in placement.arrays if a.packing]:
             choices = choices | {"packing": packings}
-        self.identity = placed_identity(placement, choices)
+        self.snapshot = Snapshot(file for array in placement.arrays for file in array.files)
+        self.identity = placed_identity(placement, self.snapshot, choices)
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.placement.read(window, out)

@@ -8,16 +8,18 @@ import numpy as np
 
 from xrfmap.boxes import chunks_in, slab_shape, whole
 from xrfmap.fields import Field
-from xrfmap.readers.fingerprints import fingerprints
+from xrfmap.readers.fingerprints import Snapshot
 from xrfmap.sources.geometry.placement import Placement
 
 _BYTES_A_CHECKSUM = 2**22
 
 
-def placed_identity(placement: Placement, choices: dict[str, Any]) -> dict[str, Any]:
+def placed_identity(
+    placement: Placement, snapshot: Snapshot, choices: dict[str, Any]
+) -> dict[str, Any]:
     """Return the identity of stored arrays. `choices` has whatever else decides their values."""
     return {
-        "files": fingerprints(file for array in placement.arrays for file in array.files),
+        "files": snapshot.fingerprints(),
         "datasets": [array.name for array in placement.arrays],
         "shape": list(placement.raster.shape),
         "snake": placement.raster.snake,

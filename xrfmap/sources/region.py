@@ -1,6 +1,8 @@
 """A rectangle of a source, seen as a map of its own."""
 
+from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -30,6 +32,9 @@ class _Region(Source):
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         return self.whole.read(window.shifted(self.region.y0, self.region.x0), out)
+
+    def files_in(self, window: Window) -> Iterable[Path]:
+        return self.whole.files_in(window.shifted(self.region.y0, self.region.x0))
 
     def stored_box(self, window: Window) -> Box | None:
         return self.whole.stored_box(window.shifted(self.region.y0, self.region.x0))

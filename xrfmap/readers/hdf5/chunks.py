@@ -78,11 +78,16 @@ class ChunkIndex:
             order = np.argsort(table[0], kind="stable")
             for row in table:
                 row[:] = row[order]
+        self._table = table
         self._numbers, self._skipped, self._offsets, self._sizes = table
         # A damaged file may list a chunk twice.
         self._all_once = len(self._numbers) == math.prod(self._counts) and bool(
             (self._numbers[1:] > self._numbers[:-1]).all()
         )
+
+    def listing(self) -> np.ndarray:
+        """Return four rows, in the order of the first: number, skipped filters, offset and size."""
+        return self._table
 
     def agrees_with(self, dataset: h5py.Dataset, file: io.RawIOBase) -> bool:
         """Check the addresses against HDF5's own reading; some releases leave out a user block."""

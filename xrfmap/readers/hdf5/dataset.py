@@ -5,7 +5,7 @@ import functools
 import io
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import h5py
@@ -119,6 +119,12 @@ class Hdf5Array(Array):
             f"in {self.label}, {part} were never written and read as {dataset.fillvalue}; "
             "if the scan was stopped, leave them out with `region` or `mask`",
         )
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        with contextlib.suppress(OSError):
+            if self._virtual and isinstance(mosaic := self.storage(), Array):
+                return (self.files[0], self._files_seen[0], *mosaic.files_in(box))
+        return (*self.files, *self._files_seen)
 
     def open_ahead(self) -> None:
         # The first read reports any error.

@@ -1,7 +1,9 @@
 """Read stored arrays as a map: any order of axes, lists of points, snakes, missing pixels."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -102,6 +104,17 @@ class Placement:
         runs = [stored for stored, _ in self._runs] if "detector" in self.axes else [slice(0, 1)]
         array = self.arrays[0]
         return all(array.suits_gpu(self._box(array, window, detectors)) for detectors in runs)
+
+    def files_in(self, window: Window) -> Iterator[Path]:
+        """Yield the files that a read of `window` depends on."""
+        if self.raster.snake:
+            window = Window(window.y0, window.y1, 0, self.raster.shape[1])
+        runs = [stored for stored, _ in self._runs] if "detector" in self.axes else [slice(0, 1)]
+        for array in self.arrays:
+            if (y1 := min(window.y1, array.shape[self.axes.index("y")])) > window.y0:
+                stored = Window(window.y0, y1, window.x0, window.x1)
+                for detectors in runs:
+                    yield from array.files_in(self._box(array, stored, detectors))
 
     def _box(self, array: Array, window: Window, detectors: slice) -> Box:
         wanted = dict(zip(IMAGE, window.slices, strict=True), detector=detectors)

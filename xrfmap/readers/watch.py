@@ -1,0 +1,131 @@
+"""Notice that an input changes while a job reads it."""
+
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xrfmap.errors import RunError
+from xrfmap.readers.base import PerProcess
+from xrfmap.readers.fingerprints import Snapshot, Stamp, chunks_beside, stamp_of
+
+if TYPE_CHECKING:
+    from xrfmap.readers.hdf5.digests import Digest
+
+# A program that appends to an HDF5 file changes it before it grows, and may leave it unreadable
+# for a moment.
+PATIENCE_SECONDS = 3.0
+# Listing a long index again for every block of a file that keeps growing would slow the job.
+_QUICK_SECONDS, _REST = 0.1, 10
+_FEW_FILES = 8
+
+
+class InputChanged(RunError):
+    """A file is no longer what the job was planned with."""
+
+
+@dataclass
+class _Seen:
+    """What one process has found out about the files."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    grown: dict[Path, Stamp] = field(default_factory=dict)
+    trusted_until: dict[Path, float] = field(default_factory=dict)
+    failure: str = ""
+
+
+class Watch:
+    """A job's files as they were planned. Those with `digests` may grow.
+
+    Its checks raise InputChanged. After one has, all later ones in that process do, since the
+    readers may have kept something of the other file.
+    """
+
+    def __init__(self, snapshot: Snapshot, digests: Mapping[Path, Mapping[str, "Digest"]]) -> None:
+        self._stamps, self._chunks = snapshot.stamps, snapshot.chunks
+        real = snapshot.real.items()
+        self._digests = {file: digests[path] for file, path in real if path in digests}
+        self._seen: PerProcess[_Seen] = PerProcess()
+
+    def check(self, files: Iterable[Path]) -> None:
+        """Check the files that a block reads, with one stat call each; all, if there are few."""
+        few = self._stamps if len(self._stamps) <= _FEW_FILES else ()
+        for file in dict.fromkeys([*few, *files]):
+            self._require(file, self._chunk_problem(file) if file not in self._stamps else None)
+
+    def check_all(self) -> None:
+        self._seen.get(_Seen).trusted_until.clear()
+        self.check(self._stamps)
+        for metadata, before in self._chunks.items():
+            try:
+                same = chunks_beside(metadata) == before
+            except OSError:
+                same = False
+            self._require(metadata.parent, "" if same else "had chunks written or removed")
+
+    def _require(self, file: Path, problem: str | None) -> None:
+        seen = self._seen.get(_Seen)
+        if problem := seen.failure or (self._problem(file) if problem is None else problem):
+            seen.failure = seen.failure or (
+                f"the input changed after the job was planned: {file} {problem}. If its values "
+                "are as they were, run the job again; otherwise start afresh with --overwrite"
+            )
+            raise InputChanged(seen.failure)
+
+    def _chunk_problem(self, chunk: Path) -> str:
+        for metadata, before in self._chunks.items():
+            if not str(chunk).startswith(f"{metadata.parent}/"):
+                continue
+            # A chunk that is missing may never have been written. Its folder tells.
+            for path in (chunk, *chunk.parents):
+                try:
+                    changed_ns = path.stat().st_ctime_ns
+                except OSError:
+                    continue
+                return "was written or removed" if changed_ns > before.changed_ns else ""
+        return ""
+
+    def _problem(self, file: Path) -> str:
+        """Say what has happened to a file; nothing if it is the same, or has only grown."""
+        before, seen = self._stamps[file], self._seen.get(_Seen)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                now = stamp_of(file)
+            except OSError as error:
+                return f"can no longer be read ({error.strerror})"
+            if now in (before, seen.grown.get(file)):
+                return ""
+            if now.inode != before.inode:
+                return "was replaced"
+            if (now.size, now.modified_ns) == (before.size, before.modified_ns):
+                return "was moved and put back, or its owner, permissions or times were set"
+            if file not in self._digests:
+                return "was rewritten"
+            with seen.lock:
+                problem, may_pass = self._growth_problem(file, now, seen)
+            if not may_pass or time.monotonic() > deadline:
+                return problem
+            time.sleep(PATIENCE_SECONDS / 100)
+
+    def _growth_problem(self, file: Path, now: Stamp, seen: _Seen) -> tuple[str, bool]:
+        """Say why an HDF5 file has not merely grown, and whether a writer may be halfway."""
+        from xrfmap.readers.hdf5.digests import UNREADABLE, compare
+
+        start, is_larger = time.monotonic(), now.size > self._stamps[file].size
+        if now == seen.grown.get(file) or (is_larger and start < seen.trusted_until.get(file, 0)):
+            return "", False
+        try:
+            changed, is_longer = compare(file, self._digests[file])
+        except UNREADABLE as error:
+            return f"was rewritten, and cannot be read ({error})", True
+        if changed:
+            return f"had its dataset {changed[0]} rewritten", stamp_of(file) != now
+        if not (is_larger or is_longer):
+            return "was rewritten", True
+        seen.grown[file] = now
+        if (seconds := time.monotonic() - start) > _QUICK_SECONDS:
+            seen.trusted_until[file] = start + _REST * seconds
+        return "", False
