@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from xrfmap.engine.inputs import Inputs
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.workflow import InputSettings, Region
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Window
+from xrfmap.readers.fingerprints import stamp_of
 from xrfmap.sources.arranging import sum_dtype
 from xrfmap.sources.arrays import is_array, open_array
 from xrfmap.sources.base import Source
@@ -32,11 +34,28 @@ class JobInput:
     files: tuple[Path, ...]
     warnings: tuple[str, ...]
     sampler: CubeSampler
+    region: Window
+
+    def scaler(self, name: str) -> Source:
+        """Open a scaler over the region. The sampler keeps the whole of it."""
+        self.sampler.scaler(name)
+        return cropped(self.sampler.opened_scalers[name], self.region)
+
+    def inputs(self) -> Inputs:
+        """Return the source, the mask, and whatever else of the input has been opened so far."""
+        sources = {"source": self.whole_source}
+        sources |= {"mask": self.whole_mask} if self.whole_mask else {}
+        sources |= {f"scaler {name}": one for name, one in self.sampler.opened_scalers.items()}
+        return Inputs(sources | {f"map {name}": one for name, one in self._whole_beside.items()})
 
     @cached_property
     def beside(self) -> dict[str, Source]:
         """If the input is a step of an earlier result, that step's other maps."""
-        return self.source.beside()
+        return {name: cropped(one, self.region) for name, one in self._whole_beside.items()}
+
+    @cached_property
+    def _whole_beside(self) -> dict[str, Source]:
+        return self.whole_source.beside()
 
     @property
     def field(self) -> Field:
@@ -66,16 +85,27 @@ def open_input(location: Any, settings: InputSettings) -> JobInput:
     files = tuple(split_location(item)[0] for item in named)
     sampler = CubeSampler(source, (region.y0, region.x0))
     return JobInput(
-        cropped(source, region), mask, source, whole_mask, files, source.warnings, sampler
+        cropped(source, region), mask, source, whole_mask, files, source.warnings, sampler, region
     )
 
 
 def _opened(location: Any, options: ReadOptions) -> Source:
     if isinstance(location, str | os.PathLike):
-        return open_source(location, options)
+        return _opened_file(location, options)
     if is_array(location):
         return open_array(location, options)
     raise InputError(f"the input is a {type(location).__name__}; pass a file's path or an array")
+
+
+def _opened_file(location: str | os.PathLike, options: ReadOptions) -> Source:
+    """Open a file, and refuse it if another took its place before its time was noted."""
+    path = split_location(location)[0]
+    before = stamp_of(path) if os.path.isfile(path) else None  # noqa: PTH113 - it never raises
+    source = open_source(location, options)
+    for file, now in source.snapshot.stamps.items():
+        if before and source.snapshot.real[file] == path and now.inode != before.inode:
+            raise InputError(f"{path} was replaced while it was being opened; try again")
+    return source
 
 
 def _fitted_mask(mask: Source, source: Source, region: Window) -> Source:

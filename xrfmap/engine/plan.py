@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from xrfmap.engine.inputs import Inputs
 from xrfmap.engine.job_input import JobInput
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.workflow import Workflow
@@ -115,6 +116,7 @@ class Plan:
 
     workflow: Workflow
     scan: JobInput
+    inputs: Inputs
     scalers: Mapping[tuple[str, str], Source]
     samplers: Mapping[str | None, CubeSampler | None]
     steps: Mapping[str, Step]
@@ -140,6 +142,7 @@ class Plan:
                 "complete": False,
                 "source": self.scan.whole_source.identity,
                 "mask": self.scan.whole_mask and self.scan.whole_mask.identity,
+                "inputs": self.inputs.record,
                 "workflow": self.workflow.describe(),
                 "resolved": {name: values for name, values in resolved.items() if values},
             }

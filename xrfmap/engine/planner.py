@@ -46,7 +46,8 @@ def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Pl
             levels = binder.first_levels(steps) if _takes_even_blocks(pass_, binder.scan) else ()
             made_earlier.update(level.name for level in levels)
             passes.append(replace(pass_, first_levels=levels))
-    return Plan(workflow, binder.scan, binder.scalers, binder.samplers, binder.steps, tuple(passes))
+    scan, scalers, samplers = binder.scan, binder.scalers, binder.samplers
+    return Plan(workflow, scan, scan.inputs(), scalers, samplers, binder.steps, tuple(passes))
 
 
 def _takes_even_blocks(pass_: Pass, scan: JobInput) -> bool:
@@ -143,7 +144,7 @@ class _Binder:
     def _carried(self, scaler: str, name: str | None) -> Source:
         """Return a scaler of the scan as it is after the steps up to `name`."""
         if name is None:
-            return Rows(self.scan) if scaler == ROW else self.scan.source.scaler(scaler)
+            return Rows(self.scan) if scaler == ROW else self.scan.scaler(scaler)
         before = self.ops[name].input
         source = self._carried(scaler, before)
         if (op := for_scalers(self.ops[name])) is None:
@@ -198,7 +199,7 @@ class _Upstream:
                 "has moved; put this step before that one"
             )
         if ("scaler", name) not in self.binder.scalers:
-            self.binder.scalers["scaler", name] = self.binder.scan.source.scaler(name)
+            self.binder.scalers["scaler", name] = self.binder.scan.scaler(name)
         return self.binder.scalers["scaler", name]
 
     def scaler(self, name: str) -> Field:

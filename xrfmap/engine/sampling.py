@@ -38,7 +38,7 @@ class CubeSampler:
         ny, nx = source.field.map_shape
         self.slow_axis = "x" if ny == 1 else "y" if nx == 1 else source.slow_axis
         self.scaler_roles = source.scaler_roles()
-        self._scalers: dict[str, Source] = {}
+        self.opened_scalers: dict[str, Source] = {}
         self._sample: Sample | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,7 +48,9 @@ class CubeSampler:
         """Return a sampler whose spectra have this many channels joined into one."""
         if channels == 1:
             return self
-        return CubeSampler(self._source, self.origin, self._channel_bin * channels)
+        binned = CubeSampler(self._source, self.origin, self._channel_bin * channels)
+        binned.opened_scalers = self.opened_scalers
+        return binned
 
     def sample(self) -> Sample:
         if self._sample is None:
@@ -79,9 +81,9 @@ class CubeSampler:
             yield self._read(windows)
 
     def scaler(self, name: str) -> Field:
-        if name not in self._scalers:
-            self._scalers[name] = self._source.scaler(name)
-        return self._scalers[name].field
+        if name not in self.opened_scalers:
+            self.opened_scalers[name] = self._source.scaler(name)
+        return self.opened_scalers[name].field
 
     def scaler_at(self, name: str, sample: Sample) -> np.ndarray:
         values = np.empty((max(len(self.scaler(name).detectors), 1), len(sample.y)))
@@ -102,9 +104,9 @@ class CubeSampler:
 
     def _scaler_in(self, name: str, window: Window) -> np.ndarray:
         try:
-            return read_scaler(self._scalers[name], window)
+            return read_scaler(self.opened_scalers[name], window)
         except RunError:
-            return np.full(self._scalers[name].buffer_shape(window), np.nan)
+            return np.full(self.opened_scalers[name].buffer_shape(window), np.nan)
 
     def _read(self, windows: list[Window]) -> Sample:
         source = self._source

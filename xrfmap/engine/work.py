@@ -1,8 +1,10 @@
 """One pass as the workers receive it, with the sources that it reads."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.tiling import Tiling
 from xrfmap.kernels.device import CPU, Device
 from xrfmap.ops.base import ROW, Arrays, Stage
+from xrfmap.readers.watch import Watch
 from xrfmap.sources.arrays import ArraySource
 from xrfmap.sources.base import Source
 
@@ -43,6 +46,31 @@ class Work:
     sources: Mapping[Role, Source]
     samplers: Samplers | None = None
     preparation: Delivery[dict[str, Step]] | None = None
+    watch: Watch | None = None
+
+    @contextlib.contextmanager
+    def inputs_unchanged(self, block: int) -> Iterator[None]:
+        """Raise InputChanged unless a block's files are as planned, both before and afterwards.
+
+        That error takes the place of any that reading another file has caused.
+        """
+        watch, window = self.watch, self.pass_.reads(self.tiling.blocks[block])
+        files: list[Path] = []
+        # The read reports an array that cannot be opened.
+        with contextlib.suppress(OSError, ValueError):
+            for source in self.sources.values() if watch else ():
+                files += source.files_in(window)
+        check = watch.check if watch else lambda files: None
+        check(files)
+        try:
+            yield
+        finally:
+            check(files)
+
+    def check_all_inputs(self) -> None:
+        """Raise InputChanged unless all the job's files are as planned, if this pass reads any."""
+        if self.watch:
+            self.watch.check_all()
 
     def parts_in_memory(self, block: int) -> dict[Role, Any]:
         """Return what a block reads of the arrays that the caller holds."""
@@ -90,7 +118,12 @@ class Work:
         return bool(self.samplers) and self.tiling.route != "host" and not self.in_memory()
 
     def _sampled_steps(self) -> dict[str, Step]:
-        return _prepared((s for s in self.pass_.steps if s.stage.sampled), {}, self.samplers)
+        try:
+            return _prepared((s for s in self.pass_.steps if s.stage.sampled), {}, self.samplers)
+        finally:
+            # A sample comes from all over the map, and goes into every block.
+            if self.samplers:
+                self.check_all_inputs()
 
     def open_ahead(self) -> None:
         """Open the input on a worker while its first blocks are on their way to it."""
@@ -184,7 +217,9 @@ def gather_work(
             CubeSampler(data) if pass_.input else plan.scan.sampler,
             plan.samplers[pass_.input],
         )
-    return Work(pass_, tiling, CPU if pass_.on_host else device, sources, samplers)
+    reads_inputs = pass_.input is None or samplers or any(s.stage.scalers for s in pass_.steps)
+    watch = plan.inputs.watch if reads_inputs else None
+    return Work(pass_, tiling, CPU if pass_.on_host else device, sources, samplers, watch=watch)
 
 
 def prepared_on_scan(plan: Plan, name: str) -> Stage:

@@ -1,9 +1,10 @@
 """Fingerprint files by path, size and time, to notice a change without reading them."""
 
+import copy
 import os
 import stat
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +73,11 @@ class Snapshot:
             for key, table in vars(joined).items():
                 table |= {f: value for f, value in vars(snapshot)[key].items() if f not in table}
         return joined
+
+    def without(self, real_paths: Container[Path]) -> "Snapshot":
+        rest = copy.copy(self)
+        rest.stamps = {f: one for f, one in self.stamps.items() if self.real[f] not in real_paths}
+        return rest
 
     def fingerprints(self) -> list[dict[str, Any]]:
         """Return each file's real path, size and time, as a store records them."""

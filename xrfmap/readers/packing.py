@@ -1,7 +1,8 @@
 """Unpack values that are stored scaled, shifted, or with a number that stands for "missing"."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,9 @@ class Unpacked(View):
                 f"{self.label} is packed, but {self._own.problem}; correct the file, or unpack "
                 "the values yourself and pass the array"
             )
+
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return self.base.files_in(box)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         stored = np.zeros(out.shape, self.base.dtype)

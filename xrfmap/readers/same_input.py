@@ -1,6 +1,7 @@
 """Tell whether a stored job read the same inputs as a job that is planned now."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 Record = Mapping[str, Any]
@@ -11,11 +12,11 @@ _UNKNOWN = (
 )
 
 
-def other_input(stored: Record, current: Record, written_ns: int) -> str | None:
+def other_input(stored: Record, current: Record, stored_in: Path) -> str | None:
     """Return what the `stored` record was made from, if not from the inputs of the `current` one.
 
     A record without `inputs` does not name its linked files. They count as unchanged if they are
-    older than the store, which was written at `written_ns`.
+    older than `stored_in`, the file that holds the record.
     """
     then, now = stored.get("inputs"), current["inputs"]
     if (unknown := now.get("unknown")) and unknown != (then or {}).get("unknown"):
@@ -31,7 +32,7 @@ def other_input(stored: Record, current: Record, written_ns: int) -> str | None:
         if (path := file["path"]) in before:
             same = _is_same(before[path], file, *(_contents(one, path) for one in (then, now)))
         else:
-            same = then is None and file.get("modified_ns", 0) <= written_ns
+            same = then is None and file.get("modified_ns", 0) <= stored_in.stat().st_mtime_ns
         if not same:
             return f"{_OTHER_INPUT}: {path} is not as it was"
     if then is not None:
@@ -61,7 +62,7 @@ def _contents(inputs: Record | None, path: str) -> str | None:
 
 
 def _is_same(before: Record, file: Record, then: str | None, now: str | None) -> bool:
-    """Whether a file is as it was, or has only grown. `then` and `now` digest what is read of it."""
+    """Whether a file is as it was, or has only grown. `then` and `now` digest what is read."""
     if then is None or now is None:
         return before == file
     return then == now and (before == file or file["size"] > before["size"])

@@ -53,7 +53,8 @@ class Watch:
         """Check the files that a block reads, with one stat call each; all, if there are few."""
         few = self._stamps if len(self._stamps) <= _FEW_FILES else ()
         for file in dict.fromkeys([*few, *files]):
-            self._require(file, self._chunk_problem(file) if file not in self._stamps else None)
+            find_problem = self._problem if file in self._stamps else self._of_chunk
+            self._require(file, find_problem(file))
 
     def check_all(self) -> None:
         self._seen.get(_Seen).trusted_until.clear()
@@ -65,16 +66,16 @@ class Watch:
                 same = False
             self._require(metadata.parent, "" if same else "had chunks written or removed")
 
-    def _require(self, file: Path, problem: str | None) -> None:
+    def _require(self, file: Path, problem: str) -> None:
         seen = self._seen.get(_Seen)
-        if problem := seen.failure or (self._problem(file) if problem is None else problem):
+        if problem or seen.failure:
             seen.failure = seen.failure or (
                 f"the input changed after the job was planned: {file} {problem}. If its values "
                 "are as they were, run the job again; otherwise start afresh with --overwrite"
             )
             raise InputChanged(seen.failure)
 
-    def _chunk_problem(self, chunk: Path) -> str:
+    def _of_chunk(self, chunk: Path) -> str:
         for metadata, before in self._chunks.items():
             if not str(chunk).startswith(f"{metadata.parent}/"):
                 continue

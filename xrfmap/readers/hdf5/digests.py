@@ -112,7 +112,7 @@ def _digest(path: Path, dataset: h5py.Dataset, length: int | None = None) -> Dig
     if linked := _linked_file(path, dataset):
         return Digest(0, _hashed(str(linked.resolve()), dataset.name), "")
     rows, *rest = dataset.shape or (1,)
-    form = (dataset.dtype.str, rest, dataset.chunks)
+    form: tuple = (dataset.dtype.str, rest, dataset.chunks)
     if dataset.is_virtual:
         return Digest(rows, _hashed(form, list(_mappings(dataset))), "")
     with io.FileIO(path) as file:
