@@ -20,8 +20,9 @@ from xrfmap.engine.tiling import Tiling, tile_passes
 from xrfmap.engine.work import Partials, Work, gather_work
 from xrfmap.errors import InputError, RunError
 from xrfmap.grid import Shape
+from xrfmap.readers.watch import InputChanged
 from xrfmap.sources.step_output import StepSource
-from xrfmap.store.checkpoint import Checkpoint
+from xrfmap.store.checkpoint import BLOCKS, Checkpoint
 from xrfmap.store.ownership import locked
 from xrfmap.store.record import find_record, write_record
 from xrfmap.store.writer import StoreWriter
@@ -114,9 +115,19 @@ class _Run:
         for pass_ in self.plan.passes:
             work = self._work(pass_, summaries)
             merged = self._run_pass(work, stop)
+            self._check_inputs(work)
             summaries.add(work.ready(), merged)
         self.checkpoint.check_current()
         summaries.write(self.store, self.record)
+
+    def _check_inputs(self, work: Work) -> None:
+        try:
+            work.check_all_inputs()
+        except InputChanged:
+            # No block noticed this change, so any of them may have read the other file.
+            self.checkpoint.check_current()
+            self.checkpoint.storage.delete(BLOCKS)
+            raise
 
     def _while_blocks_start(self, work: Work) -> None:
         """Prepare the fits and write the metadata, which the first blocks can start without."""

@@ -99,7 +99,8 @@ def compute_block(
 ) -> "ComputedBlock":
     """Compute a block piece by piece. `parts` holds its share of any arrays in memory."""
     computed = ComputedBlock(work.with_parts(block, parts), block)
-    computed.fill(computed.window, work.tiling.piece, before_each_piece)
+    with work.inputs_unchanged(block):
+        computed.fill(computed.window, work.tiling.piece, before_each_piece)
     return computed
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from xrfmap.atomic import PARTIAL_SUFFIX
 from xrfmap.errors import InputError
+from xrfmap.readers.same_input import other_input
 from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint
 from xrfmap.store.lock import OWNER, Lock
 from xrfmap.store.record import (
@@ -22,8 +23,6 @@ from xrfmap.store.storage import Storage, names_in, storage_at
 
 _PYRAMID = "integer pyramid"
 _WHAT_DIFFERS = {
-    "source": "another input, or the input has changed since or is read with other options",
-    "mask": "another mask",
     "workflow": "another workflow",
     "resolved": "another model, basis or function",
 }
@@ -90,12 +89,11 @@ def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -
             f"values: {'; '.join(changed)}. See CHANGELOG.md. The store still opens; choose "
             "another output or replace it with --overwrite"
         )
-    for key, cause in _WHAT_DIFFERS.items():
-        if found.get(key) != record[key]:
-            raise InputError(
-                f"{path} was made from {cause}; choose another output, or replace it "
-                "with --overwrite"
-            )
+    others = (cause for key, cause in _WHAT_DIFFERS.items() if found.get(key) != record[key])
+    if cause := other_input(found, record, path / METADATA) or next(others, None):
+        raise InputError(
+            f"{path} was made from {cause}; choose another output, or replace it with --overwrite"
+        )
     if not found["complete"] and found["version"] != record["version"]:
         raise InputError(
             f"{path} was begun by xrfmap {found['version']}; finish it with that release, "
