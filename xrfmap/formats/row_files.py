@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from xrfmap.errors import InputError
 from xrfmap.formats.description import Scaler, ScanDescription
 from xrfmap.formats.options import ReadOptions
+from xrfmap.formats.row_order import place_rows
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array
 from xrfmap.readers.views import Computed, Rows
@@ -42,10 +42,13 @@ def join_rows(
     find_scan: Callable[[Path, ReadOptions, bool], ScanDescription],
 ) -> tuple[ScanDescription, ReadOptions]:
     """The scan that the files make together, and the options that are left to apply to it."""
-    ordered = _in_order(pattern, files)
     of_a_row = options.model_copy(update={"shape": None})
-    scans = [find_scan(file, of_a_row, True) if file else None for file in ordered]
-    present = [scan for scan in scans if scan]
+    numbered = {
+        number: find_scan(file, of_a_row, True) if file.is_dir() or file.stat().st_size else None
+        for number, file in _by_number(pattern, files).items()
+    }
+    if not (present := [scan for scan in numbered.values() if scan]):
+        raise InputError(f"all the files of {pattern} are empty")
     first = present[0]
     axes = options.axes or first.axes
     if axes is None:
@@ -64,11 +67,16 @@ def join_rows(
             raise InputError(
                 f"the rows differ: {_described(scan.arrays[0])}, but {_described(first.arrays[0])}"
             )
-    lengths = [min(array.shape[at] for array in scan.arrays) if scan else 0 for scan in scans]
-    ny, width = options.shape or (len(scans), max(lengths))
+    last, longest = _length(present[-1], at), max(_length(scan, at) for scan in present)
+    order = place_rows(str(pattern), numbered, options.shape and options.shape[0], last < longest)
+    by_row = dict(zip(order.rows, numbered.values(), strict=True))
+    scans = [by_row.get(row) for row in range(order.rows[-1] + 1)]
+    lengths = [_length(scan, at) if scan else 0 for scan in scans]
+    ny, width = options.shape or (len(scans), longest)
     if len(scans) > ny:
         raise InputError(f"`shape` has {ny} rows, but there are files for {len(scans)}")
     warnings = list(dict.fromkeys(warning for scan in present for warning in scan.warnings))[:3]
+    warnings += order.warnings
     if max(lengths) > width:
         warnings.append(
             f"rows have up to {max(lengths):,} points; those after the first {width:,} are left out"
@@ -80,6 +88,7 @@ def join_rows(
         axes=("y", *("x" if axis == "point" else axis for axis in axes)),
         doubt="",
         shape=None,
+        snake=first.snake if order.snake is None else order.snake,
         row_lengths=tuple(lengths),
         scalers={
             name: scaler
@@ -99,23 +108,16 @@ def join_rows(
     return joined, options.model_copy(update={"axes": None})
 
 
-def _in_order(pattern: Path, files: list[Path]) -> list[Path | None]:
-    """The files in the order of their numbers, with None for a number that is skipped."""
+def _by_number(pattern: Path, files: list[Path]) -> dict[int, Path]:
     by_number: dict[int, Path] = {}
     for file in sorted(files):
         if (other := by_number.setdefault(_row_number(pattern, file) or 0, file)) != file:
             raise InputError(f"{other} and {file.name} are both numbered as the same row")
-    numbers = sorted(by_number)
-    step = min((b - a for a, b in itertools.pairwise(numbers)), default=1)
-    # Time stamps, and files numbered in tens, say nothing about lost rows.
-    if step > 1:
-        return [by_number[number] for number in numbers]
-    if numbers[-1] - numbers[0] >= 2 * len(numbers):
-        raise InputError(
-            f"only {len(numbers)} files are numbered from {numbers[0]} to {numbers[-1]}, so they "
-            "are hardly the rows of one map"
-        )
-    return [by_number.get(number) for number in range(numbers[0], numbers[-1] + 1)]
+    return dict(sorted(by_number.items()))
+
+
+def _length(scan: ScanDescription, at: int) -> int:
+    return min(array.shape[at] for array in scan.arrays)
 
 
 def _form(scan: ScanDescription, at: int) -> list[tuple]:
