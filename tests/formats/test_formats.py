@@ -1,6 +1,7 @@
 """.npy, TIFF, zarr and Lispix, and telling them apart."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -304,8 +305,11 @@ def lispix(folder, header, values=SPECTRA):
         RPL.replace("\t", "   ").replace("\n", "  \n\n  "),
         "; exported\n" + RPL.replace("\n", " ; note\n").replace("0.5", "0,5") + "title\tdepth 3\n",
         RPL.replace("data-", "Data_").replace("big-endian", "Big Endian"),
+        "(:IMAGE\n" + re.sub(r"(.*)\t(.*)", r"  (MLX::\1 :\2)", RPL.partition("\n")[2]) + ")",
+        re.sub(r"(.*)\t(.*)", r"(MLX::\1 : \2)", RPL),
+        RPL.replace("ev-per-chan\t10", "depthscaleincrement\t0.01\ndepthscaleunits\tkeV"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_lispix_however_it_was_saved(tmp_path, header):
     for path in (lispix(tmp_path, header), tmp_path / "map.raw"):
@@ -314,6 +318,17 @@ def test_lispix_however_it_was_saved(tmp_path, header):
         assert source.field.calibration == Calibration(0, 0.01)
         assert (source.field.coords["x"].values[1], source.field.coords["x"].units) == (0.5, "µm")
     assert [file.name for file in tmp_path.iterdir() if looks_like_input(file)] == ["map.raw"]
+
+
+def test_lispix_of_single_bytes_with_a_scanners_calibration(tmp_path):
+    header = RPL.replace("length\t2", "length\t1").replace("big-endian", "dont-care")
+    header += "depthscaleorigin\t-956\ndepthscaleincrement\t10.5\ndepthscaleunits\teV\n"
+    path = lispix(tmp_path, header + "beam-energy\t50\n")
+    path.with_suffix(".raw").write_bytes(b"header" + SPECTRA.astype("u1").tobytes())
+    source = opened(path)
+    assert_array_equal(summed(source), SPECTRA)
+    assert source.field.calibration.energy([0, 100]) == pytest.approx([-0.956, 0.094])
+    assert source.field.incident_energy == 50
 
 
 def test_a_pair_of_symbolic_links_is_a_lispix_pair(tmp_path):

@@ -10,6 +10,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, Calibration, Coordinate
 from xrfmap.formats.axes import CHANNELS_FIRST
 from xrfmap.formats.description import ScanDescription
+from xrfmap.formats.energies import beam_energy
 from xrfmap.formats.options import ReadOptions
 from xrfmap.formats.roles import plain
 from xrfmap.physics.units import kev_per
@@ -23,10 +24,16 @@ _BYTE_ORDERS = {"little-endian": "<", "big-endian": ">"}
 _RECORDS = {"vector": CUBE, "image": CHANNELS_FIRST}
 _KEYS = [
     *("width", "height", "depth", "offset", "data-length", "data-type", "byte-order", "record-by"),
-    "ev-per-chan",
+    *("ev-per-chan", "beam-energy", "depth-bin-size", "depth1", "depth2"),
     *(f"{a}-{b}" for a in ("width", "height", "depth") for b in ("scale", "origin", "units")),
 ]
 _OTHER_KEYS = ("width-name", "height-name", "depth-name")
+# The spellings of Bruker's macro-XRF scanners.
+_SYNONYMS = {
+    "depth-scale-origin": "depth-origin",
+    "depth-scale-increment": "depth-scale",
+    "depth-scale-units": "depth-units",
+}
 
 
 def recognises(path: Path, start: bytes) -> bool:
@@ -55,12 +62,14 @@ class _Header:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._values: dict[str, str] = {}
-        for line in read_text(path, ".rpl file").splitlines():
+        text = read_text(path, ".rpl file")
+        # Oxford's INCA writes a list of (MLX::KEY value) and (MLX::KEY :WORD).
+        for line in re.findall(r"MLX::([^()\n]*)", text, re.IGNORECASE) or text.splitlines():
             line = line.partition(";")[0].strip()
             if line.lower().startswith(_OTHER_KEYS):
                 continue
-            for key in sorted(_KEYS, key=len, reverse=True):
-                spelled = key.replace("-", r"[\s_-]*")
+            for name in sorted([*_KEYS, *_SYNONYMS], key=len, reverse=True):
+                key, spelled = _SYNONYMS.get(name, name), name.replace("-", r"[\s_-]*")
                 if match := re.fullmatch(rf"{spelled}(?:[\s:=]+(.*))?", line, re.IGNORECASE):
                     value = (match[1] or "").split("\t")[0].strip()
                     if plain(self._values.setdefault(key, value)) != plain(value):
@@ -126,7 +135,8 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
         axes,
         calibration=_calibration(header),
         coords=_coords(header, sizes),
-        origins={"calibration": rpl.name},
+        incident_energy=beam_energy(header.number("beam-energy")),
+        origins={"calibration": rpl.name, "incident_energy": rpl.name},
     )
 
 
@@ -142,6 +152,11 @@ def _dtype(header: _Header) -> np.dtype:
 
 
 def _calibration(header: _Header) -> Calibration | None:
+    first, last = header.number("depth1"), header.number("depth2")
+    is_cropped = first > 0 and header.count("depth") - (last - first) in (0, 1)
+    # Nothing says whether the scale is of the channels before or after they were binned or cut.
+    if header.number("depth-bin-size") > 1 or is_cropped:
+        return None
     kev = kev_per(header.text("depth-units", "")) or 0.0
     gain = header.number("depth-scale") * kev or header.number("ev-per-chan") / 1000
     return Calibration(header.number("depth-origin") * kev, gain) if gain > 0 else None
