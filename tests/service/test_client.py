@@ -256,6 +256,8 @@ def test_paths_must_lie_under_the_allowed_roots(service, scan, tmp_path, tmp_pat
     for source, mask in ((tmp_path / "link/scan.h5::/data", None), (scan, outside / "mask.npy")):
         with pytest.raises(InputError, match="outside the folders that this service may read"):
             service.client.submit(source, SUMS, tmp_path / "out.zarr", mask=mask)
+    with pytest.raises(InputError, match="outside the folders that this service may read"):
+        service.client.submit(scan, SUMS, tmp_path / "out.zarr", scalers="{folder}/link/a.mda")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

@@ -1,5 +1,6 @@
 """The keys of a workflow's `input` section, typed for editors and type checkers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -15,5 +16,7 @@ class InputKeys(TypedDict, total=False):
     skip_bad_chunks: bool | None
     pixel_size: Sequence[str | float] | str | float | None
     position_unit: str | None
+    skip_points: int | None
+    scalers: str | os.PathLike | None
     region: Mapping[str, Sequence[int | None]] | None
     mask: Any

@@ -189,6 +189,10 @@ def open_scan(source: Any, **input: Unpack[InputKeys]) -> Scan:
         The size of a pixel, such as ``"0.5 um"``, or its sizes along y and x.
     position_unit : str
         The unit of the positions, if the file does not say.
+    skip_points : int
+        How many leading frames are no pixels, in the list of points or in each row's file.
+    scalers : path
+        Another file that holds the scan's I0, times and positions, such as ``"scan.mda"``.
     region : mapping
         The pixels to keep, as half-open spans: ``{"y": (0, 50), "x": (10, 90)}``.
     mask : path or array

@@ -52,6 +52,13 @@ _INPUT_FLAGS = {
     ],
     "pixel_size": _text("SIZE", "A pixel's size: 0.5um, or 2x0.5um along y and x."),
     "position_unit": _text("mm|um|nm", "The positions' unit, if the file does not say."),
+    "skip_points": Annotated[
+        int | None,
+        Option(
+            metavar="N", help="Leading frames that are no pixels, of the list or each row file."
+        ),
+    ],
+    "scalers": _text("FILE", "Take I0, times and positions from here; mda/{scan}.mda in a batch."),
 }
 
 

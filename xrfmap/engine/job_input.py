@@ -19,7 +19,7 @@ from xrfmap.readers.fingerprints import stamp_of
 from xrfmap.sources.arranging import sum_dtype
 from xrfmap.sources.arrays import is_array, open_array
 from xrfmap.sources.base import Source
-from xrfmap.sources.opening import open_source, split_location
+from xrfmap.sources.opening import open_source, scalers_file, split_location
 from xrfmap.sources.region import cropped
 
 
@@ -82,6 +82,8 @@ def open_input(location: Any, settings: InputSettings) -> JobInput:
             raise InputError(f"mask: {error}") from None
         mask = _fitted_mask(whole_mask, source, region)
     named = [item for item in (location, settings.mask) if isinstance(item, str | os.PathLike)]
+    if settings.scalers:
+        named.append(scalers_file(location, settings) or settings.scalers)
     files = tuple(split_location(item)[0] for item in named)
     sampler = CubeSampler(source, (region.y0, region.x0))
     return JobInput(

@@ -66,6 +66,19 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
     )
 
 
+def find_scalers(path: Path, options: ReadOptions) -> ScanDescription:
+    """Describe the scan in the file or, if it has no spectra, its scalers alone."""
+    from xrfmap.formats.layouts import scalers_alone
+
+    with contextlib.suppress(InputError):
+        if "channel" in ((scan := find_scan(path, options, False)).axes or ()):
+            return scan
+    with _opened(path, options) as tree:
+        if tree.wanted:
+            tree.require(tree.wanted)
+        return scalers_alone.find(tree)
+
+
 def lookup(path: Path, name: str, frames: int | None = None) -> Array:
     """Open the dataset `name`. A list of `frames` values loses its first, as the spectra did."""
     with _opened(path, ReadOptions(dataset=name)) as tree:

@@ -1,6 +1,7 @@
-"""The options for reading a scan: its dataset, axes, shape, detectors and pixel size."""
+"""The options for reading a scan: its dataset, axes, shape, detectors, scalers and so on."""
 
 import re
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -26,6 +27,8 @@ class ReadOptions(Settings):
     skip_bad_chunks: bool = False
     pixel_size: tuple[str, str] | None = None
     position_unit: str | None = None
+    skip_points: NonNegativeInt | None = None
+    scalers: Path | None = None
 
     @field_validator("axes", mode="before")
     @classmethod

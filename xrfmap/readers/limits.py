@@ -12,6 +12,11 @@ MAX_ROW_FILES = 2**15
 MAX_METADATA_BYTES = 2**27
 # Of a chunk that its library can only decode whole.
 MAX_CHUNK_BYTES = 2**30
+# Of a map that its library can only decode whole, and of the text that silx parses.
+MAX_WHOLE_MAP_BYTES = 2**33
+MAX_SPEC_BYTES = 2**31
+# The place of each is kept in memory.
+MAX_MDA_PIXELS = 2**26
 MAX_HDF5_OBJECTS = 50_000
 
 

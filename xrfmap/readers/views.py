@@ -69,31 +69,61 @@ class Picked(View):
 
 
 class WithoutFirst(View):
-    """A list of points from the second on."""
+    """An array without the first `count` of the points along `axis`."""
 
-    def __init__(self, base: Array) -> None:
+    def __init__(self, base: Array, count: int = 1, axis: int = 0) -> None:
         super().__init__(base)
-        self.shape = (max(base.shape[0] - 1, 0), *base.shape[1:])
+        self._count, self._axis = count, axis
+        self.shape = _replaced(base.shape, axis, max(base.shape[axis] - count, 0))
 
     @property
     def route(self) -> Route:
         return self.base.route
 
     def suits_gpu(self, box: Box) -> bool:
-        return self.base.suits_gpu(_moved(box, 1))
+        return self.base.suits_gpu(self._moved(box, self._count))
 
     def files_in(self, box: Box) -> Iterable[Path]:
         return self.base.files_in(_moved(box, 1))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         try:
-            self.base.read(_moved(box, 1), out)
+            self.base.read(self._moved(box, self._count), out)
         except DamagedChunks as error:
-            raise DamagedChunks([_moved(b, -1) for b in error.boxes], str(error)) from None
+            boxes = [self._moved(damaged, -self._count) for damaged in error.boxes]
+            raise DamagedChunks(boxes, str(error)) from None
+
+    def _moved(self, box: Box, points: int) -> Box:
+        part = box[self._axis]
+        return _replaced(box, self._axis, slice(max(part.start + points, 0), part.stop + points))
 
 
-def _moved(box: Box, points: int) -> Box:
-    return (slice(max(box[0].start + points, 0), box[0].stop + points), *box[1:])
+class Cropped(View):
+    """The corner of an array that has this `shape`."""
+
+    def __init__(self, base: Array, shape: tuple[int, ...]) -> None:
+        super().__init__(base)
+        self.shape = shape
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        self.base.read(box, out)
+
+
+class Flattened(View):
+    """An image as a list of points, row after row."""
+
+    def __init__(self, base: Array) -> None:
+        super().__init__(base)
+        self.shape, self.chunks = (base.shape[0] * base.shape[1],), None
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        width = self.base.shape[1]
+        first, before = divmod(box[0].start, width)
+        try:
+            rows = self.base.take((slice(first, ceil_div(box[0].stop, width)), slice(0, width)))
+        except DamagedChunks as error:
+            raise DamagedChunks([box], str(error)) from None
+        out[...] = rows.ravel()[before : before + len(out)]
 
 
 class Spread(View):

@@ -20,7 +20,7 @@ from xrfmap.service.roots import Roots
 from xrfmap.service.serialization import Packer, Unpacker, is_uploadable
 from xrfmap.service.uploads import JobFolder
 from xrfmap.sources.arrays import is_array, open_array
-from xrfmap.sources.opening import split_location
+from xrfmap.sources.opening import scalers_file, split_location
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ def plan_request(
     for location in (source, workflow.input.mask):
         if isinstance(location, str | Path):
             roots.check_input(split_location(location)[0])
+    if isinstance(source, str) and (scalers := scalers_file(source, workflow.input)):
+        roots.check_input(scalers)
     for op in workflow.steps.values():
         for _, value in op:
             if isinstance(value, Path) and value not in copied.copies:

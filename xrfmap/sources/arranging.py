@@ -9,6 +9,7 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.formats.options import ReadOptions
+from xrfmap.formats.skipping import points_axis
 
 
 def arranged(
@@ -17,6 +18,11 @@ def arranged(
     """Return the array as an image, cube or stack, with its dims. A snake or a sum makes a copy."""
     if len(axes) != array.ndim:
         raise InputError(f"axes {list(axes)} do not describe an array of shape {array.shape}")
+    if options.scalers:
+        raise InputError("`scalers` applies to files, and the input is an array")
+    if count := options.skip_points:
+        at = points_axis(axes, array.shape, count, "the array")
+        array = array[(slice(None),) * at + (slice(count, None),)]
     array, axes = _summed(array, axes, options)
     if "point" in axes:
         at = axes.index("point")

@@ -1,18 +1,33 @@
 """Open the scan that a path names, in whichever format it is."""
 
+import dataclasses
 import os
 from pathlib import Path
 from types import ModuleType
 
 from xrfmap.errors import InputError, did_you_mean
-from xrfmap.formats import hdf5, lispix, npy, row_files, single_spectrum, tiff, zarr
+from xrfmap.formats import (
+    hdf5,
+    lispix,
+    mda,
+    npy,
+    pairing,
+    row_files,
+    single_spectrum,
+    spec,
+    tiff,
+    vendors,
+    zarr,
+)
 from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.options import ReadOptions
+from xrfmap.formats.scaler_file import with_scalers_of
+from xrfmap.formats.skipping import without_leading_points
 from xrfmap.formats.spectrum_file import holds_spectrum
 from xrfmap.settings import absolute_path
-from xrfmap.sources.files import ScanSource
+from xrfmap.sources.files import ScanSource, settle_axes
 
-FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, hdf5)
+FORMATS: tuple[ModuleType, ...] = (npy, tiff, zarr, lispix, mda, vendors, spec, hdf5)
 
 
 def open_source(location: str | os.PathLike, options: ReadOptions | None = None) -> ScanSource:
@@ -27,12 +42,40 @@ def open_source(location: str | os.PathLike, options: ReadOptions | None = None)
         options = options.model_copy(update={"dataset": dataset})
     try:
         if files := row_files.matching_files(path):
-            return ScanSource(*row_files.join_rows(path, files, options, _find_scan))
-        return ScanSource(_find_scan(path, options, False), options)
+            scan, options = row_files.join_rows(path, files, options, _find_scan)
+        else:
+            scan = _find_scan(path, options, False)
+        return ScanSource(_with_scalers(scan, path, options), options)
     except OSError as error:
         raise InputError(
             f"cannot read {error.filename or path}: {error.strerror or error}"
         ) from None
+
+
+def scalers_file(location: str | os.PathLike, options: ReadOptions) -> Path | None:
+    """The file that `options.scalers` names for the scan at `location`, if it is set."""
+    if options.scalers is None:
+        return None
+    try:
+        return pairing.file_for(_split(location)[0], _split(options.scalers)[0])
+    except InputError as error:
+        raise InputError(f"scalers: {error}") from None
+
+
+def _with_scalers(scan: ScanDescription, path: Path, options: ReadOptions) -> ScanDescription:
+    if (file := scalers_file(path, options)) is None:
+        return scan
+    settle_axes(scan, options)
+    try:
+        if file.is_dir() and not _format_of(file):
+            raise InputError(f"{file} is a folder; {pairing.ADVICE}")
+        keys = ReadOptions(dataset=_split(options.scalers or file)[1])
+        find = getattr(_format_of(file), "find_scalers", None)
+        other = find(file, keys) if find else _find_scan(file, keys, False)
+        warnings = (*scan.warnings, *(() if keys.dataset else pairing.doubts(path, file)))
+        return dataclasses.replace(with_scalers_of(other, scan, options), warnings=warnings)
+    except InputError as error:
+        raise InputError(f"scalers: {error}") from None
 
 
 def split_location(location: str | os.PathLike) -> tuple[Path, str | None]:
@@ -63,6 +106,11 @@ def looks_like_input(path: str | os.PathLike) -> bool:
     return found is not None and not getattr(found, "is_companion", lambda _: False)(Path(path))
 
 
+def is_spectrum_file(path: Path) -> bool:
+    """Whether a file holds one spectrum. A SPEC file of maps may be named like one."""
+    return holds_spectrum(path) and _format_of(path) is None
+
+
 def _format_of(path: Path) -> ModuleType | None:
     start = b""
     if path.is_file():
@@ -81,7 +129,7 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescriptio
         beside = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
         raise InputError(f"no such file: {path}{did_you_mean(path.name, beside)}")
     if found := _format_of(path):
-        return found.find_scan(path, options, is_row)
+        return without_leading_points(found.find_scan(path, options, is_row), options)
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, and no zarr store; if its files are the rows of one map, "

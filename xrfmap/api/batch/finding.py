@@ -9,15 +9,14 @@ from pathlib import Path
 
 from xrfmap.errors import InputError
 from xrfmap.formats.row_files import PLACEHOLDER as ROW
-from xrfmap.formats.spectrum_file import holds_spectrum
 from xrfmap.settings import absolute_path
-from xrfmap.sources.opening import looks_like_input, split_location
+from xrfmap.sources.opening import is_spectrum_file, looks_like_input, split_location
 from xrfmap.store.checkpoint import FOLDER as PROGRESS_FOLDER
 from xrfmap.store.record import find_record
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 # A file named like this is meant as a map: if it is none, it is damaged, and its job must fail.
-_MAP_SUFFIX = re.compile(r"\.(h5[0-9]*|hdf5?|nxs|nx5?|npy|rpl|tiff?)", re.IGNORECASE)
+_MAP_SUFFIX = re.compile(r"\.(h5[0-9]*|hdf5?|nxs|nx5?|npy|rpl|bcf|spd|tiff?)", re.IGNORECASE)
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
@@ -54,7 +53,7 @@ class Search:
             matches = _matches(root, path.relative_to(root))
             for match in matches:
                 # Only a pattern such as *.mca asks for spectra; * would take every text file.
-                if match.suffix == path.suffix and holds_spectrum(match):
+                if match.suffix == path.suffix and is_spectrum_file(match):
                     self.maps.append(Found(match, dataset, named=False))
                 else:
                     self._consider(match, dataset, root)

@@ -1,5 +1,6 @@
 """List the jobs for a command's inputs. Nothing is run or written here."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ from xrfmap.api.batch.naming import store_names
 from xrfmap.api.running import output_path
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
+from xrfmap.formats import pairing
 from xrfmap.formats.options import ReadOptions
-from xrfmap.sources.opening import open_source, split_location
+from xrfmap.sources.opening import open_source, scalers_file, split_location
 from xrfmap.store.record import find_record
 
 
@@ -61,10 +63,12 @@ def list_batch(
     parts = _parts_of_masters(maps, workflow.input.read_options() if workflow else ReadOptions())
     reasons = dict.fromkeys(parts, "linked from a master file")
     reasons |= dict.fromkeys(_own_files(workflow), "used by the workflow")
+    reasons |= dict.fromkeys(map(real, _scalers_files(maps, workflow).values()), "a map's scalers")
     for found in maps:
         if not found.named and (reason := reasons.get(real(found.path))):
             search.passed_over[found.path] = reason
     maps = [found for found in maps if found.named or real(found.path) not in reasons]
+    _refuse_shared_scalers(maps, workflow)
 
     root = Path(os.path.commonpath(search.roots))
     passed_over: dict[str, list[str]] = {}
@@ -119,6 +123,30 @@ def _natural(found: Found) -> tuple[list[int | str], str]:
 def _own_files(workflow: Workflow | None) -> Iterator[Path]:
     for settings in (workflow.input, *workflow.steps.values()) if workflow else ():
         yield from (split_location(value)[0] for _, value in settings if isinstance(value, Path))
+
+
+def _scalers_files(maps: Sequence[Found], workflow: Workflow | None) -> dict[Found, Path]:
+    """The file of scalers of each map that has one. The job of any other will say so."""
+    files = {}
+    for found in maps:
+        with contextlib.suppress(InputError):
+            if workflow and (file := scalers_file(found.source, workflow.input)):
+                files[found] = file
+    return files
+
+
+def _refuse_shared_scalers(maps: Sequence[Found], workflow: Workflow | None) -> None:
+    by_scan = bool(workflow and pairing.SCAN in str(workflow.input.scalers))
+    first: dict[Path, Found] = {}
+    for found, file in _scalers_files(maps, workflow).items():
+        other = first.setdefault(real(file), found)
+        # Files in one folder that are named after one scan are those of its detectors.
+        is_sibling = other.path != found.path and other.path.parent == found.path.parent
+        if other != found and not (by_scan and is_sibling):
+            raise InputError(
+                f"scalers: {file} cannot be of both {other.source} and {found.source}; "
+                f"{pairing.ADVICE}, or {pairing.FOLDER} for its folder"
+            )
 
 
 def _parts_of_masters(maps: Sequence[Found], options: ReadOptions) -> set[Path]:

@@ -55,7 +55,8 @@ def find(tree: Tree) -> list[ScanDescription]:
     )
     scan = with_beam(tree, with_channels(tree, scan), "/entry")
     is_list = (tree.options.axes or axes)[0] == "point"
-    return [_without_first_frame(scan) if is_list and _starts_with_erase(scalers) else scan]
+    is_erased = is_list and tree.options.skip_points is None and _starts_with_erase(scalers)
+    return [_without_first_frame(scan) if is_erased else scan]
 
 
 def _times(tree: Tree, groups: list[str], channels: list[str], rank: int) -> dict[str, Scaler]:
