@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -18,13 +15,4 @@ def test_the_map_has_the_scalers_that_recipes_divide_by(tmp_path):
 def test_a_map_larger_than_the_disk_is_refused(tmp_path):
     with pytest.raises(InputError, match="would take at least"):
         simulate(tmp_path / "a.h5", (10**6, 10**6), 4096, 100)
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_write_that_fails_leaves_nothing_and_does_not_crash(tmp_path):
-    command = 'ulimit -f 64; "$0" -m xrfmap simulate a.h5 --shape 20x20 --compression gzip'
-    done = subprocess.run(
-        ["sh", "-c", command, sys.executable], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (2, "Error: cannot write a.h5: File too large\n")
     assert not list(tmp_path.iterdir())

@@ -14,12 +14,13 @@ import numpy as np
 import threadpoolctl
 from dask.utils import format_bytes
 
-from xrfmap.atomic import replacing
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window
 from xrfmap.physics.phantom import Phantom
 from xrfmap.physics.reading import save_model
 from xrfmap.readers import limits
+from xrfmap.report.destination import new_files
+from xrfmap.report.hdf5_writer import hdf5_writer
 
 _CHUNK_PIXELS = 64
 _BATCH_PIXELS = 1024
@@ -54,31 +55,16 @@ def simulate(
         raise InputError(f"{path} is a folder; name the file to write")
     limits.refuse_beyond(limits.MAX_SIDE, max(shape), "pixels along one side", "the shape")
     phantom = Phantom(shape, channels, counts, seed)
-    for existing in (path, model_path(path)):
-        if existing.exists() and not overwrite:
-            raise InputError(f"{existing} exists; replace it with --overwrite")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _refuse_if_too_large(path, math.prod(shape) * channels * 4, gzip)
-        # HDF5's own driver crashes the process at exit once a write has failed.
-        with (
-            replacing(path) as partial,
-            partial.open("w+b") as stream,
-            h5py.File(stream, "w") as file,
-        ):
+    with new_files([path, model_path(path)], overwrite) as (scan, model):
+        least = math.prod(shape) * channels * 4 // (_BEST_GZIP_RATIO if gzip else 1)
+        if least > (free := shutil.disk_usage(scan).free):
+            raise InputError(
+                f"{path} would take at least {format_bytes(least)}, "
+                f"and its disk has {format_bytes(free)} free"
+            )
+        save_model(phantom.model, model)
+        with hdf5_writer(scan) as file:
             _write_entry(file, phantom, gzip)
-        save_model(phantom.model, model_path(path))
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def _refuse_if_too_large(path: Path, size: int, gzip: bool) -> None:
-    least = size // _BEST_GZIP_RATIO if gzip else size
-    if least > (free := shutil.disk_usage(path.parent).free):
-        raise InputError(
-            f"{path} would take at least {format_bytes(least)}, "
-            f"and its disk has {format_bytes(free)} free"
-        )
 
 
 def _write_entry(file: h5py.File, phantom: Phantom, gzip: bool) -> None:

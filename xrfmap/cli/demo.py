@@ -34,6 +34,7 @@ def demo(
     from xrfmap.api.simulation import model_path, simulate
     from xrfmap.engine.capacity import check_choice, local_capacity
     from xrfmap.errors import InputError
+    from xrfmap.report.destination import new_file
 
     files = [folder / name for name in ("scan.h5", "workflow.yaml", "result.zarr", "report.html")]
     scan, workflow, store, report = files
@@ -47,7 +48,8 @@ def demo(
     size = ("--shape", "{}x{}".format(*_SHAPE), "--counts", _COUNTS, "--compression", "gzip")
     _show("simulate", scan, *size)
     simulate(scan, _SHAPE, _CHANNELS, _COUNTS, gzip=True, overwrite=repeated)
-    workflow.write_bytes(_WORKFLOW.encode())
+    with new_file(workflow, overwrite=repeated) as temporary:
+        temporary.write_bytes(_WORKFLOW.encode())
     _show("run", workflow, scan, "-o", store)
     result = run(scan, workflow, store, device=device, overwrite=True)
     _show("report", store, "-o", report, "--rgb", ",".join(_RGB))

@@ -63,7 +63,4 @@ def model_text(model: Model, comment: str = "") -> str:
 
 def save_model(model: Model, path: str | os.PathLike[str], comment: str = "") -> None:
     """Write a model.yaml."""
-    try:
-        Path(path).write_text(model_text(model, comment), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write the model {path}: {error.strerror}") from None
+    Path(path).write_text(model_text(model, comment), encoding="utf-8")

@@ -1,11 +1,11 @@
-"""Check the path of an exported file, and write it atomically without replacing one unasked."""
+"""Write a file outside the store whole or not at all, and without replacing one unasked."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from xrfmap.atomic import replacing
+from xrfmap.atomic import flush, replacing
 from xrfmap.errors import InputError, RunError
 
 
@@ -33,13 +33,17 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_files(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
-    """Yield a temporary path for each of `paths`. None is put in place before all are written."""
+    """Yield a temporary path for each of `paths`.
+
+    None is put in place before all are on the disk, and their names are on it too at the end.
+    """
     # Resolve links, so that a link is not replaced and the rename stays in one file system.
     finals = [Path(os.path.realpath(path)) for path in paths]
-    name = paths[0] if len(paths) == 1 else os.path.commonpath(paths) or "."
+    name = " and ".join(map(str, paths)) if len(paths) <= 2 else os.path.commonpath(paths) or "."
     failure: type[InputError | RunError] = InputError
     try:
         _check_free(paths, overwrite)
+        new_folders = sorted({up for final in finals for up in final.parents if not up.exists()})
         with contextlib.ExitStack() as stack:
             # New folders are made last, so that a failure leaves none behind.
             temporaries = [
@@ -50,9 +54,14 @@ def new_files(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
                 temporary.touch()
             failure = RunError  # the output can be written, so what fails now is not the user's
             yield temporaries
+            # A network file system may tell of a full disk only now.
+            for temporary in temporaries:
+                flush(temporary)
             _check_free(paths, overwrite)
-            for final in finals:
-                final.parent.mkdir(parents=True, exist_ok=True)
+            for folder in new_folders:
+                folder.mkdir(exist_ok=True)
+        for folder in {path.parent for path in (*finals, *new_folders)}:
+            flush(folder)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise failure(f"cannot write {name}: {cause}") from None

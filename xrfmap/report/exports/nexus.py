@@ -10,6 +10,7 @@ import numpy as np
 from xrfmap.fields import CUBE, IMAGE, Field
 from xrfmap.report.destination import new_file
 from xrfmap.report.exports.names import distinct, nexus_name, plane_names
+from xrfmap.report.hdf5_writer import hdf5_writer
 from xrfmap.report.result_reader import StoredArray, StoredResult, StoredStep
 from xrfmap.report.wording import printable
 
@@ -26,7 +27,7 @@ def export(
     titles = [p[0].step if p[0].name == "data" else f"{p[0].step} {p[0].name}" for p in plots]
     names = distinct([_PROCESS, *map(nexus_name, titles)])[1:]
     fullest = max(range(len(plots)), key=lambda index: _default_rank(plots[index][0].field))
-    with new_file(target, overwrite) as temporary, h5py.File(temporary, "w", locking=False) as file:
+    with new_file(target, overwrite) as temporary, hdf5_writer(temporary) as file:
         file.attrs.update(NX_class="NXroot", default="entry")
         entry = _group(file, "entry", "NXentry")
         entry.attrs["default"] = names[fullest]
