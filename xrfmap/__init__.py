@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from xrfmap.engine import forks  # noqa: F401 (it must be there before the first fork)
 from xrfmap.errors import InputError, RunError, XrfmapError, XrfmapWarning
 from xrfmap.version import __version__
 

@@ -13,6 +13,7 @@ import dask.system
 import distributed
 import distributed.system
 
+from xrfmap.engine import forks
 from xrfmap.errors import InputError, XrfmapWarning, unknown
 from xrfmap.kernels.device import CPU, GPU, Device
 from xrfmap.version import __version__
@@ -20,6 +21,12 @@ from xrfmap.version import __version__
 DEVICE_CHOICES = ("auto", "cpu", "gpu")
 _INSTALL_HINT = 'install xrfmap with its "cuda12" or "cuda13" extra'
 _MOST_THREADS_A_GPU = 16
+_FORKED = (
+    "this process was forked after CUDA had been initialised; "
+    'start it with multiprocessing.get_context("spawn")'
+)
+# The processes in which CUDA was initialised. A forked child finds its parent here.
+_cuda_users: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,15 @@ def local_gpus() -> tuple[int, str]:
     """Return how many GPUs this process can use and, for the case of none, the reason."""
     if importlib.util.find_spec("cupy") is None:
         return 0, f"CuPy is not installed; {_INSTALL_HINT}"
+    if _cuda_users - {os.getpid()}:
+        return 0, _FORKED
     try:
-        return GPU.xp.cuda.runtime.getDeviceCount(), "CUDA finds no device"
+        count = GPU.xp.cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError) as error:
-        return 0, " ".join(str(error).split())
+        is_inherited = forks.is_child and "cudaErrorInitializationError" in str(error)
+        return 0, _FORKED if is_inherited else " ".join(str(error).split())
+    _cuda_users.add(os.getpid())
+    return count, "CUDA finds no device"
 
 
 def first_gpus(count: int) -> str:

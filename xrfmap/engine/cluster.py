@@ -16,6 +16,7 @@ import dask.config
 import distributed
 from distributed.utils import format_dashboard_link, silence_logging_cmgr
 
+from xrfmap.engine import forks
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
 from xrfmap.engine.dashboard import DashboardOnDemand
 from xrfmap.engine.sharing import Slots
@@ -72,6 +73,11 @@ def connected(
         elif workers is not None:
             raise InputError("workers sizes a local cluster; a given scheduler has its own")
         elif isinstance(scheduler, distributed.Client):
+            if scheduler in forks.inherited_clients:
+                raise InputError(
+                    "this Dask client was made before the process was forked, and cannot work in "
+                    "it; give the scheduler's address, or no client"
+                )
             client = scheduler
         else:
             client = stack.enter_context(connect(scheduler))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Iterator
 from fractions import Fraction
@@ -101,7 +102,18 @@ class _SharedLimit:
                 self._freed.notify()
 
 
-_for_pieces, _for_blocks = ({device: _SharedLimit() for device in _spare} for _ in range(2))
+_for_pieces: dict[str, _SharedLimit] = {}
+_for_blocks: dict[str, _SharedLimit] = {}
+
+
+def _start_limits() -> None:
+    for limits in (_for_pieces, _for_blocks):
+        limits.update({device: _SharedLimit() for device in _spare})
+
+
+_start_limits()
+# The threads that hold shares at a fork are not in the child, and would never give them back.
+os.register_at_fork(after_in_child=_start_limits)
 
 
 def block_permit(device: Device, shared: int | None) -> contextlib.AbstractContextManager:

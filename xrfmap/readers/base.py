@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -183,17 +184,17 @@ class DamageLog:
 
 
 class PerProcess(Generic[T]):
-    """A value that is made on first use, shared by threads, and left behind by pickling."""
+    """A value that is made on first use and shared by threads. Pickles and forks make their own."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._made: list[T] = []
+        self._by_process: dict[int, tuple[threading.Lock, list[T]]] = {}
 
     def get(self, make: Callable[[], T]) -> T:
-        with self._lock:
-            if not self._made:
-                self._made.append(make())
-            return self._made[0]
+        lock, made = self._by_process.setdefault(os.getpid(), (threading.Lock(), []))
+        with lock:
+            if not made:
+                made.append(make())
+            return made[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (type(self), ())
