@@ -18,7 +18,6 @@ import numpy as np
 import xrfmap
 from xrfmap import ops
 from xrfmap.engine.cluster import connected
-from xrfmap.formats.spectrum_file import read_spectrum
 from xrfmap.ops.base import Op
 
 METHODS = ("weighted", "poisson", "nnls")
@@ -55,7 +54,7 @@ def correlations(result: xrfmap.Result, references: dict[str, np.ndarray]) -> Fi
 def steel(data: Path, run: Run) -> Figures:
     """Each area relative to PyMca's, less 1."""
     found = xrfmap.calibrate(data / "pymca/Steel.spe", model=data / "pymca/Steel.cfg")
-    result = run(read_spectrum(data / "pymca/Steel.spe")[0][None, None], fits(found.model))
+    result = run(data / "pymca/Steel.spe", fits(found.model))
     return {
         method: {s: element_map(result, method, s).item() / a - 1 for s, a in PYMCA_STEEL.items()}
         for method in METHODS

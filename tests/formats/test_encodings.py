@@ -5,7 +5,7 @@ import pytest
 
 from tests.reading import opened
 from xrfmap.errors import InputError
-from xrfmap.formats.spectrum_file import read_spectrum
+from xrfmap.formats.spectra import read_measurement
 from xrfmap.physics.reading import load_model
 from xrfmap.settings import load_yaml, read_text
 
@@ -46,7 +46,7 @@ def test_the_unit_of_a_lispix_file(tmp_path, unit, encoding):
     assert opened(tmp_path / "map.rpl").field.coords["x"].units == unit
 
 
-@pytest.mark.parametrize("read", [load_model, read_spectrum, opened])
+@pytest.mark.parametrize("read", [load_model, read_measurement, opened])
 def test_a_binary_file_is_refused(tmp_path, read):
     (tmp_path / "map.raw").write_bytes(b"ab")
     (path := tmp_path / "map.rpl").write_bytes(np.random.default_rng(0).bytes(1000))

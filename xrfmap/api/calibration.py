@@ -180,20 +180,22 @@ def calibrate_from(
     from xrfmap.physics.calibration.doubts import about_fit
 
     # A typo is refused before the map is read.
-    start = overridden(start, lines, energy, tube, range=range)
+    given, start = start, overridden(start, lines, energy, tube, range=range)
     sums = sum_spectra(source, keys)
     notes = sums.warnings
-    if not (start.incident_energy or start.tube or start.beam):
+    if sums.tube and not (given.has_beam or tube):
+        start = overridden(given.changed(tube=sums.tube), lines, energy, None, range=range)
+    elif not start.has_beam:
         start = overridden(start, lines, sums.incident_energy, None)
     elif energy is None:
         start, about_beam = _with_true_beam(start, sums)
         start, notes = overridden(start, lines, None, None), notes + about_beam
     found = _calibrated(start, sums)
 
-    location = source if sums.is_map else None
+    location = source if sums.pixels else None
     fit = Fit.from_mapping({**(settings or {}), "model": found.model})
     # Drift smears the peaks of a sum, and the smear would pass for elements.
-    if sums.is_map and (aligned := aligned_sum(location, keys, found.model)) is not None:
+    if sums.pixels > 1 and (aligned := aligned_sum(location, keys, found.model)) is not None:
         steady = replace(sums, spectra=aligned)
         found = _calibrated(start, steady, found.scale)
         if fit.method != "nnls" if fit.correct is None else "drift" in fit.correct:

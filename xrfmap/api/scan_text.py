@@ -31,6 +31,20 @@ def file_text(found: dict[str, Any]) -> str:
     return _text(_sections(found))
 
 
+def absorption_text(found: dict[str, Any]) -> str:
+    """The text for what `formats.xdi.describe` found in a file."""
+    energies = "{count} from {first:g} to {last:g} keV".format(**found["energies"])
+    return _text(
+        [
+            ("File", [found["file"]]),
+            ("Layout", [found["layout"]]),
+            ("Edge", [f"{found['element']} {found['edge']}".strip() or "not in the file"]),
+            ("Energies", [energies]),
+            ("Spectra", found["spectra"]),
+        ]
+    )
+
+
 def scan_text(scan: "JobInput", settings: "InputSettings") -> str:
     """The text for a file or an array, followed by its region and mask, if it has them."""
     whole = scan.whole_source
@@ -94,10 +108,10 @@ def _sections(found: dict[str, Any]) -> Iterator[Section]:
         yield "Calibration", [_formula(found["calibration"]) + mean + origin("calibration")]
         if first := found["first_channel"]:
             yield "Channels", [f"from ch = {first:g}"]
-        yield (
-            "Beam energy",
-            [(f"{energy:g} keV" if energy else "not in the file") + origin("incident_energy")],
-        )
+        beam = f"{energy:g} keV" if energy else "not in the file"
+        if tube := found["tube"]:
+            beam = f"a tube of {tube['anode']} at {tube['voltage']:g} kV"
+        yield "Beam energy", [beam + origin("incident_energy")]
     yield "Positions", [_position(dim, found) for dim in ("y", "x")]
     yield "Scalers", _scalers(found["scalers"], found["exposure"]) or ["none found"]
     yield "Corrected", [f"already, by {role}" for role in found["normalized_by"]]

@@ -52,7 +52,7 @@ def fit(
     from xrfmap.api.batch.finding import is_one_map
     from xrfmap.api.fitting import FitRecipe, table_of_areas
     from xrfmap.api.result import Result
-    from xrfmap.formats.spectrum_file import holds_spectrum
+    from xrfmap.formats.spectra import holds_spectrum
     from xrfmap.settings import absolute_path
 
     job: dict[str, Any] = {"device": device, "block": block, "workers": workers}

@@ -17,14 +17,17 @@ def info(
     verbose: Verbose = False,
 ) -> None:
     """Show what xrfmap finds in a file, and where."""
-    from xrfmap.api.scan_text import file_text
+    from xrfmap.api.scan_text import absorption_text, file_text
+    from xrfmap.formats import xdi
     from xrfmap.formats.description import Undecided
     from xrfmap.formats.options import ReadOptions
     from xrfmap.sources.info import describe
     from xrfmap.sources.opening import open_source
 
     try:
-        found = describe(open_source(input, ReadOptions(**keys)))
+        found, as_text = describe(open_source(input, ReadOptions(**keys))), file_text
+    except xdi.AbsorptionFile as error:
+        found, as_text = xdi.describe(error.path), absorption_text
     except Undecided as error:
         if as_json:
             print(json.dumps({"error": str(error), "candidates": error.candidates}, indent=2))
@@ -32,7 +35,7 @@ def info(
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        print(_encodable(file_text(found)))
+        print(_encodable(as_text(found)))
     for warning in found["warnings"]:
         print(f"Warning: {_encodable(escaped(warning))}", file=sys.stderr)
 

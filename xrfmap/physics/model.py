@@ -220,6 +220,11 @@ class Model(_Keys):
         """The names of the columns that are made of elements' lines."""
         return tuple(dict.fromkeys(self.lines + self.pileup))
 
+    @property
+    def has_beam(self) -> bool:
+        """Whether the model says what excites the sample."""
+        return bool(self.incident_energy or self.tube or self.beam)
+
     def changed(self, **keys: Any) -> "Model":
         """Return this model with other values for some keys, checked like a new one."""
         return Model(**{key: getattr(self, key) for key in self.model_fields_set} | keys)

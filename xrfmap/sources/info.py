@@ -49,6 +49,7 @@ def describe(source: ScanSource) -> dict[str, Any]:
         "calibration": _as_in_a_model(field.calibration, field),
         "first_channel": field.first_channel,
         "incident_energy": field.incident_energy,
+        "tube": field.attrs.get("tube"),
         "coordinates": {
             dim: {"first": float(c.values[0]), "last": float(c.values[-1]), "units": c.units}
             for dim, c in field.coords.items()

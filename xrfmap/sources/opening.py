@@ -13,8 +13,8 @@ from xrfmap.formats import (
     npy,
     pairing,
     row_files,
-    single_spectrum,
     spec,
+    spectra,
     tiff,
     vendors,
     zarr,
@@ -23,7 +23,6 @@ from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.options import ReadOptions
 from xrfmap.formats.scaler_file import with_scalers_of
 from xrfmap.formats.skipping import without_leading_points
-from xrfmap.formats.spectrum_file import holds_spectrum
 from xrfmap.settings import absolute_path
 from xrfmap.sources.files import ScanSource, settle_axes
 
@@ -108,7 +107,7 @@ def looks_like_input(path: str | os.PathLike) -> bool:
 
 def is_spectrum_file(path: Path) -> bool:
     """Whether a file holds one spectrum. A SPEC file of maps may be named like one."""
-    return holds_spectrum(path) and _format_of(path) is None
+    return spectra.holds_spectrum(path) and _format_of(path) is None
 
 
 def _format_of(path: Path) -> ModuleType | None:
@@ -138,7 +137,7 @@ def _find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescriptio
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{path} is an empty file, not HDF5 or any other format of maps")
     # It is not among the FORMATS, or a search for maps would take every text file.
-    if holds_spectrum(path):
-        return single_spectrum.find_scan(path, options)
+    if spectra.holds_spectrum(path):
+        return spectra.find_scan(path, options)
     others = ", ".join(each.NAME for each in FORMATS if each is not hdf5)
     raise InputError(f"{path} is not an HDF5 file, nor any other format of maps ({others})")

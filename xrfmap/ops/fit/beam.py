@@ -40,6 +40,8 @@ def model_for(
     if channels is not None:
         models = [model.changed(channels=channels, range=None) for model in models]
     field, scan = upstream.field, upstream.scan
+    if tube := field.attrs.get("tube"):
+        models = [model if model.has_beam else model.changed(tube=tube) for model in models]
     stated = None if energy or keeps_beam else field.incident_energy
     if energy:
         models = [model.with_energy(energy) for model in models]

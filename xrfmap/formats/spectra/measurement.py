@@ -1,0 +1,59 @@
+"""What a file with one spectrum holds, in whichever format it is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xrfmap.errors import InputError
+from xrfmap.fields import Calibration
+from xrfmap.formats import energies
+from xrfmap.physics.groups import SYMBOLS
+from xrfmap.physics.units import HIGHEST_KEV
+
+MOST_CHANNELS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """The `counts` as (detector, channel) from channel 0 on, and what the file says of them.
+
+    Calibrations and times (in s) have an entry for each detector, or none at all. `tube` has the
+    keys of a model's.
+    """
+
+    counts: np.ndarray
+    calibrations: Sequence[Calibration | None] = ()
+    live_times: Sequence[float] = ()
+    real_times: Sequence[float] = ()
+    incident_energy: float | None = None
+    tube: dict[str, Any] | None = None
+
+
+def from_zero(counts: np.ndarray, first: float = 0) -> np.ndarray:
+    """Pad counts that start at the channel `first`, and return them as (detector, channel)."""
+    counts = np.atleast_2d(counts)
+    if first % 1 or not 0 <= first <= MOST_CHANNELS - counts.shape[1]:
+        raise InputError(f"its channels must be whole numbers between 0 and {MOST_CHANNELS}")
+    return np.pad(counts, ((0, 0), (int(first), 0)))
+
+
+def calibration(terms: Sequence[float], units: str = "") -> Calibration | None:
+    """The calibration of an offset, gain and quadratic term; None if it only counts channels."""
+    if len(terms) < 2 or (terms[1] == 1 and units.casefold() != "ev"):
+        return None
+    return energies.calibration(*map(float, terms[:3]), units=units)
+
+
+def rescaled(scale: Calibration, first: float, step: float = 1) -> Calibration:
+    """The calibration of values that lie at the channels `first`, `first + step` and so on."""
+    gain = step * (scale.gain + 2 * scale.quadratic * first)
+    return Calibration(float(scale.energy(first)), gain, scale.quadratic * step**2)
+
+
+def tube(anode: Sequence[float], voltage: Sequence[float]) -> dict[str, Any] | None:
+    """The tube with this atomic number and kV; None unless the file gives both."""
+    if anode and voltage and 1 <= anode[0] <= len(SYMBOLS) and 0 < voltage[0] <= HIGHEST_KEV:
+        return {"anode": SYMBOLS[int(anode[0]) - 1], "voltage": voltage[0]}
+    return None
