@@ -65,6 +65,7 @@ def main() -> None:
             turns = [[seconds([t], scan)[0] for t in timers] for _ in range(arguments.turns)]
             medians = [statistics.median(times) for times in zip(*turns, strict=True)]
             table.append((storage, *(f"{m:.3f} ({m / medians[0]:.2f})" for m in medians)))
+            print(*table[-1], file=sys.stderr, flush=True)
     print(f"{processor()}; {arguments.device}")
     print_table(("File", *map(str, arguments.checkouts)), table)
 
