@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from xrfmap import ops
     from xrfmap.api.calibration import CalibratedModel, calibrate
     from xrfmap.api.fitting import fit
-    from xrfmap.api.result import Result, open
+    from xrfmap.api.result import Result, open, verify
     from xrfmap.api.running import lazy, run
     from xrfmap.api.scan import Scan, open_scan
     from xrfmap.client import Client, Job
@@ -29,6 +29,7 @@ _HOMES = {
     "open": "xrfmap.api.result",
     "open_scan": "xrfmap.api.scan",
     "run": "xrfmap.api.running",
+    "verify": "xrfmap.api.result",
 }
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "open_scan",
     "ops",
     "run",
+    "verify",
 ]
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xrfmap.api.result import Result
     from xrfmap.api.running import Steps
     from xrfmap.grid import Shape
+    from xrfmap.store.ownership import Overwrite
 
 DEFAULT_ADDRESS = "127.0.0.1:8786"
 _POLL_SECONDS = (0.02, 0.5)
@@ -59,7 +60,7 @@ class Client:
         *,
         device: str = "auto",
         block: "Shape | str | None" = None,
-        overwrite: bool = False,
+        overwrite: "Overwrite" = False,
         **input: "Unpack[InputKeys]",
     ) -> "Job":
         """Have the service check a job and queue it. The job does not need this process again.
@@ -93,7 +94,8 @@ class Client:
         submission = pack_submission(source, workflow, output_path(output), device, block)
         job = uuid.uuid4().hex[:12]
         self._upload(job, submission.arrays)
-        keys = {"job": job, "request": submission.request, "overwrite": bool(overwrite)}
+        replaces = "others" if overwrite == "others" else bool(overwrite)
+        keys = {"job": job, "request": submission.request, "overwrite": replaces}
         status = self._connection.call("submit", submission.held, patient=True, **keys)
         for note in status["warnings"]:
             warnings.warn(note, XrfmapWarning, stacklevel=2)

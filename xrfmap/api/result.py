@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.settings import absolute_path
-from xrfmap.store.record import open_group, read_record
+from xrfmap.store.damage import damage
+from xrfmap.store.reading import DamagedRecord, finished_record, open_group, read_record
+from xrfmap.store.record import METADATA
+from xrfmap.store.storage import storage_at
 
 if TYPE_CHECKING:
     import xarray
@@ -166,3 +169,35 @@ def open(path: str | os.PathLike) -> Result:
     >>> result.report("scan.html", rgb=["Fe", "Ca", "K"])
     """
     return Result(path)
+
+
+def verify(path: str | os.PathLike) -> list[str]:
+    """Read every chunk of a finished result and check it, as after a copy.
+
+    Parameters
+    ----------
+    path
+        The store.
+
+    Returns
+    -------
+    list of str
+        A sentence for each object that is missing or damaged. It is empty if all are intact.
+
+    Raises
+    ------
+    InputError
+        There is no result at `path`, or it is unfinished or cannot be read.
+
+    Examples
+    --------
+    >>> xrfmap.verify("scan.zarr")
+    []
+    """
+    store = absolute_path(path)
+    try:
+        return list(damage(storage_at(store), finished_record(store)))
+    except DamagedRecord:
+        return [f"{METADATA} is missing or damaged"]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or store}: {error.strerror}") from None

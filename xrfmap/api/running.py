@@ -21,7 +21,7 @@ from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.grid import Shape, parse_shape
 from xrfmap.report.destination import target_path
-from xrfmap.store.ownership import check_output
+from xrfmap.store.ownership import Overwrite, check_output
 
 if TYPE_CHECKING:
     import xarray
@@ -39,13 +39,14 @@ def run(
     workers: int | None = None,
     client: distributed.Client | None = None,
     scheduler: str | None = None,
-    overwrite: bool = False,
+    overwrite: Overwrite = False,
     progress: bool = True,
     **input: Unpack[InputKeys],
 ) -> Result:
     """Run a workflow on one map, and write its result to a zarr store.
 
     If `output` holds an unfinished run of the same job, only the missing blocks are done.
+    If it holds the finished result, that is checked, and computed again only if it is damaged.
 
     Parameters
     ----------
@@ -64,7 +65,8 @@ def run(
     client, scheduler
         A Dask client, or a scheduler's address, to use in place of a local cluster.
     overwrite
-        Replace an xrfmap store at `output`. Nothing else is ever replaced.
+        Replace an xrfmap store at `output`, once the new one is complete. Nothing else is ever
+        replaced. "others" keeps or resumes a store of this very job and release, as a batch does.
     progress
         Show the device, the dashboard's address and a progress bar on standard error.
     **input

@@ -16,6 +16,7 @@ from xrfmap.cli.run import run
 from xrfmap.cli.serve import certs, scheduler, serve, worker
 from xrfmap.cli.simulate import simulate
 from xrfmap.cli.submit import submit
+from xrfmap.cli.verify import verify
 from xrfmap.version import __version__
 
 app = typer.Typer(
@@ -54,6 +55,7 @@ app.command()(calibrate)
 app.command()(fit)
 app.command()(report)
 app.command()(export)
+app.command()(verify)
 app.command()(serve)
 app.command()(scheduler)
 app.command()(worker)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import typer
 
@@ -29,6 +29,13 @@ def describe(batch: "Batch") -> None:
             commonest = ", ".join(f"{k}: {n:,}" for k, n in kinds.most_common(_MOST_NAMES_LISTED))
             listed += f" and {len(rest):,} more ({commonest})"
         say(f"Passed over ({reason}): {listed}")
+
+
+def batch_overwrite(overwrite: bool) -> Literal[False, "others"]:
+    """Say what --overwrite means for a batch, which must be able to resume, and return that."""
+    if overwrite:
+        say("--overwrite skips the stores that this release has already made by this very job")
+    return "others" if overwrite else False
 
 
 class Summary:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from xrfmap.api.terminal import say
 from xrfmap.cli import options
-from xrfmap.cli.batch import Summary, describe
+from xrfmap.cli.batch import Summary, batch_overwrite, describe
 from xrfmap.cli.verbose import Verbose
 from xrfmap.grid import parse_shape
 
@@ -84,7 +84,8 @@ def run_jobs(
     elif batch.jobs:
         with connected(scheduler, device, workers) as (client, capacity):
             announce(client, capacity)
-            _follow(batch, BatchRun(workflow_of, client, capacity, block_shape, overwrite))
+            replacing = batch_overwrite(overwrite)
+            _follow(batch, BatchRun(workflow_of, client, capacity, block_shape, replacing))
     return batch
 
 

@@ -7,7 +7,7 @@ from typer import Option
 
 from xrfmap.api.terminal import say
 from xrfmap.cli import options
-from xrfmap.cli.batch import Summary, describe
+from xrfmap.cli.batch import Summary, batch_overwrite, describe
 from xrfmap.cli.jobs import follow
 from xrfmap.cli.serve import DEFAULT_SERVICE, Service, TlsDir
 from xrfmap.errors import InputError, RunError
@@ -55,6 +55,7 @@ def submit(
         elif (note := job.status()["note"]) is not None:
             say(f"Job {job.id} is {note}")
     elif batch.jobs:
+        settings["overwrite"] = batch_overwrite(overwrite)
         _submit_batch(client, batch, steps, settings, wait)
 
 

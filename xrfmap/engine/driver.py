@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,11 +24,13 @@ from xrfmap.grid import Shape
 from xrfmap.readers.watch import InputChanged
 from xrfmap.sources.step_output import StepSource
 from xrfmap.store.checkpoint import BLOCKS, Checkpoint
-from xrfmap.store.ownership import locked
-from xrfmap.store.record import find_record, write_record
+from xrfmap.store.chunks import ChunkedArray, is_intact
+from xrfmap.store.ownership import Overwrite, locked
+from xrfmap.store.record import record_in, write_record
 from xrfmap.store.writer import StoreWriter
 
 _MOST_PARTIALS_HELD = 256
+_CHECKING_THREADS = 4
 
 
 @dataclass
@@ -53,7 +56,7 @@ def drive(
     capacity: Capacity,
     *,
     block: Shape | None = None,
-    overwrite: bool = False,
+    overwrite: Overwrite = False,
     on_progress: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
 ) -> None:
@@ -63,20 +66,19 @@ def drive(
     """
     plan.check_apart_from_inputs(output)
     tilings = tile_passes(plan, capacity, block)
-    with locked(output, plan.record, overwrite) as checkpoint:
-        if checkpoint is None:
-            return
-        store = StoreWriter(checkpoint.storage)
-        if (earlier := checkpoint.block_shapes()) is not None:
-            # The chunks of the store were cut for these, whatever the cluster is now.
-            tilings = tile_passes(plan, capacity, earlier)
-        else:
+    try:
+        with locked(output, plan.record, overwrite) as checkpoint:
+            if checkpoint is None:
+                return
+            if (earlier := checkpoint.block_shapes()) is not None:
+                # The chunks of the store were cut for these, whatever the cluster is now.
+                tilings = tile_passes(plan, capacity, earlier)
+            store = StoreWriter(checkpoint.storage)
             _create_groups(plan, tilings, store)
-        run = _Run(plan, output, tilings, store, checkpoint, client, capacity, on_progress)
-        try:
+            run = _Run(plan, tilings, store, checkpoint, client, capacity, on_progress)
             run.to_the_end(stop or threading.Event())
-        except OSError as error:
-            raise RunError(f"the job for {output} failed: {error}") from error
+    except OSError as error:
+        raise RunError(f"the job for {output} failed: {error}") from error
 
 
 @contextlib.contextmanager
@@ -98,7 +100,6 @@ def _create_groups(plan: Plan, tilings: list[Tiling], store: StoreWriter) -> Non
 @dataclass
 class _Run:
     plan: Plan
-    output: Path
     tilings: list[Tiling]
     store: StoreWriter
     checkpoint: Checkpoint
@@ -107,7 +108,7 @@ class _Run:
     on_progress: Callable[[Progress], None]
 
     def to_the_end(self, stop: threading.Event) -> None:
-        self.done = [self.checkpoint.done(pass_.number) for pass_ in self.plan.passes]
+        self.done = [self._intact_blocks(pass_) for pass_ in self.plan.passes]
         self.progress = self._progress_so_far()
         self.on_progress(self.progress)
         self.record = self.plan.record | self._devices()
@@ -132,18 +133,44 @@ class _Run:
     def _while_blocks_start(self, work: Work) -> None:
         """Prepare the fits and write the metadata, which the first blocks can start without."""
         is_first = work.pass_.number == 0
-        is_new = is_first and self.checkpoint.block_shapes() is None
         # After the sample, the layout would keep the GIL from the thread that sends it.
         with ThreadPoolExecutor(1) as aside:
-            layout = aside.submit(self.store.write_layout) if is_new else None
+            layout = aside.submit(self.store.write_layout) if is_first else None
             if work.preparation:
                 work.preparation.send(self.client)
         if layout:
             with _refused_if_unwritable(self.store):
                 layout.result()
-                self.checkpoint.record_block_shapes([tiling.blocks.tile for tiling in self.tilings])
-        if is_first:
+                shapes = [tiling.blocks.tile for tiling in self.tilings]
+                self.checkpoint.record_block_shapes(shapes, self.record)
             write_record(self.store.storage, self.record)
+
+    def _maps(self, pass_: Pass) -> dict[tuple[str, str], ChunkedArray]:
+        """Return the arrays that the blocks of a pass write, by step and name."""
+        return {
+            (step.name, name): self.store.array(step.name, name, described)
+            for step in pass_.steps_and_levels
+            for name, described in step.stage.outputs.items()
+            if step.stored and described.is_map
+        }
+
+    def _intact_blocks(self, pass_: Pass) -> set[int]:
+        """Return the blocks that an earlier run finished, less any whose objects are damaged."""
+        blocks, maps = self.tilings[pass_.number].blocks, self._maps(pass_)
+
+        def is_whole(block: int) -> bool:
+            keys = []
+            for (step, name), array in maps.items():
+                stage = self.plan.steps[step].stage
+                field, window = stage.outputs[name], blocks[block].shrunk(stage.shrink)
+                keys += array.keys(field.index(window), field.shape_of(window.shape))
+            return self.checkpoint.is_intact(pass_.number, block) and all(
+                is_intact(self.store.storage.get(key)) for key in keys
+            )
+
+        marked = [block for block in self.checkpoint.done(pass_.number) if block < len(blocks)]
+        with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+            return set(itertools.compress(marked, pool.map(is_whole, marked)))
 
     def _progress_so_far(self) -> Progress:
         grids = [tiling.blocks for tiling in self.tilings]
@@ -154,7 +181,7 @@ class _Run:
 
     def _devices(self) -> dict[str, str | None]:
         """Return the record's device and GPU. `cpu+gpu` is a job that was resumed on the other."""
-        earlier = (find_record(self.output) or {}) if self.progress.resumed_blocks else {}
+        earlier = (record_in(self.store.storage) or {}) if self.progress.resumed_blocks else {}
         names = {self.capacity.device.name, *earlier.get("device", "").split("+")} - {""}
         return {
             "device": "+".join(sorted(names)),
@@ -171,13 +198,7 @@ class _Run:
         return work.preparing(summaries.statistics)
 
     def _run_pass(self, work: Work, stop: threading.Event) -> Partials:
-        arrays = {
-            (step.name, name): self.store.array(step.name, name, described)
-            for step in work.pass_.steps_and_levels
-            for name, described in step.stage.outputs.items()
-            if step.stored and described.is_map
-        }
-        assignment = Assignment(work, arrays, self.checkpoint)
+        assignment = Assignment(work, self._maps(work.pass_), self.checkpoint)
         blocks, done = work.tiling.blocks, self.done[work.pass_.number]
         merger = _Merger(work, self.checkpoint, done)
         missing = (index for index in range(len(blocks)) if index not in done)

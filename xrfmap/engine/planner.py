@@ -21,7 +21,7 @@ from xrfmap.ops import Apply, Bin
 from xrfmap.ops.base import ROW, Op, Resampler
 from xrfmap.ops.pyramid import HalfSize
 from xrfmap.sources.base import Source
-from xrfmap.store.record import open_group, read_record
+from xrfmap.store.reading import open_group, read_record
 
 
 def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Plan:

@@ -25,8 +25,8 @@ Role = tuple[str, str]
 DATA: Role = ("data", "")
 MASK: Role = ("mask", "")
 
-# For each step, its partial results. The engine's own pixel counts stand under TALLY, and the
-# pixels of each map that set its display range under SWATCHES. No step can have these names.
+# For each step, its partial results. The engine's own pixel counts stand under LEFT_OUT, and the
+# pixels that set each map's display range under DISPLAY_SAMPLES. No step can have these names.
 Partials = dict[str, Arrays]
 LEFT_OUT, DISPLAY_SAMPLES = "", "/"
 # Of a pass's input, and of the scan that this comes from.

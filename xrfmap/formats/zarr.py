@@ -20,7 +20,8 @@ from xrfmap.readers import limits
 from xrfmap.readers.base import Array, DamagedChunks
 from xrfmap.readers.packing import unpacked
 from xrfmap.readers.views import Picked
-from xrfmap.store.record import find_record, read_record
+from xrfmap.store.reading import read_record
+from xrfmap.store.record import find_record
 
 NAME = "zarr"
 _MARKS = ("zarr.json", ".zarray", ".zgroup")

@@ -13,7 +13,7 @@ import zarr
 from xrfmap.errors import InputError, RunError, unknown
 from xrfmap.fields import CUBE, STACK, Coordinate, Field
 from xrfmap.grid import Grid, Window
-from xrfmap.store.record import read_record
+from xrfmap.store.reading import read_record
 from xrfmap.store.storage import storage_at
 from xrfmap.store.verdicts import DETECTED, Verdict, read_verdicts
 from xrfmap.store.zarr_store import ZarrStore
@@ -68,7 +68,7 @@ class StoredArray:
     def read(self, index: Any = ...) -> np.ndarray:
         try:
             return np.asarray(self.array[index])
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise RunError(f"cannot read {self.array.path} of the result: {error}") from None
 
     def planes(self, window: Window, chosen: slice = slice(None)) -> np.ndarray:

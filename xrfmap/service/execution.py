@@ -12,7 +12,7 @@ from xrfmap.errors import XrfmapError
 from xrfmap.service.cluster_view import ClusterView
 from xrfmap.service.records import Record, State
 from xrfmap.service.submission import PlannedJob
-from xrfmap.store.record import read_record
+from xrfmap.store.reading import read_record
 
 _SECONDS_BETWEEN_WORKER_CHECKS = 0.5
 
@@ -84,6 +84,6 @@ class Execution(threading.Thread):
             return
         self._began = now
         if record.overwrite:
-            # The old result is gone, and a resumed run must not throw the new one away too.
+            # The new result has begun, and a resumed run must not start it afresh.
             record.overwrite = False
             self._save(record)

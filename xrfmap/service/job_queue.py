@@ -24,7 +24,7 @@ from xrfmap.service.roots import Roots
 from xrfmap.service.state import StateDirectory
 from xrfmap.service.submission import PlannedJob, plan_request
 from xrfmap.service.trial_plan import plan_in_subprocess
-from xrfmap.store.ownership import check_output
+from xrfmap.store.ownership import Overwrite, check_output, must_overwrite
 
 _JOBS_AT_ONCE = (4, 16)
 _THREADS_A_JOB = 4
@@ -77,7 +77,7 @@ class JobQueue:
         return [record.status(has_workers) for record in list(self.state.jobs.values())]
 
     def submit(
-        self, job: str, request: dict[str, Any], overwrite: bool, held: bytes | None
+        self, job: str, request: dict[str, Any], overwrite: Overwrite, held: bytes | None
     ) -> dict[str, Any]:
         """Check and plan a job, put it on disk and queue it. Return its status."""
         folder = self.state.folder(job)
@@ -86,6 +86,7 @@ class JobQueue:
             planned = plan_request(request, held, folder, self._roots)
             plan, field = planned.plan, planned.plan.scan.source.field
             self._check_sole_writer(planned.output)
+            overwrite = must_overwrite(planned.output, plan.record, overwrite)
             done = check_output(planned.output, plan.record, overwrite)
             capacity = self.cluster.capacity(planned.device)
             tile_passes(plan, capacity or _ANY_CLUSTER, planned.block)

@@ -4,16 +4,25 @@ import io
 import json
 import math
 import uuid
+import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from xrfmap.errors import RunError
 from xrfmap.grid import Shape
+from xrfmap.store.record import parsed, with_checksum
 from xrfmap.store.storage import Storage, names_in
 
 FOLDER = "_progress"
 RUN, BLOCKS = f"{FOLDER}/run", f"{FOLDER}/blocks.json"
+
+
+def begun_job(storage: Storage) -> dict[str, Any]:
+    """Return the `record` and the `blocks` of the job that was begun; empty if lost or damaged."""
+    job = parsed(storage.get(BLOCKS))
+    return job if with_checksum(job) == job else {}
 
 
 @dataclass(frozen=True)
@@ -50,43 +59,53 @@ class Checkpoint:
             )
 
     def block_shapes(self) -> list[Shape] | None:
-        """Return the block shape of each pass, or None until all arrays have been created."""
-        content = self.storage.get(BLOCKS)
-        return None if content is None else [(ny, nx) for ny, nx in json.loads(content)]
+        """Return the block shape of each pass, or None if the job must start afresh."""
+        return [(ny, nx) for ny, nx in begun_job(self.storage).get("blocks", ())] or None
 
-    def record_block_shapes(self, shapes: list[Shape]) -> None:
-        self.storage.put(BLOCKS, json.dumps(shapes).encode())
+    def record_block_shapes(self, shapes: list[Shape], record: dict[str, Any]) -> None:
+        """Make the job resumable. The copy of its record stands in for a damaged root."""
+        job = with_checksum({"blocks": shapes, "record": record})
+        self.storage.put(BLOCKS, json.dumps(job).encode())
 
     def done(self, pass_number: int) -> set[int]:
         """Return the numbers of the blocks of a pass that have a marker."""
         markers = names_in(self.storage, f"{FOLDER}/{pass_number}")
-        return {int(name) for name in markers if name.isdigit()}
+        return {int(name) for name in markers if name.isdecimal()}
 
     def mark(self, pass_number: int, block: int, partials: dict[str, dict]) -> None:
-        """Write a block's marker: a line of JSON that describes the arrays, then their bytes."""
+        """Write a block's marker: a line of JSON about the arrays, their bytes, and a CRC-32."""
         described = {
             step: {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
             for step, arrays in partials.items()
         }
         values = (array.tobytes() for arrays in partials.values() for array in arrays.values())
         content = b"".join([json.dumps(described).encode(), b"\n", *values])
-        self.storage.put(f"{FOLDER}/{pass_number}/{block}", content)
+        self.storage.put(f"{FOLDER}/{pass_number}/{block}", content + _crc(content))
+
+    def is_intact(self, pass_number: int, block: int) -> bool:
+        """Return whether a block's marker is whole."""
+        return self._marker(pass_number, block) is not None
+
+    def _marker(self, pass_number: int, block: int) -> bytes | None:
+        content = self.storage.get(f"{FOLDER}/{pass_number}/{block}") or b""
+        return content[:-4] if content[:-4] and content[-4:] == _crc(content[:-4]) else None
 
     def partials(self, pass_number: int, block: int) -> dict[str, dict]:
         """Read a block's partial results from its marker."""
-        key = f"{FOLDER}/{pass_number}/{block}"
-        marker = io.BytesIO(self.storage.get(key) or b"")
+        if (content := self._marker(pass_number, block)) is None:
+            key = f"{FOLDER}/{pass_number}/{block}"
+            raise RunError(f"{self.storage}/{key} is damaged; run the job again")
+        marker = io.BytesIO(content)
 
         def array(dtype: str, shape: list[int]) -> np.ndarray:
-            content = bytearray(marker.read(math.prod(shape) * np.dtype(dtype).itemsize))
-            return np.frombuffer(content, dtype).reshape(shape)
+            values = bytearray(marker.read(math.prod(shape) * np.dtype(dtype).itemsize))
+            return np.frombuffer(values, dtype).reshape(shape)
 
-        try:
-            return {
-                step: {name: array(*described) for name, described in arrays.items()}
-                for step, arrays in json.loads(marker.readline()).items()
-            }
-        except ValueError:
-            raise RunError(
-                f"{self.storage}/{key} is damaged, as after a power cut; run again with --overwrite"
-            ) from None
+        return {
+            step: {name: array(*described) for name, described in arrays.items()}
+            for step, arrays in json.loads(marker.readline()).items()
+        }
+
+
+def _crc(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)

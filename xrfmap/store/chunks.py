@@ -4,7 +4,7 @@ Zarr itself passes every chunk through one event loop. With 16 threads contendin
 that takes longer than reading and fitting the map. Tests compare these chunks with zarr's own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from xrfmap.boxes import Box, chunks_in, extent, within
 from xrfmap.errors import RunError
 from xrfmap.store.storage import Storage
 
-_BYTES_WORTH_A_THREAD = 2**21
+_MAPS_AT_ONCE = 8
 
 
 def _zstd_level(dtype: np.dtype) -> int:
@@ -31,6 +31,19 @@ def _is_text(dtype: np.dtype) -> bool:
 def _box(index: tuple[slice, ...], shape: tuple[int, ...]) -> Box:
     starts = (part.start or 0 for part in index)
     return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
+def chunk_key(node: str, place: Iterable[int]) -> str:
+    return ".".join([f"{node}/c", *map(str, place)])
+
+
+def is_intact(content: bytes | None, out: np.ndarray | None = None) -> bool:
+    """Decompress a chunk, into `out` if that is given, and return whether its checksum holds."""
+    try:
+        return bool(content) and Zstd().decode(content, out) is not None
+    # A damaged header can claim any size.
+    except (RuntimeError, ValueError, MemoryError, OverflowError, SystemError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class ChunkedArray:
             "storage_transformers": [],
         }
 
-    def write(self, index: tuple[slice, ...], values: np.ndarray) -> None:
+    def write(self, index: tuple[slice, ...], values: np.ndarray, flush: bool = True) -> None:
         """Write whole chunks. `index` runs from a chunk's corner to another, or to the edge."""
         corner = [part.start or 0 for part in index]
         if any(start % size for start, size in zip(corner, self.chunks, strict=True)):
@@ -75,7 +88,11 @@ class ChunkedArray:
         box, codec = _box(index, values.shape), Zstd(_zstd_level(self.dtype), checksum=True)
         for part in chunks_in(box, self.chunks):
             chunk = self._as_stored(np.asarray(values[within(part, box)]))
-            self.storage.put(self._key(part), codec.encode(chunk))
+            self.storage.put(self._key(part), codec.encode(chunk), flush)
+
+    def keys(self, index: tuple[slice, ...], shape: tuple[int, ...]) -> list[str]:
+        """List the chunks that `write` makes of values of this shape."""
+        return [self._key(part) for part in chunks_in(_box(index, shape), self.chunks)]
 
     def read(self, index: tuple[slice, ...], out: np.ndarray) -> None:
         """Fill `out` from the corner of `index`. A missing chunk is an error, unlike in zarr."""
@@ -90,16 +107,11 @@ class ChunkedArray:
                 target[...] = whole[_box(tuple(slice(s, None) for s in starts), target.shape)]
 
     def _key(self, part: Box) -> str:
-        key = (str(p.start // size) for p, size in zip(part, self.chunks, strict=True))
-        return ".".join([f"{self.node}/c", *key])
+        return chunk_key(self.node, (p.start // n for p, n in zip(part, self.chunks, strict=True)))
 
     def _decode(self, key: str, out: np.ndarray) -> None:
-        try:
-            Zstd().decode(self.storage.get(key) or b"", out)
-        except (RuntimeError, ValueError):
-            raise RunError(
-                f"{self.storage}/{key} is missing or damaged; run again with --overwrite"
-            ) from None
+        if not is_intact(self.storage.get(key), out):
+            raise RunError(f"{self.storage}/{key} is missing or damaged; run the job again")
 
     def _as_stored(self, part: np.ndarray) -> Any:
         """Return a whole chunk, padded at the array's edge, before it is compressed."""
@@ -114,13 +126,7 @@ class ChunkedArray:
 
 
 def write_all(writes: Sequence[tuple[ChunkedArray, tuple[slice, ...], np.ndarray]]) -> None:
-    """Write a block's maps, the large ones side by side, since a job ends with its last block's."""
-    with ThreadPoolExecutor() as pool:
-        large = [
-            pool.submit(a.write, i, v) for a, i, v in writes if v.nbytes >= _BYTES_WORTH_A_THREAD
-        ]
-        for array, index, values in writes:
-            if values.nbytes < _BYTES_WORTH_A_THREAD:
-                array.write(index, values)
-    for written in large:
-        written.result()
+    """Write a block's maps side by side, since each waits for the disk."""
+    with ThreadPoolExecutor(_MAPS_AT_ONCE) as pool:
+        for written in [pool.submit(array.write, index, values) for array, index, values in writes]:
+            written.result()

@@ -21,6 +21,7 @@ import psutil
 
 from xrfmap.errors import InputError
 from xrfmap.store.checkpoint import FOLDER
+from xrfmap.store.record import parsed, with_checksum
 from xrfmap.store.storage import Storage
 
 OWNER = f"{FOLDER}/owner"
@@ -67,7 +68,7 @@ class Lock:
         return _parsed(self._storage.get(OWNER)).get("id") == self._owner["id"]
 
     def _write(self, expected: bytes | None) -> bool:
-        content = json.dumps(self._owner | {"renewed": time.time()}).encode()
+        content = json.dumps(with_checksum(self._owner | {"renewed": time.time()})).encode()
         return self._storage.put_if_unchanged(OWNER, content, expected)
 
     def _renew(self) -> None:
@@ -111,11 +112,8 @@ class Lock:
 
 def _parsed(content: bytes | None) -> dict[str, Any]:
     """Return an owner's description, which is empty if a power cut has garbled it."""
-    try:
-        owner = json.loads(content or b"")
-        return owner if {"host", "pid", "started", "store"} <= owner.keys() else {}
-    except (ValueError, AttributeError):
-        return {}
+    owner = parsed(content)
+    return owner if with_checksum(owner) == owner else {}
 
 
 def _pid_namespace() -> int | None:

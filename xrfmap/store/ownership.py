@@ -1,69 +1,100 @@
 """Check and lock an output path before a job writes to it."""
 
 import contextlib
+import enum
+import logging
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from xrfmap.atomic import PARTIAL_SUFFIX
 from xrfmap.errors import InputError
-from xrfmap.readers.same_input import other_input
-from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint
+from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint, begun_job
+from xrfmap.store.damage import damage, has_damaged_record
 from xrfmap.store.lock import OWNER, Lock
-from xrfmap.store.record import (
-    METADATA,
-    check_format,
-    find_record,
-    read_metadata,
-    write_record,
-)
+from xrfmap.store.reading import damaged_record
+from xrfmap.store.record import METADATA, record_in, write_record
+from xrfmap.store.replacement import SUCCESSOR, finish_replacement
+from xrfmap.store.same_job import check_same_job, is_same_job
 from xrfmap.store.storage import Storage, names_in, storage_at
 
-_PYRAMID = "integer pyramid"
-_WHAT_DIFFERS = {
-    "workflow": "another workflow",
-    "resolved": "another model, basis or function",
-}
-# By release, the ops whose results have changed since.
-_CHANGED_SINCE = {
-    "0.1.0": {
-        "fit": "`fit` now corrects for exposure, drift and diffraction, takes the scan's beam "
-        "energy, and gives verdicts",
-        "quantify": "`quantify` now brings sample and standard to one exposure",
-        "normalize": "`normalize` never applies a scaler twice, and reads some times otherwise",
-        _PYRAMID: "a pyramid of integers now keeps its mean",
-    }
-}
+# "others" replaces a store only if it is of another job or release.
+Overwrite = bool | Literal["others"]
+
+logger = logging.getLogger(__name__)
 
 
-def check_output(path: Path, record: dict[str, Any], overwrite: bool) -> bool:
-    """Refuse a path that this job may not write. Returns whether the job is already done there."""
+class _Action(enum.Enum):
+    NOTHING = enum.auto()
+    START = enum.auto()
+    RESUME = enum.auto()
+    START_SUCCESSOR = enum.auto()
+    RESUME_SUCCESSOR = enum.auto()
+
+
+def records_at(path: Path) -> list[dict[str, Any]]:
+    """Return the record of any replacement that is under way at `path`, then the store's own."""
+    return [record for place in (path / SUCCESSOR, path) if (record := _record(place))]
+
+
+def _record(path: Path) -> dict[str, Any] | None:
+    storage = storage_at(path)
     try:
-        found = find_record(path)
-        if found is None:
-            _check_free(path)
-        elif not overwrite:
-            _check_same_job(path, found, record)
-            if found["complete"]:
-                return True
-        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        return record_in(storage) or begun_job(storage).get("record")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def must_overwrite(path: Path, record: dict[str, Any], overwrite: Overwrite) -> bool:
+    """Settle `overwrite` for this job and this output."""
+    if overwrite == "others":
+        return not any(is_same_job(path, found, record) for found in records_at(path))
+    return bool(overwrite)
+
+
+def check_output(path: Path, record: dict[str, Any], overwrite: Overwrite) -> bool:
+    """Refuse a path that this job may not write. Returns whether the job is already done there.
+
+    It is done only if the whole store is intact, which takes reading it.
+    """
+    return _action(path, record, overwrite)[0] is _Action.NOTHING
+
+
+def _action(path: Path, record: dict[str, Any], overwrite: Overwrite) -> tuple[_Action, str]:
+    """Decide what the job must do, and name the damage if it is a repair."""
+    try:
+        action, problem = _decided(path, record, must_overwrite(path, record, overwrite))
+        if action is not _Action.NOTHING:
+            _check_writable(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    if not nearest.is_dir():
-        raise InputError(f"cannot write {path}: {nearest} is not a folder")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write {path}: no permission to write in {nearest}")
-    return False
+    return action, problem
 
 
-def _check_free(path: Path) -> None:
-    if path.is_file() or not all(map(_is_left_by_a_killed_job, storage_at(path).list())):
-        raise InputError(
-            f"{path} exists and is not an xrfmap result, so it is never replaced; "
-            "choose another output"
-        )
+def _decided(path: Path, record: dict[str, Any], overwrite: bool) -> tuple[_Action, str]:
+    storage, found = storage_at(path), _record(path)
+    if not overwrite and is_same_job(path, _record(path / SUCCESSOR), record):
+        return _Action.RESUME_SUCCESSOR, ""
+    if found is None:
+        if not path.is_file() and all(map(_is_left_by_a_killed_job, storage.list())):
+            return _Action.START, ""
+        if path.is_file() or not has_damaged_record(storage):
+            raise InputError(
+                f"{path} exists and is not an xrfmap result, so it is never replaced; "
+                "choose another output"
+            )
+        if not overwrite:
+            raise damaged_record(path)
+        return _Action.START_SUCCESSOR, ""
+    if overwrite:
+        return _Action.START_SUCCESSOR if found.get("complete", True) else _Action.START, ""
+    check_same_job(path, found, record)
+    if not found["complete"]:
+        return _Action.RESUME, ""
+    problem = next(damage(storage, found), "")
+    return _Action.START_SUCCESSOR if problem else _Action.NOTHING, problem
 
 
 def _is_left_by_a_killed_job(key: str) -> bool:
@@ -71,91 +102,83 @@ def _is_left_by_a_killed_job(key: str) -> bool:
     return key.startswith(f"{FOLDER}/") or bool(re.fullmatch(rf"\.\w{{32}}\{PARTIAL_SUFFIX}", key))
 
 
-def _ops_in(path: Path, record: dict[str, Any]) -> set[str]:
-    ops = {step["op"] for step in record["workflow"]["steps"].values()}
-    storage = storage_at(path)
-    keys = (key for key in storage.list() if key.endswith(f"/1/data/{METADATA}"))
-    levels = (read_metadata(storage, key.rpartition("/")[0]) for key in keys)
-    return ops | {_PYRAMID for level in levels if "int" in level["data_type"]}
-
-
-def _check_same_job(path: Path, found: dict[str, Any], record: dict[str, Any]) -> None:
-    check_format(path, found)
-    changes = _CHANGED_SINCE.get(found["version"], {}) if found["complete"] else {}
-    ops = _ops_in(path, found) if changes else set()
-    if changed := [why for op, why in changes.items() if op in ops]:
-        raise InputError(
-            f"{path} was made by xrfmap {found['version']}, and this release would give other "
-            f"values: {'; '.join(changed)}. See CHANGELOG.md. The store still opens; choose "
-            "another output or replace it with --overwrite"
-        )
-    others = (cause for key, cause in _WHAT_DIFFERS.items() if found.get(key) != record[key])
-    if cause := other_input(found, record, path / METADATA) or next(others, None):
-        raise InputError(
-            f"{path} was made from {cause}; choose another output, or replace it with --overwrite"
-        )
-    if not found["complete"] and found["version"] != record["version"]:
-        raise InputError(
-            f"{path} was begun by xrfmap {found['version']}; finish it with that release, "
-            "or start again with --overwrite"
-        )
+def _check_writable(path: Path) -> None:
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not nearest.is_dir():
+        raise InputError(f"cannot write {path}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: no permission to write in {nearest}")
 
 
 @contextlib.contextmanager
-def locked(path: Path, record: dict[str, Any], overwrite: bool) -> Iterator[Checkpoint | None]:
-    """Hold the store against other writers, and yield its checkpoint; None if the job is done."""
+def locked(path: Path, record: dict[str, Any], overwrite: Overwrite) -> Iterator[Checkpoint | None]:
+    """Hold the output against other writers, and yield the checkpoint of the store to write.
+
+    It is None if the job is done. A finished store is replaced only after the body has completed
+    its successor.
+    """
     if check_output(path, record, overwrite):
         yield None
         return
-    storage, is_new, checkpoint = storage_at(path), not path.exists(), None
+    storage, successor, is_new = storage_at(path), storage_at(path / SUCCESSOR), not path.exists()
     lock = Lock(storage)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(lock.held())
+            stack.callback(_tidy, storage, successor, lock, is_new)
+            finish_replacement(storage, successor)
+            # Another job may have come and gone between the first look and the lock.
+            action, problem = _action(path, record, overwrite)
+            if problem:
+                logger.warning("%s is damaged: %s. It is computed again", path, problem)
+            checkpoint = _begin(action, storage, successor, record)
         except OSError as error:
             with contextlib.suppress(OSError):
                 if is_new and storage.get(OWNER) is None:
                     storage.delete("")
             raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-        try:
-            # Another job may have come and gone between the first look and the lock.
-            if not check_output(path, record, overwrite):
-                checkpoint = _begin(storage, record, overwrite)
-            yield checkpoint
-        finally:
-            with contextlib.suppress(OSError):
-                if lock.is_ours():
-                    _tidy(storage, path, is_new)
+        yield checkpoint
+        if lock.is_ours():
+            finish_replacement(storage, successor)
 
 
-def _begin(storage: Storage, record: dict[str, Any], overwrite: bool) -> Checkpoint:
-    try:
-        checkpoint = Checkpoint.begin(storage)
-        if overwrite or checkpoint.block_shapes() is None:
-            # In this order, a kill at any point leaves an unfinished store that starts afresh.
-            storage.delete(BLOCKS)
-            write_record(storage, record)
-            for name in names_in(storage) - {FOLDER, METADATA}:
-                storage.delete(name)
-            _delete_checkpoint(storage, keep=RUN)
-        else:
-            for key in [key for key in storage.list() if key.endswith(PARTIAL_SUFFIX)]:
-                storage.delete(key)
-    except OSError as error:
-        raise InputError(f"cannot write {storage}: {error.strerror}") from None
+def _begin(
+    action: _Action, storage: Storage, successor: Storage, record: dict[str, Any]
+) -> Checkpoint | None:
+    if action is _Action.NOTHING:
+        return None
+    if action is _Action.START_SUCCESSOR:
+        storage.delete(SUCCESSOR)
+        storage.put(f"{SUCCESSOR}/{RUN}", b"")
+    target = storage if action in (_Action.START, _Action.RESUME) else successor
+    checkpoint = Checkpoint.begin(target)
+    if action in (_Action.RESUME, _Action.RESUME_SUCCESSOR) and checkpoint.block_shapes():
+        for key in [key for key in target.list() if key.endswith(PARTIAL_SUFFIX)]:
+            target.delete(key)
+        return checkpoint
+    # In this order, a kill at any point leaves an unfinished store that starts afresh.
+    target.delete(BLOCKS)
+    write_record(target, record)
+    for name in names_in(target) - {FOLDER, METADATA}:
+        target.delete(name)
+    _delete_checkpoint(target, keep=RUN)
     return checkpoint
 
 
-def _tidy(storage: Storage, path: Path, is_new: bool) -> None:
+def _tidy(storage: Storage, successor: Storage, lock: Lock, is_new: bool) -> None:
     """End the run. Delete a finished store's checkpoint, and a new store that has no arrays yet."""
-    storage.delete(RUN)
-    if (find_record(path) or {}).get("complete"):
-        _delete_checkpoint(storage)
-    elif is_new and storage.get(BLOCKS) is None:
-        storage.delete("")
+    with contextlib.suppress(OSError):
+        if not lock.is_ours():
+            return
+        storage.delete(RUN)
+        successor.delete(RUN)
+        if (record_in(storage) or {}).get("complete"):
+            _delete_checkpoint(storage, keep=SUCCESSOR)
+        elif is_new and storage.get(BLOCKS) is None:
+            storage.delete("")
 
 
-def _delete_checkpoint(storage: Storage, keep: str = "") -> None:
+def _delete_checkpoint(storage: Storage, keep: str) -> None:
     for name in names_in(storage, FOLDER):
         if not (key := f"{FOLDER}/{name}").startswith(OWNER) and key != keep:
             storage.delete(key)

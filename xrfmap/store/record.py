@@ -1,43 +1,75 @@
 """The record of a result: what its root's metadata says about the job that made it."""
 
 import json
-import os
+import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xrfmap.errors import InputError
 from xrfmap.store.storage import Storage, storage_at
 
-if TYPE_CHECKING:
-    import xarray
-
 FORMAT_VERSION = 1
 RECORD_KEY = "xrfmap"
 METADATA = "zarr.json"
+# Left out of the checksum: a wrong value of one of these cannot lead to a wrong number.
+_STATUS_KEYS = ("format", "version", "complete")
+
+
+def parsed(content: bytes | None) -> dict[str, Any]:
+    """Parse a JSON object. One that is missing or garbled gives an empty dictionary."""
+    try:
+        document = json.loads(content or b"")
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
+    covered = {k: v for k, v in document.items() if k not in ("checksum", *_STATUS_KEYS)}
+    return document | {"checksum": zlib.crc32(json.dumps(covered, sort_keys=True).encode())}
+
+
+def unchecked_record(root: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the record in a root's metadata, even if it is damaged."""
+    attributes = root.get("attributes")
+    record = attributes.get(RECORD_KEY) if isinstance(attributes, dict) else None
+    return record if isinstance(record, dict) else None
+
+
+def record_in(storage: Storage) -> dict[str, Any] | None:
+    """Return a store's record, or None if it has none or a damaged one."""
+    try:
+        record = unchecked_record(parsed(storage.get(METADATA))) or {}
+    except OSError as error:
+        raise InputError(f"cannot read {storage}: {error.strerror}") from None
+    if record.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        return record
+    try:
+        is_whole = {*_STATUS_KEYS, "source", "resolved"} <= record.keys() and all(
+            step["op"] for step in record["workflow"]["steps"].values()
+        )
+    except (KeyError, TypeError, AttributeError):
+        return None
+    # Release 0.1.0 wrote no checksum.
+    is_unchanged = "checksum" not in record or with_checksum(record) == record
+    return record if is_whole and is_unchanged else None
 
 
 def find_record(path: Path) -> dict[str, Any] | None:
-    """Return the record of the store at `path`, or None if there is no xrfmap store there."""
-    try:
-        record = json.loads(storage_at(path).get(METADATA) or b"")["attributes"][RECORD_KEY]
-    except (ValueError, KeyError, TypeError):
-        return None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return record if isinstance(record, dict) and "format" in record else None
+    """Return the record of the store at `path`, or None if there is no intact one."""
+    return record_in(storage_at(path))
 
 
 def write_record(storage: Storage, record: dict[str, Any], **metadata: Any) -> None:
     """Replace the root's metadata in one step."""
-    root = {"zarr_format": 3, "node_type": "group", "attributes": {RECORD_KEY: record}, **metadata}
-    storage.put(METADATA, json.dumps(root, allow_nan=False).encode())
+    attributes = {RECORD_KEY: with_checksum(record)}
+    root = {"zarr_format": 3, "node_type": "group", "attributes": attributes, **metadata}
+    storage.put(METADATA, json.dumps(root, allow_nan=False).encode(), flush=True)
 
 
 def read_metadata(storage: Storage, node: str) -> dict[str, Any]:
-    """Return the zarr metadata of a group or an array."""
-    if (content := storage.get(f"{node}/{METADATA}")) is None:
-        raise FileNotFoundError(f"{storage}/{node}/{METADATA} is missing")
-    return json.loads(content)
+    """Return the zarr metadata of a group or an array; empty if it is missing or garbled."""
+    return parsed(storage.get(f"{node}/{METADATA}"))
 
 
 def check_format(path: Path, record: dict[str, Any]) -> None:
@@ -46,29 +78,3 @@ def check_format(path: Path, record: dict[str, Any]) -> None:
             f"{path} has store format {record['format']}, written by xrfmap "
             f"{record.get('version')}; this release reads format {FORMAT_VERSION}. Upgrade xrfmap"
         )
-
-
-def read_record(location: str | os.PathLike) -> dict[str, Any]:
-    """Return the record of a finished store. Raises InputError for anything else."""
-    path = Path(location)
-    record = find_record(path)
-    if record is None:
-        cause = "it is not an xrfmap result" if path.exists() else "no such file or folder"
-        raise InputError(f"cannot open {path}: {cause}")
-    check_format(path, record)
-    if not record["complete"]:
-        raise InputError(
-            f"{path} is unfinished: its job is still running or was interrupted. "
-            "Run the same job again to complete it"
-        )
-    return record
-
-
-def open_group(location: str | os.PathLike, group: str) -> "xarray.Dataset":
-    """Open a step's arrays lazily. `step/1`, `step/2`... are the levels of its pyramid."""
-    import xarray
-
-    from xrfmap.store.zarr_store import ZarrStore
-
-    store = ZarrStore(storage_at(location))
-    return xarray.open_zarr(store, group=group, decode_times=False, decode_timedelta=False)

@@ -1,16 +1,19 @@
-"""The five operations through which every result is written and read."""
+"""The few operations through which every result is written and read."""
 
 import contextlib
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
-from xrfmap.atomic import write_atomically
+from xrfmap.atomic import flush, write_atomically
+
+_FLUSHES_AT_ONCE = 16
 
 
 class Storage(ABC):
@@ -25,8 +28,11 @@ class Storage(ABC):
         """Return an object's content, or None if there is no such object."""
 
     @abstractmethod
-    def put(self, key: str, content: bytes) -> None:
-        """Create or replace an object. A reader sees all of the old content or all of the new."""
+    def put(self, key: str, content: bytes, flush: bool = False) -> None:
+        """Create or replace an object. A reader sees all of the old content or all of the new.
+
+        With `flush`, the content is on the disk before it replaces anything.
+        """
 
     @abstractmethod
     def put_if_unchanged(self, key: str, content: bytes, expected: bytes | None) -> bool:
@@ -39,6 +45,13 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, key: str) -> None:
         """Delete an object, or all objects below `key`. It is no error if there are none."""
+
+    @abstractmethod
+    def move(self, folder: str, target: str) -> None:
+        """Replace all objects below `target` by those below `folder`, which may disappear."""
+
+    def flush(self, keys: Collection[str]) -> None:  # noqa: B027 - in an object store, puts last
+        """Wait until these objects, and all names in their folders, would outlast a power cut."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +66,17 @@ class Folder(Storage):
     def get(self, key: str) -> bytes | None:
         try:
             return (self.root / key).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def put(self, key: str, content: bytes) -> None:
+    def put(self, key: str, content: bytes, flush: bool = False) -> None:
         try:
-            write_atomically(self.root / key, content)
+            write_atomically(self.root / key, content, flush)
         except FileNotFoundError:
             # Not the root: a task that outlived its job must not bring a deleted result back.
             for folder in reversed(Path(key).parents[:-1]):
                 (self.root / folder).mkdir(exist_ok=True)
-            write_atomically(self.root / key, content)
+            write_atomically(self.root / key, content, flush)
 
     def put_if_unchanged(self, key: str, content: bytes, expected: bytes | None) -> bool:
         path = self.root / key
@@ -93,6 +106,17 @@ class Folder(Storage):
         with contextlib.suppress(OSError):
             for folder in Path(key).parents[:-1]:
                 (self.root / folder).rmdir()
+
+    def move(self, folder: str, target: str) -> None:
+        self.delete(target)
+        (self.root / folder).rename(self.root / target)
+
+    def flush(self, keys: Collection[str]) -> None:
+        paths = {self.root / part for key in keys for part in (Path(key), *Path(key).parents)}
+        # Flushes that wait together share the file system's commits.
+        with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+            for _ in pool.map(flush, filter(Path.exists, paths | {self.root.parent})):
+                pass
 
 
 def storage_at(location: str | os.PathLike) -> Storage:

@@ -10,7 +10,7 @@ import numpy as np
 from xrfmap.fields import IMAGE, Field
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.store.chunks import ChunkedArray
-from xrfmap.store.record import METADATA, read_metadata, write_record
+from xrfmap.store.record import METADATA, write_record
 from xrfmap.store.storage import Storage
 
 _LARGEST_CHUNK_BYTES = 8_000_000
@@ -62,6 +62,7 @@ class StoreWriter:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._nodes: dict[str, dict[str, Any]] = {}
+        self._written: set[str] = set()
         self._unwritten_coords: list[tuple[str, str, Field, np.ndarray]] = []
 
     def create_group(self, group: str, outputs: Mapping[str, Field], block: Shape) -> None:
@@ -98,21 +99,19 @@ class StoreWriter:
 
     def _write_metadata(self, node: str) -> None:
         self.storage.put(f"{node}/{METADATA}", json.dumps(self._nodes[node]).encode())
-
-    def _metadata(self, node: str) -> dict[str, Any]:
-        if node not in self._nodes:
-            self._nodes[node] = read_metadata(self.storage, node)
-        return self._nodes[node]
+        self._written.add(f"{node}/{METADATA}")
 
     def array(self, group: str, name: str, field: Field) -> ChunkedArray:
-        grid = self._metadata(f"{group}/{name}")["chunk_grid"]["configuration"]
+        grid = self._nodes[f"{group}/{name}"]["chunk_grid"]["configuration"]
         return ChunkedArray(
             self.storage, f"{group}/{name}", tuple(grid["chunk_shape"]), field.dtype
         )
 
     def write_whole(self, group: str, name: str, field: Field, values: np.ndarray) -> None:
         everything = (slice(None),) * len(field.shape)
-        self.array(group, name, field).write(everything, np.reshape(values, field.shape))
+        array = self.array(group, name, field)
+        array.write(everything, np.reshape(values, field.shape), flush=False)
+        self._written.update(array.keys(everything, field.shape))
 
     def complete(self, record: dict[str, Any], groups: Mapping[str, Mapping[str, Field]]) -> None:
         """Mark the store as finished, together with the index of its arrays that xarray reads.
@@ -126,8 +125,11 @@ class StoreWriter:
             nodes += [f"{group}/{name}" for name in sorted(names)]
         # Zarr loses the members of a group that do not stand together in the index.
         nodes.sort(key=lambda node: node.split("/"))
-        metadata = {node: self._metadata(node) for node in nodes}
+        metadata = {node: self._nodes[node] for node in nodes}
         index = {"kind": "inline", "must_understand": False, "metadata": metadata}
+        # The tasks have flushed their chunks, and this also flushes the names of those.
+        self.storage.flush(self._written)
         write_record(
             self.storage, as_json(record | {"complete": True}), consolidated_metadata=index
         )
+        self.storage.flush([METADATA])

@@ -1,16 +1,28 @@
 """Let zarr and xarray read a result through its `Storage`."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Iterable
 
-from zarr.abc.store import ByteRequest, Store
+from zarr.abc.store import (
+    ByteRequest,
+    OffsetByteRequest,
+    RangeByteRequest,
+    Store,
+    SuffixByteRequest,
+)
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from xrfmap.errors import RunError
+from xrfmap.store.chunks import is_intact
+from xrfmap.store.damage import REPAIR
 from xrfmap.store.storage import Storage, names_in
+
+_CHUNK = re.compile(r".+/c(\.\d+)*")
 
 
 class ZarrStore(Store):
-    """A read-only zarr store."""
+    """A read-only zarr store in which a missing or damaged chunk is an error."""
 
     supports_writes = supports_deletes = False
     supports_listing = True
@@ -28,10 +40,23 @@ class ZarrStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        if byte_range is not None:
-            raise NotImplementedError("only shards are read in part, and a result has none")
-        content = await asyncio.to_thread(self.storage.get, key)
-        return None if content is None else prototype.buffer.from_bytes(content)
+        if (content := await asyncio.to_thread(self._checked, key)) is None:
+            return None
+        match byte_range:
+            case RangeByteRequest(start, end):
+                content = content[start:end]
+            case OffsetByteRequest(offset):
+                content = content[offset:]
+            case SuffixByteRequest(suffix):
+                content = content[-suffix:]
+        return prototype.buffer.from_bytes(content)
+
+    def _checked(self, key: str) -> bytes | None:
+        content = self.storage.get(key)
+        # Zarr would fill in for a lost chunk, and not say which one is damaged.
+        if _CHUNK.fullmatch(key) and not is_intact(content):
+            raise RunError(f"{self.storage} is damaged: {key} is missing or corrupt. {REPAIR}")
+        return content
 
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]

@@ -17,8 +17,8 @@ from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, RunError, XrfmapError
 from xrfmap.grid import Shape
-from xrfmap.store.ownership import check_output
-from xrfmap.store.record import read_record
+from xrfmap.store.ownership import Overwrite, check_output
+from xrfmap.store.reading import read_record
 
 # Opening files and laying out stores is Python, so more drivers would only queue for the GIL.
 _MOST_DRIVERS = 8
@@ -46,7 +46,7 @@ class BatchRun:
     client: distributed.Client
     capacity: Capacity
     block: Shape | None = None
-    overwrite: bool = False
+    overwrite: Overwrite = False
     _stop: threading.Event = field(default_factory=threading.Event)
     _shares_done: dict[BatchJob, float] = field(default_factory=dict)
 

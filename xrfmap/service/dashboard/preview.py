@@ -18,6 +18,7 @@ from xrfmap.report.map_scale import MapScale
 from xrfmap.service.records import Record
 from xrfmap.store.checkpoint import RUN
 from xrfmap.store.record import METADATA, read_metadata
+from xrfmap.store.replacement import SUCCESSOR
 from xrfmap.store.storage import Storage, names_in, storage_at
 from xrfmap.store.verdicts import (
     DETECTED,
@@ -39,7 +40,9 @@ def preview(record: Record, step: str | None) -> dict[str, Any]:
     `steps` lists the steps that have a map. `image` is a data URL of the map of `step`, by default
     the first of them.
     """
-    storage = storage_at(record.output)
+    storage, successor = storage_at(record.output), storage_at(Path(record.output, SUCCESSOR))
+    if record.state != "done" and successor.get(METADATA):
+        storage = successor
     # Until a job has begun, its output path may still hold another job's result.
     begun = record.total_blocks or record.state == "done"
     steps = [name for name in record.steps if begun and _is_map(storage, name)]

@@ -1,0 +1,116 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import xrfmap
+from tests.engine.probes import Probe, calls, contents
+from xrfmap import InputError, RunError, ops
+from xrfmap.store.storage import Folder
+
+CUBE = np.random.default_rng(0).integers(0, 50, (6, 4, 16), dtype=np.uint16)
+OLD = {"counts": ops.Reduce("max", over="channel"), "old": ops.Flip("x")}
+
+
+def new_steps(folder):
+    return {"counts": Probe(folder=str(folder), from_row=4), "new": ops.Flip("y")}
+
+
+def outside_the_checkpoint(store):
+    return {key: value for key, value in contents(store).items() if "_progress" not in key}
+
+
+def test_a_failed_overwrite_keeps_the_old_result_and_can_be_resumed(run_cpu, tmp_path):
+    store, steps = run_cpu(CUBE, OLD).path, new_steps(tmp_path)
+    (store / "notes.txt").write_text("mine")
+    before = contents(store)
+    (tmp_path / "fail").touch()
+    with pytest.raises(RunError):
+        run_cpu(CUBE, steps, store, block=(2, 4), overwrite=True)
+    assert outside_the_checkpoint(store) == before
+    np.testing.assert_array_equal(run_cpu(CUBE, OLD, store)["counts"], CUBE.max(axis=2))
+    (tmp_path / "fail").unlink()
+    done = len(list(store.glob("_progress/new/_progress/0/[0-9]")))
+    calls(tmp_path)
+    result = run_cpu(CUBE, steps, store)
+    assert len(calls(tmp_path)) == 3 - done
+    assert contents(store) == contents(run_cpu(CUBE, steps, block=(2, 4)).path) | {
+        "notes.txt": b"mine"
+    }
+    np.testing.assert_array_equal(result["counts"], CUBE.sum(axis=2))
+
+
+def test_one_map_is_always_recomputed(run_cpu, tmp_path):
+    store = run_cpu(CUBE, new_steps(tmp_path), block=(2, 4)).path
+    calls(tmp_path)
+    run_cpu(CUBE, new_steps(tmp_path), store, block=(2, 4), overwrite=True)
+    assert len(calls(tmp_path)) == 3
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_at_any_point_of_the_exchange_leaves_one_result_or_a_job_to_finish(
+    run_cpu, tmp_path, monkeypatch
+):
+    steps = new_steps(tmp_path)
+    expected = contents(run_cpu(CUBE, steps).path)
+    for allowed in itertools.count():
+        store, left = run_cpu(CUBE, OLD).path, [allowed]
+
+        def dying(operation, store=store, left=left):
+            def call(self, *arguments, **keys):
+                root = store / "_progress/new/zarr.json"
+                is_exchanging = root.exists() and b'"complete": true' in root.read_bytes()
+                left[0] -= is_exchanging and self.root == store
+                if left[0] < 0:
+                    raise Killed
+                return operation(self, *arguments, **keys)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for name in ("put", "delete", "move"):
+                patch.setattr(Folder, name, dying(getattr(Folder, name)))
+            try:
+                run_cpu(CUBE, steps, store, overwrite=True)
+                break
+            except Killed:
+                (store / "_progress/owner").unlink()
+        try:
+            result = xrfmap.open(store)
+            stat = "max" if "old" in result else "sum"
+            np.testing.assert_array_equal(result["counts"], getattr(CUBE, stat)(axis=2))
+        except InputError as error:
+            assert "unfinished" in str(error)  # noqa: PT017
+        calls(tmp_path)
+        assert (contents(run_cpu(CUBE, steps, store).path), calls(tmp_path)) == (expected, [])
+    assert allowed > 5
+
+
+def test_a_batch_with_overwrite_resumes(cli, tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", CUBE)
+    for stat in ("max", "sum"):
+        (tmp_path / f"{stat}.yaml").write_text(
+            f"steps: {{n: {{op: reduce, stat: {stat}, over: channel}}}}"
+        )
+    scans, out = [tmp_path / "a.npy", tmp_path / "b.npy"], tmp_path / "out"
+    assert cli("run", tmp_path / "max.yaml", *scans, "-o", out, "--device", "cpu")[0] == 0
+    cli(
+        "run",
+        tmp_path / "sum.yaml",
+        scans[0],
+        "-o",
+        out / "a.npy.zarr",
+        "--device",
+        "cpu",
+        "--overwrite",
+    )
+    status, _, err = cli(
+        "run", tmp_path / "sum.yaml", *scans, "-o", out, "--device", "cpu", "--overwrite"
+    )
+    assert (status, "1 done, 1 skipped (already done)" in err) == (0, True)
+    for name in "ab":
+        np.testing.assert_array_equal(xrfmap.open(out / f"{name}.npy.zarr")["n"], CUBE.sum(axis=2))

@@ -1,0 +1,63 @@
+"""Open a finished store, and refuse one that is unfinished or damaged."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xrfmap.errors import InputError
+from xrfmap.store.damage import REPAIR, damaged_metadata, has_damaged_record
+from xrfmap.store.record import METADATA, check_format, find_record
+from xrfmap.store.storage import storage_at
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class DamagedRecord(InputError):
+    """A store's record is lost or damaged, so nothing tells which job made it."""
+
+
+def damaged_record(path: Path) -> DamagedRecord:
+    return DamagedRecord(
+        f"{path} has lost its record: {METADATA} is missing or damaged. Restore that from a copy, "
+        "or run the job again with --overwrite"
+    )
+
+
+def finished_record(path: Path) -> dict[str, Any]:
+    """Return the record of a finished store, without looking at the rest of it."""
+    if (record := find_record(path)) is None:
+        if path.is_dir() and has_damaged_record(storage_at(path)):
+            raise damaged_record(path)
+        cause = "it is not an xrfmap result" if path.exists() else "no such file or folder"
+        raise InputError(f"cannot open {path}: {cause}")
+    check_format(path, record)
+    if not record["complete"]:
+        raise InputError(
+            f"{path} is unfinished: its job is still running or was interrupted. "
+            "Run the same job again to complete it"
+        )
+    return record
+
+
+def read_record(location: str | os.PathLike) -> dict[str, Any]:
+    """Return the record of a finished store whose metadata is intact, or raise InputError."""
+    path = Path(location)
+    try:
+        record = finished_record(path)
+        problem = next(damaged_metadata(storage_at(path), record), None)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    if problem:
+        raise InputError(f"{path} is damaged: {problem}. {REPAIR}")
+    return record
+
+
+def open_group(location: str | os.PathLike, group: str) -> "xarray.Dataset":
+    """Open a step's arrays lazily. `step/1`, `step/2`... are the levels of its pyramid."""
+    import xarray
+
+    from xrfmap.store.zarr_store import ZarrStore
+
+    store = ZarrStore(storage_at(location))
+    return xarray.open_zarr(store, group=group, decode_times=False, decode_timedelta=False)
