@@ -4,6 +4,7 @@ import textwrap
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from xrfmap import ops
 from xrfmap.ops import base
 
 
@@ -14,3 +15,8 @@ def test_the_step_that_the_docstring_shows_runs(run_cpu):
     keep = counts % 3 > 0
     result = run_cpu(counts, {"scaled": names["Scale"](2.5)}, mask=keep, block=(2, 4))
     assert_array_equal(result["scaled"], np.where(keep, 2.5 * counts, np.nan))
+    cube = np.random.default_rng(0).poisson(9, (5, 7, 16))
+    steps = {"fit": ops.Fit(basis={"a": np.ones(16)}, background=False)}
+    result = run_cpu(cube, steps | {"scaled": names["Scale"](-2, input="fit")}, block=(2, 4))
+    assert_array_equal(result["scaled/sigma"], 2 * result["fit/sigma"])
+    assert_array_equal(result["scaled/flags"], result["fit/flags"])

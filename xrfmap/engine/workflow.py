@@ -32,6 +32,11 @@ class Region(Settings):
     y: _Span = (None, None)
     x: _Span = (None, None)
 
+    @field_validator("y", "x", mode="before")
+    @classmethod
+    def _from_slice(cls, span: Any) -> Any:
+        return (span.start, span.stop) if isinstance(span, slice) and not span.step else span
+
     def window(self, map_shape: Shape) -> Window:
         bounds = []
         for (dim, (start, stop)), size in zip(self, map_shape, strict=True):

@@ -59,7 +59,7 @@ class Apply(Op):
     blend
         The weights with which overlapping patches are averaged: `constant` or `gaussian`.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -15,10 +15,10 @@ Only `compute` is required. This is a whole step, `{op: scale, factor: 2}`::
 
     from xrfmap.kernels.device import Array
     from xrfmap.ops.base import Op, Piece, Stage, Upstream
-    from xrfmap.ops.beside import masked_outputs
+    from xrfmap.ops.beside import masked_outputs, needed_beside, with_errors, with_flags
     from xrfmap.ops.gaps import float_dtype
     from xrfmap.ops.keys import signature_only
-    from xrfmap.ops.planes import output_like
+    from xrfmap.ops.planes import output_like, refuse_cube
 
     class Scale(Op):
         op = "scale"  # Its name in a workflow file.
@@ -31,22 +31,33 @@ Only `compute` is required. This is a whole step, `{op: scale, factor: 2}`::
         ) -> None: ...
 
         def bind(self, upstream: Upstream) -> Stage:
+            refuse_cube(upstream.field, self.op)
             return _ScaleStage(upstream, self.factor)
 
     class _ScaleStage(Stage):
         def __init__(self, upstream: Upstream, factor: float) -> None:
             field, self.factor = upstream.field, factor
-            self.outputs = {"data": output_like(field, dtype=float_dtype(field.dtype))}
+            data = output_like(field, dtype=float_dtype(field.dtype))
+            # A fit's `sigma` and `flags` go on only if they are declared, and asked for.
+            self.outputs = with_flags(upstream, with_errors(upstream, data))
+            self.beside = needed_beside(upstream, self.outputs)
 
         def compute(self, piece: Piece) -> dict[str, Array]:
             # `piece.device.xp` is numpy or CuPy, for whatever needs more than operators.
-            scaled = piece.data.astype(self.outputs["data"].dtype) * self.factor
-            return masked_outputs(piece, self.outputs, {"data": scaled})
+            results = {"data": piece.data.astype(self.outputs["data"].dtype) * self.factor}
+            if "sigma" in self.outputs:
+                results["sigma"] = piece.beside["sigma"] * abs(self.factor)
+            return masked_outputs(piece, self.outputs, results)
 
 Put it in a module of this package, and import it and add it to `__all__` in `ops/__init__.py`;
 workflows can then name it. Give the op a numpydoc docstring that describes every key, `input`
 and `mask` included, and has an example, and give it a section in docs/steps.md. To test it,
 `tests/ops/stages.py` runs a stage in small pieces without a cluster.
+
+A step that needs its pixels' neighbours sets `halo`. Its piece then covers `piece.window`, and it
+must return only `piece.core`: `values[field.index(piece.core.within(piece.window))]`. A step that
+gives another quantity than it reads passes `attrs={}` to `output_like`. The shared helpers are in
+`planes.py` (shapes), `gaps.py` (invalid pixels) and `beside.py` (errors and flags).
 
 For more, follow `smooth.py` (a halo, and error bars), `top.py` (`merge` and `finish`),
 `threshold.py` (`prepare`) or `flip.py` (pixels that move).
@@ -90,7 +101,8 @@ class Piece:
         it is masked, was not measured, or is a spectrum with a value that is not finite; `data`
         may hold anything there. A NaN in an image or a stack is left for the stage to handle.
     window
-        The pixels that were read: `core` and the stage's halo, clipped at the map's edges.
+        The pixels that were read: `core` and the stage's halo, clipped at the map's edges. Like
+        `core`, it is counted from the map's corner.
     core
         The pixels to compute. For a `Resampler` they are counted in its output's grid.
     detectors
@@ -138,7 +150,7 @@ class Op(Settings, ABC):
     Parameters
     ----------
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
     """

@@ -49,7 +49,7 @@ class Bin(Op):
         `sum`, or `mean` to divide by the number of valid pixels in the bin. Channels are always
         added.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -24,7 +24,7 @@ class Flip(Op):
     axis
         `y` swaps top and bottom, and `x` left and right. `both` or [y, x] does both.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -38,7 +38,7 @@ class Histogram(Op):
     range
         The lowest and the highest value to count. By default all finite values are counted.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -33,6 +33,8 @@ def signature_only(init: _Init) -> _Init:
             raise InputError(f"{type(self).__name__} takes {allowed} by position, and only once")
         Settings.__init__(self, **given, **named)
 
+    # Or help() would show pydantic's text.
+    checked.__doc__ = "Check the keys, and raise InputError if one is wrong."
     return cast(_Init, checked)
 
 

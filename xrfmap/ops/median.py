@@ -46,7 +46,7 @@ class Median(Op):
     threshold
         Replace only the pixels that are NaN or differ from their median by more than this.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -36,7 +36,7 @@ class Normalize(Op):
         of them. `dead_time_factor` multiplies instead. `max` scales each component to 1 at its
         maximum, and `minmax` also to 0 at its minimum.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -26,7 +26,8 @@ def from_planes(planes: Array, field: Field) -> Array:
 def output_like(field: Field, **changes: Any) -> Field:
     """Describe the output of a step that keeps its input's axes, with these changes.
 
-    Its detectors are summed. A cube gets `energy`, which is how a store keeps a calibration.
+    Its detectors are summed. A cube gets `energy`, which is how a store keeps a calibration. The
+    input's attributes, such as its units and exposure, are kept unless `attrs` replaces them.
     """
     field = replace(field, detectors=(), **changes)
     return replace(field, coords={**field.coords, **field.channel_coords()})

@@ -41,7 +41,7 @@ class Reduce(Op):
         The energy scale that labels a spectrum: a mapping of `offset`, `gain` and `quadratic`, or a
         model file. By default it is the input's own.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

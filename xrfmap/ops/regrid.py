@@ -37,7 +37,7 @@ class Regrid(Op):
     reach
         A cell is NaN if no point lies within this many steps (or pixels, if they are larger).
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

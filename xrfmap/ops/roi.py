@@ -49,7 +49,7 @@ class Roi(Op):
     edge
         How many channels at each end are averaged for that background.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -47,7 +47,7 @@ class Smooth(Op):
     cval
         The value beyond the edge if `mode` is `constant`.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

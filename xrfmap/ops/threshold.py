@@ -34,7 +34,7 @@ class Threshold(Op):
     keep
         `above`, or `below` for the opposite mask, which is 1 at or below the value.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

@@ -28,7 +28,7 @@ class Top(Op):
     k
         How many pixels to find. Among equal pixels, the first in row order comes first.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 

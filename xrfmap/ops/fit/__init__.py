@@ -27,11 +27,14 @@ _ALL_OR_NONE = dict.fromkeys(("true", "all", "yes"), True) | dict.fromkeys(
 class Fit(Op):
     """Fit every spectrum, giving a map of counts for each line group or reference spectrum.
 
+    A model adds the components `elastic` and `compton`. Beside `data` are `sigma`, a map of the
+    misfit, `flags`, and the summed and fitted spectra; the attributes hold the `verdicts`.
+
     Parameters
     ----------
     model
         A model.yaml, a PyXRF .json, a PyMca .cfg or a MAPS override file; or the keys of a
-        model.yaml as a mapping; or the model that `xrfmap.calibrate` found.
+        model.yaml as a mapping, such as `lines` and `range`; or what `xrfmap.calibrate` found.
     basis
         Reference spectra in place of a model: an .npz file with the arrays `names` and `spectra`,
         or a mapping of name to spectrum. The spectra have as many channels as the input.
@@ -50,7 +53,7 @@ class Fit(Op):
     energy
         The beam's keV, or the tube's kV, in place of what the model and the scan say.
     input
-        The name of the step whose `data` it reads. By default it reads the source.
+        The name of the step whose `data` it reads. By default it reads the scan.
     mask
         The name of a step that gives an image. Only the pixels above 0 in it are used.
 
