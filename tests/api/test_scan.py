@@ -58,7 +58,9 @@ def test_two_views_of_one_file_are_not_confused_when_computed_together(path):
 
 
 def test_region_mask_and_detectors_apply_to_everything(path):
-    scan = xrfmap.open_scan(path, region={"y": (1, 5), "x": slice(2, None)}, mask=MASK, detectors=[1])
+    scan = xrfmap.open_scan(
+        path, region={"y": (1, 5), "x": slice(2, None)}, mask=MASK, detectors=[1]
+    )
     kept, inside = MASK[1:5, 2:], np.s_[1:5, 2:]
     np.testing.assert_array_equal(scan.to_xarray(), np.where(kept[..., None], B[inside], np.nan))
     np.testing.assert_array_equal(scan.scalers["i0"], np.where(kept, I0[inside], np.nan))

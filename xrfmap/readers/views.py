@@ -84,7 +84,7 @@ class WithoutFirst(View):
         return self.base.suits_gpu(self._moved(box, self._count))
 
     def files_in(self, box: Box) -> Iterable[Path]:
-        return self.base.files_in(_moved(box, 1))
+        return self.base.files_in(self._moved(box, self._count))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         try:
