@@ -381,3 +381,88 @@ def test_scalers_are_not_taken_from_another_map(path):
     assert_array_equal(summed(source.scaler("/two/live_time")), LIVE[0])
     with pytest.raises(InputError, match="does not give one value for each"):
         source.scaler("/two/counts")
+
+
+@pytest.mark.parametrize("name", ["Mono Energy", "Mono.Energy", "mono energy (eV)"])
+def test_a_larch_line_scan_has_a_beam_and_no_y(path, name):
+    contents = {
+        "xrmmap/mcasum/counts": A[:1],
+        "xrmmap/positions/pos": np.dstack([X, I0, I0])[:1],
+        "xrmmap/positions/name": [b"Fine X", b"mca realtime", b"mca livetime"],
+        "xrmmap/config/environ/name": [b"Mono Energy Offset", name.encode()],
+        "xrmmap/config/environ/value": [b"3", b"18000.0"],
+    }
+    field = opened(write(path, contents)).field
+    assert (list(field.coords), field.incident_energy) == (["x"], 18)
+
+
+def hspy(values, *axes, title="map"):
+    keys = ("name", "units", "offset", "scale", "navigate")
+    return {f"Experiments/{title}/data": values} | {
+        f"Experiments/{title}/axis-{index}@{key}": value
+        for index, axis in enumerate(axes)
+        for key, value in zip(keys, axis, strict=True)
+    }
+
+
+HEIGHT, WIDTH = ("height", "µm", 10, 0.5, True), ("width", "µm", -1, 0.25, True)
+
+
+@pytest.mark.parametrize("energy", [("keV", -0.1, 0.01), ("eV", -100, 10)])
+def test_hyperspy(path, energy):
+    contents = hspy(A, HEIGHT, WIDTH, ("Energy", *energy, False))
+    contents |= hspy(I0, HEIGHT, WIDTH, title="video")
+    contents["Experiments/map/metadata/Acquisition_instrument/SEM/Detector/EDS@live_time"] = 0.25
+    source = opened(write(path, contents))
+    assert_array_equal(summed(source), A)
+    assert source.field.calibration == Calibration(-0.1, 0.01)
+    assert_placed(source, "um")
+    assert_array_equal(summed(source.scaler("live_time")), np.full((4, 5), 0.25))
+    assert_array_equal(summed(opened(path, dataset="Experiments/video")), I0)
+
+
+def test_a_hyperspy_line_scan_is_one_row(path):
+    unequal = {"Experiments/map/axis-1/axis": 0.5 + 0.02 * np.arange(16)}
+    source = opened(write(path, hspy(A[0], WIDTH, ("E", "keV", 0, 1, False)) | unequal))
+    assert_array_equal(summed(source), A[:1])
+    assert source.field.calibration == Calibration(0.5, 0.02)
+    assert_allclose(source.field.coords["x"].values, X[0])
+
+
+def test_a_hyperspy_tilt_series_is_no_map(path):
+    write(path, hspy(A, ("tilt", "deg", 0, 5, True), WIDTH, ("E", "keV", 0, 0.01, False)))
+    with pytest.raises(InputError, match=r"tilt.*--axes"):
+        opened(path)
+
+
+def h5oina(group, spectra, live, width):
+    header = {"X Cells": 5, "Y Cells": 4, "X Step": 0.25, "Y Step": 0.5}
+    header |= {"Start Channel": -200.0, "Channel Width": width}
+    contents = {f"1/{group}/Header/{key}": [value] for key, value in header.items()}
+    contents |= {f"1/{group}/Data/Live Time": live, f"1/{group}/Data/Peak Area/Fe K": I0.ravel()}
+    if spectra is not None:
+        contents[f"1/{group}/Data/Spectrum"] = {
+            "data": spectra.reshape(20, 16),
+            "compression": "lzf",
+        }
+    return contents | {"1/Layered Image/EDS 1/Data/Color": counts(20, 3)}
+
+
+@pytest.mark.parametrize("column", [(20,), (20, 1)])
+def test_oxford(path, column):
+    contents = h5oina("EDS1", A, LIVE[0].reshape(column), 10.0)
+    source = opened(write(path, contents | h5oina("EDS2", B, LIVE[1].reshape(column), 20.0)))
+    assert_array_equal(by_detector(source), [A, B])
+    assert_array_equal(by_detector(source.scaler("live_time")), LIVE)
+    scales = [detector.calibration for detector in source.field.detectors]
+    assert scales == [Calibration(-0.2, 0.01), Calibration(-0.2, 0.02)]
+    assert_allclose(source.field.coords["y"].values, Y[:, 0] - 10)
+    assert_allclose(source.field.coords["x"].values, X[0] + 1)
+    assert (source.field.coords["x"].units, source.warnings) == ("um", ())
+
+
+def test_an_oxford_file_without_spectra_offers_its_element_maps(path):
+    write(path, h5oina("EDS", None, LIVE[0].ravel(), 10.0))
+    with pytest.raises(InputError, match=r"(?s)no map of spectra.*Peak Area/Fe K"):
+        opened(path)
+    assert_array_equal(summed(opened(path, dataset="/1/EDS/Data/Peak Area/Fe K")), I0)

@@ -21,6 +21,10 @@ _LABELS = {
     "component": "component components element elements",
 }
 _AXIS_OF = {word: axis for axis, words in _LABELS.items() for word in words.split()}
+_MOTOR = re.compile(
+    r"(?:pos|position|s|sam|samp|sample|stage|motor)?([xyz])(?:pos|positions?|axis)?"
+)
+_ANGLE = re.compile(r"(s|sam|sample)?(theta|omega|phi|rot[xyz]?|rotation|angle|tilt)s?")
 _FORMS = (IMAGE, POINTS, CUBE, STACK, ("detector", *IMAGE), DETECTOR_POINTS, DETECTOR_CUBE)
 
 
@@ -34,16 +38,66 @@ def slow_axis(axes: Sequence[str]) -> str:
     return next((axis for axis in axes if axis in IMAGE), "y")
 
 
+def _words(label: str | None) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z][^A-Z]|[XYZ])", " ", label or "").lower())
+
+
+def motor_letter(label: str | None) -> str:
+    """The x, y or z in a name such as `sample_x`, `samy` or `StageZ`; empty if it has none."""
+    letters = {match[1] for word in _words(label) if (match := _MOTOR.fullmatch(word))}
+    return letters.pop() if len(letters) == 1 else ""
+
+
 def _meaning(label: str | None) -> str:
     """The axis that a name such as `sample_x` or `Energy (keV)` stands for; empty if unclear."""
-    words = re.findall("[a-z]+", (label or "").casefold())
-    meanings = {_AXIS_OF[word] for word in words if word in _AXIS_OF}
+    meanings = {_AXIS_OF.get(word, "") for word in (*_words(label), motor_letter(label))} - {""}
     return meanings.pop() if len(meanings) == 1 else ""
+
+
+def rotation_doubt(stored: Sequence[int], labels: Sequence[str | None], turns: int = -1) -> str:
+    """Why an array with an axis of angles is no map, and how to read it; empty if it has none.
+
+    That axis is known by its label, or else is given as `turns`.
+    """
+    if len(stored) < 3 or len(labels) != len(stored):
+        return ""
+    named = (i for i, label in enumerate(labels) if any(map(_ANGLE.fullmatch, _words(label))))
+    if (turns := next(named, turns)) < 0 or stored[turns] < 2:
+        return ""
+    meanings = list(map(_meaning, labels))
+    if "channel" not in meanings and (len(stored) > 3 or not motor_letter(labels[-1])):
+        meanings[-1] = "channel"
+    others = [i for i, axis in enumerate(meanings) if i != turns and axis != "channel"]
+    # The one to sum comes first: an axis of length 1, or else the detectors, or else y.
+    others.sort(key=lambda i: (stored[i] > 1, meanings[i] != "detector", meanings[i] != "y"))
+
+    def read_as(angle: str, *rest: str) -> str:
+        axes = {turns: angle, **dict(zip(others, rest, strict=True))}
+        return setting([axes.get(i, "channel") for i in range(len(stored))])
+
+    cause = f"the axis {labels[turns] or turns!r} of its {len(stored)} dimensions is a rotation"
+    if len(others) not in (1, 2):
+        return f"{cause}, so it is no map; set `axes` (--axes)"
+    if len(others) == 1 or stored[others[0]] == 1 or meanings[others[0]] == "detector":
+        rows = read_as("y", *("detector", "x")[-len(others) :])
+        return f"{cause}, so it is a sinogram and no map; for a row for each angle, set {rows}"
+    if "channel" not in meanings:
+        return f"{cause}; for an image for each angle, set {read_as('component', 'y', 'x')}"
+    return (
+        f"{cause}, so it is a tomogram and no map; for the map at one angle, set "
+        f"{read_as('detector', 'y', 'x')}, or for one sinogram {read_as('y', 'detector', 'x')}, "
+        "and give the index of the angle or the height as `detectors` (--detectors)"
+    )
 
 
 def labelled_axes(labels: Sequence[str | None]) -> tuple[str, ...] | None:
     """The axes of an array, if the names of some of its dimensions settle them all."""
     named = list(map(_meaning, labels))
+    letters = list(map(motor_letter, labels))
+    if "z" in letters and not {*IMAGE} <= {*named} and {*IMAGE} & {*named}:
+        # Beside z, y is as often the horizontal as x is, so the order of storage decides.
+        spatial = iter(IMAGE)
+        named = [next(spatial, "") if c else axis for c, axis in zip(letters, named, strict=True)]
     if len(named) == 3 and {*IMAGE} < {*named}:
         # Beside y and x, `c` is OME's name for components, and frames can only be channels.
         named = [
@@ -65,6 +119,8 @@ def guess_axes(
     labels: Sequence[str | None] = (),
 ) -> tuple[tuple[str, ...] | None, str]:
     """Return the axes, or None, and any doubt to tell the user. `shape` is the user's option."""
+    if doubt := rotation_doubt(stored, labels):
+        return None, doubt
     axes, doubt = _by_sizes(stored, shape, is_row)
     if len(labels) != len(stored) or not (labelled := labelled_axes(labels)):
         return axes, doubt

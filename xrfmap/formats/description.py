@@ -121,6 +121,8 @@ def detector_axis(shape: tuple[int, ...], pixels: tuple[int, ...], detectors: in
             return len(pixels)
         if shape[1:] == pixels and shape[0] in (1, detectors):
             return 0
+        if len(pixels) == 2 and shape[::2] == pixels and shape[1] in (1, detectors):
+            return 1
     return None
 
 

@@ -4,46 +4,76 @@ import numpy as np
 
 # Enough points to see several rows of any real scan.
 POINTS_INSPECTED = 2**21
+_MOST_UNKNOWN_STEPS = 16
 
 
 def row_length(first: np.ndarray, second: np.ndarray) -> int | None:
-    """The number of points in a raster's row, from its two motors' positions in either order."""
+    """The number of points in a raster's row, from its two motors' positions in either order.
+
+    Positions may be NaN, and both may be 0 from where the scan was stopped.
+    """
+    written = np.flatnonzero((np.nan_to_num(first) != 0) | (np.nan_to_num(second) != 0))
+    # A single (0, 0) at the end may be the raster's corner.
+    count = written[-1] + 1 if len(written) and written[-1] + 2 < len(first) else len(first)
+    first, second = (np.where(np.isfinite(each), each, np.nan)[:count] for each in (first, second))
     for slow, fast in ((first, second), (second, first)):
-        if (length := _first_turn(fast)) and _is_raster(slow, fast, length):
-            return length
+        for length in _first_turns(fast):
+            if _is_raster(slow, fast, length):
+                return length
     return None
 
 
-def _first_turn(fast: np.ndarray) -> int | None:
-    """The number of points before the fast motor first stops or turns back."""
+def _first_turns(fast: np.ndarray) -> list[int]:
+    """The numbers of points after which the fast motor may first stop or turn back."""
     steps = np.diff(fast)
-    if len(steps) < 2 or not np.isfinite(steps).all():
-        return None
-    typical = np.percentile(np.abs(steps), 50, method="higher")
+    known = steps[~np.isnan(steps)]
+    if len(known) < 2:
+        return []
+    typical = np.percentile(np.abs(known), 50, method="higher")
     # With two points a row, the usual step is the way back or, in a snake, no move at all.
-    onward = steps * np.sign(steps[0]) > typical / 2
-    return int(np.argmin(onward)) + 1 if onward[0] and not onward.all() else None
+    onward = steps * np.sign(known[0]) > typical / 2
+    turns = np.flatnonzero(~onward & ~np.isnan(steps))
+    unknown = np.flatnonzero(np.isnan(steps[: turns[0] if len(turns) else None]))
+    return [int(at) + 1 for at in (*unknown[:_MOST_UNKNOWN_STEPS], *turns[:1]) if at]
+
+
+def _means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The mean of each group's known values, or NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.bincount(groups, np.nan_to_num(values)) / np.bincount(groups, ~np.isnan(values))
 
 
 def _is_raster(slow: np.ndarray, fast: np.ndarray, length: int) -> bool:
     row, column = np.divmod(np.arange(len(fast)), length)
     if turns_back(fast, length):
         column = np.where(row % 2, length - 1 - column, column)
-    step = abs(fast[length - 1] - fast[0]) / (length - 1)
-    if np.abs(fast - fast[column]).max() > 0.75 * step:
+    across = np.where(np.isnan(fast[:length]), _means(fast, column), fast[:length])
+    heights = _means(slow, row)
+    rises = np.diff(heights[~np.isnan(heights)])
+    if not len(rises):
         return False
-    heights = np.bincount(row, slow) / np.bincount(row)
-    rises = np.diff(heights)
-    steady = (rises > 0).all() or (rises < 0).all()
-    return bool(steady and np.abs(slow - heights[row]).max() <= np.abs(rises).min())
+    step = (np.nanmax(across) - np.nanmin(across)) / (length - 1)
+    return bool(
+        ((rises > 0).all() or (rises < 0).all())
+        and not (np.abs(fast - across[column]) > 0.75 * step).any()
+        and not (np.abs(slow - heights[row]) > np.abs(rises).min()).any()
+    )
 
 
 def turns_back(position: np.ndarray, length: int) -> bool:
-    """Whether a motor sweeps each row of `length` points the opposite way to the one before."""
-    starts = np.arange(0, len(position) - 1, length)
-    if length < 2 or len(starts) < 2:
+    """Whether a motor sweeps each row of `length` points the opposite way to the one before.
+
+    Positions that are NaN, or 0 from some point to the end, are left out.
+    """
+    position = np.trim_zeros(position, "b") if not position[-2:].any() else position
+    known = np.flatnonzero(np.isfinite(position))
+    if length < 2 or not len(known):
         return False
-    ends = np.minimum(starts + length, len(position)) - 1
-    travel = (position[ends] - position[starts]) * np.where(np.arange(len(starts)) % 2, -1, 1)
-    sweeps = abs(travel[0]) > np.ptp(position) / 2
+    rows, starts = np.unique(known // length, return_index=True)
+    ends = np.append(starts[1:], len(known)) - 1
+    travel = (position[known[ends]] - position[known[starts]]) * np.where(rows % 2, -1, 1)
+    rows, travel = rows[ends > starts], travel[ends > starts]
+    if len(set(rows % 2)) < 2:
+        return False
+    sweeps = np.abs(travel).max() > np.ptp(position[known]) / 2
     return bool(sweeps and (travel * travel[0] > 0).all())

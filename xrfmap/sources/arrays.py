@@ -9,7 +9,7 @@ import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
-from xrfmap.formats.axes import guess_axes, labelled_axes, slow_axis
+from xrfmap.formats.axes import guess_axes, labelled_axes, rotation_doubt, slow_axis
 from xrfmap.formats.energies import calibration_from_axis
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
@@ -103,7 +103,10 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     _refuse_unusable(array)
     axes = options.axes
     if axes is None and named is not None:
-        axes = labelled_axes([str(dim) for dim in named.dims])
+        labels = [str(dim) for dim in named.dims]
+        if doubt := rotation_doubt(array.shape, labels):
+            raise InputError(f"the array has shape {array.shape}: {doubt}")
+        axes = labelled_axes(labels)
     if axes is None and options.shape not in (None, array.shape[:2]):
         axes, _ = guess_axes(array.shape, options.shape)
     if axes is None and array.ndim not in (2, 3):

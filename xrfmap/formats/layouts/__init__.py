@@ -4,6 +4,18 @@ A layout is a module with `find(tree) -> list[ScanDescription]`, which is empty 
 The first to find something wins; `generic` takes what is left.
 """
 
-from xrfmap.formats.layouts import bliss, gda, larch, maps, nexus, praxes, pymca, pyxrf, xspress3
+from xrfmap.formats.layouts import (
+    bliss,
+    gda,
+    hyperspy,
+    larch,
+    maps,
+    nexus,
+    oxford,
+    praxes,
+    pymca,
+    pyxrf,
+    xspress3,
+)
 
-LAYOUTS = (larch, pyxrf, maps, bliss, xspress3, praxes, pymca, nexus, gda)
+LAYOUTS = (larch, pyxrf, maps, bliss, xspress3, praxes, pymca, hyperspy, oxford, nexus, gda)

@@ -6,7 +6,7 @@ from typing import Any
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, Calibration, Detector
 from xrfmap.formats.description import Scaler, ScanDescription
-from xrfmap.formats.energies import calibration, calibration_from_axis
+from xrfmap.formats.energies import beam_energy, calibration, calibration_from_axis
 from xrfmap.formats.layouts.dead_time import with_live_time
 from xrfmap.formats.layouts.detectors import shared_members, with_sum
 from xrfmap.formats.layouts.quantities import scaler, with_i0
@@ -15,6 +15,7 @@ from xrfmap.formats.layouts.tree import Tree, leaf, parent
 from xrfmap.readers.attributes import number
 from xrfmap.readers.views import Picked
 
+_MONO = re.compile(r"mono[ ._]energy\W*(k?ev|rbv|readback)?\W*", re.IGNORECASE)
 _AMPERES = {"pA/V": 1e-12, "nA/V": 1e-9, "uA/V": 1e-6, "mA/V": 1e-3}
 
 
@@ -68,7 +69,10 @@ def _scan(tree: Tree, root: str, groups: list[str]) -> ScanDescription | None:
         found["origins"]["shape"] = f"{root}@Last_Row"
     # The stored live time is the trigger's or, of an Xspress3, just the real time.
     scalers = with_live_time(scalers, "realtime", "dtfactor")
-    scalers = with_i0(scalers, "counted", _gain(tree, f"{root}/config/environ"))
+    environ = f"{root}/config/environ"
+    scalers = with_i0(scalers, "counted", _gain(tree, environ))
+    found["incident_energy"] = _beam_energy(tree, environ)
+    found["origins"]["incident_energy"] = environ
     positions = _positions(tree, f"{root}/positions")
     return ScanDescription(
         "Larch", arrays, CUBE, snake=False, scalers=scalers, positions=positions, **found
@@ -79,6 +83,12 @@ def _calibration(tree: Tree, group: str) -> Calibration | None:
     energy = f"{group}/energy"
     terms = (tree.attr(energy, key) for key in ("cal_offset", "cal_slope", "cal_quad"))
     return calibration(*terms) or calibration_from_axis(tree.values(energy), tree.units(energy))
+
+
+def _beam_energy(tree: Tree, environ: str) -> float | None:
+    columns = (tree.strings(f"{environ}/{key}") for key in ("name", "value"))
+    pairs = zip(*columns, strict=False)
+    return next((beam_energy(value) for name, value in pairs if _MONO.fullmatch(name)), None)
 
 
 def _gain(tree: Tree, environ: str) -> float | None:

@@ -8,7 +8,7 @@ import numpy as np
 from xrfmap.fields import Detector
 from xrfmap.formats.axes import CHANNELS_FIRST
 from xrfmap.formats.description import Scaler, ScanDescription
-from xrfmap.formats.energies import calibration
+from xrfmap.formats.energies import beam_energy, calibration
 from xrfmap.formats.layouts.dead_time import factor_from_rates, with_live_time
 from xrfmap.formats.layouts.quantities import (
     earlier_result,
@@ -45,6 +45,7 @@ _VERSIONS = {
         "/MAPS",
     ),
 }
+_FIT_PARAMETERS = "/MAPS/Fit_Parameters_Override"
 _SENSITIVITY_NUMBERS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 _SENSITIVITY_UNITS = (1e-12, 1e-9, 1e-6, 1e-3)
 
@@ -63,14 +64,16 @@ def find(tree: Tree) -> list[ScanDescription]:
         positions = (_axis(tree, f"{axes}/y_axis", 0), _axis(tree, f"{axes}/x_axis", 1))
         shared["positions"] = in_unit(_position_unit(tree, scalers), positions)
         stored = tree.values(terms)
+        scale = None if stored is None else calibration(*stored.ravel()[:3])
         scans.append(
             ScanDescription(
                 layout,
                 (tree.array(spectra),),
                 CHANNELS_FIRST,
-                calibration=None if stored is None else calibration(*stored.ravel()[:3]),
+                calibration=scale,
+                incident_energy=_beam_energy(tree),
                 by_name_only=bool(scans),
-                origins={"calibration": terms},
+                origins={"calibration": terms, "incident_energy": _FIT_PARAMETERS},
                 **shared,
             )
         )
@@ -83,6 +86,15 @@ def find(tree: Tree) -> list[ScanDescription]:
         for name, names in results.items()
         if tree.rank(name) == 3
     ]
+
+
+def _beam_energy(tree: Tree) -> float | None:
+    """The energy of the elastic peak that XRF-Maps fitted the scan with."""
+    names = tree.strings(f"{_FIT_PARAMETERS}/Fit_Parameters_Names")
+    values = tree.values(f"{_FIT_PARAMETERS}/Fit_Parameters_Values")
+    if values is None or values.ndim != 2 or not values.size:
+        return None
+    return beam_energy(dict(zip(names, values[:, 0], strict=False)).get("COHERENT_SCT_ENERGY"))
 
 
 def _gain(tree: Tree, name: str) -> float | None:

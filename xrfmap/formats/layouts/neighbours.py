@@ -12,6 +12,7 @@ from xrfmap.formats.energies import beam_energy, beam_energy_from_wavelength
 from xrfmap.formats.layouts.channels import with_channels
 from xrfmap.formats.layouts.dead_time import with_dead_time
 from xrfmap.formats.layouts.detectors import shared_members
+from xrfmap.formats.layouts.point_lists import as_points
 from xrfmap.formats.layouts.quantities import constant, scaler
 from xrfmap.formats.layouts.tree import Tree, is_under, join, leaf, parent
 from xrfmap.formats.roles import DWELL_NAMES, plain, role_named
@@ -52,15 +53,16 @@ def with_metadata(
     Nothing is taken from the groups of `rivals`, the file's other maps. `channel_axis` is the
     dataset that labels the channels, if the file names one.
     """
+    groups = [parent(each.name) for each in scan.arrays]
+    nearby = _nearby(tree, groups, root, rivals)
+    scan = as_points(tree, scan, nearby)
     axes = tree.options.axes or scan.axes
     array = scan.arrays[0]
     if axes is None or len(axes) != len(array.shape) or not {"channel", "component"} & set(axes):
         return scan
     sizes = dict(zip(axes, array.shape, strict=True))
     pixels = tuple(size for axis, size in sizes.items() if axis in ("y", "x", "point"))
-    groups = [parent(each.name) for each in scan.arrays]
     count = sizes.get("detector") or len(scan.arrays)
-    nearby = _nearby(tree, groups, root, rivals)
 
     scalers, misshapen = _scalers(tree, [n for n in nearby if n != array.name], pixels, count)
     if len(set(groups)) > 1:

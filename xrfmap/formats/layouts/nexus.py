@@ -5,16 +5,18 @@ import re
 
 import numpy as np
 
-from xrfmap.fields import CUBE
-from xrfmap.formats.axes import DETECTOR_CUBE, DETECTOR_POINTS, POINTS, guess_axes
+from xrfmap.fields import IMAGE
+from xrfmap.formats.axes import DETECTOR_POINTS, POINTS, guess_axes, motor_letter, rotation_doubt
 from xrfmap.formats.description import Scaler, ScanDescription
 from xrfmap.formats.layouts.neighbours import is_result, with_metadata
 from xrfmap.formats.layouts.quantities import scaler, with_i0
 from xrfmap.formats.layouts.tree import Tree, absolute, join, parent
 from xrfmap.readers.attributes import number, text
+from xrfmap.readers.views import Computed, WithoutFirst
 
 _SPECTRAL = re.compile(r".*(energy|energies|channel|mca|bins?).*|e", re.IGNORECASE)
 _DETECTORS = re.compile(r".*(detector|element).*|det", re.IGNORECASE)
+_ANGLE_UNITS = re.compile(r"deg(rees?)?|°|rad(ians?)?", re.IGNORECASE)
 _MOST_DETECTORS = 64
 _FEWEST_CHANNELS = 2
 
@@ -71,20 +73,25 @@ def _scan(tree: Tree, group: str, signal: str) -> ScanDescription | None:
     names = _words(tree.attr(group, "axes")) or _words(tree.attr(signal, "axes"))
     names = [name.strip(".") for name in (names + [""] * len(shape))[: len(shape)]]
     spans = _spans(tree, group, names)
-    axes, doubt = _axes(names, spans, shape, meaning == "spectrum"), ""
-    if axes is None and len(shape) == 2:
-        return None
-    if axes is None:
-        axes, doubt = guess_axes(shape, tree.options.shape, tree.is_row, names)
+    # A coordinate that runs along several axes names none of them.
+    labels = [name if len(spans.get(name, ())) == 1 else "" for name in names]
+    axes, doubt = None, rotation_doubt(shape, labels, _rotation(tree, group, spans, len(shape)))
+    if not doubt:
+        axes = _axes(names, spans, shape, meaning == "spectrum")
+        if axes is None and len(shape) == 2:
+            return None
+        if axes is None:
+            axes, doubt = guess_axes(shape, tree.options.shape, tree.is_row, names)
     if axes and ("channel" not in axes or shape[axes.index("channel")] < _FEWEST_CHANNELS):
         return None
     scan = ScanDescription(
         "NeXus", (tree.array(signal),), axes, doubt, snake=False if axes and "y" in axes else None
     )
     energy = ""
-    if axes:
-        scan = dataclasses.replace(scan, positions=_positions(tree, group, names, spans, axes))
-        energy = join(group, names[axes.index("channel")])
+    if (axes := axes or tree.options.axes) and len(axes) == len(shape):
+        positions = _positions(tree, group, names, spans, axes, shape)
+        scan = dataclasses.replace(scan, positions=positions)
+        energy = join(group, names[axes.index("channel")]) if "channel" in axes else ""
     scan = with_metadata(tree, scan, parent(group), channel_axis=energy)
     # NXfluo defines its monitor as counts; any other monitor may read a current.
     is_fluo = text(tree.values(join(parent(group), "definition"))) == "NXfluo"
@@ -101,6 +108,25 @@ def _spans(tree: Tree, group: str, names: list[str]) -> dict[str, tuple[int, ...
     return spans
 
 
+def _rotation(tree: Tree, group: str, spans: dict[str, tuple[int, ...]], rank: int) -> int:
+    """The signal's axis whose only coordinates are angles, or -1."""
+    for axis in range(rank):
+        along = [join(group, name) for name, span in spans.items() if span == (axis,)]
+        if along and all(
+            text(tree.attr(name, "transformation_type")) == "rotation"
+            or _ANGLE_UNITS.fullmatch(tree.units(name))
+            for name in along
+        ):
+            return axis
+    return -1
+
+
+def _spatial(names: list[str], spans: dict[str, tuple[int, ...]]) -> tuple[str, ...]:
+    """Which of two axes with these coordinates is y, and which x."""
+    letters = [motor_letter(name) if len(spans.get(name, ())) == 1 else "" for name in names]
+    return IMAGE[::-1] if letters == ["x", "y"] else IMAGE
+
+
 def _axes(
     names: list[str], spans: dict[str, tuple[int, ...]], shape: tuple[int, ...], is_spectrum: bool
 ) -> tuple[str, ...] | None:
@@ -113,7 +139,8 @@ def _axes(
         # An energy scan of maps has four axes too, and summing it as detectors would pass unseen.
         third_is_detectors = not names[2] or 2 in spectral or _DETECTORS.fullmatch(names[2])
         fits = third_is_detectors and shape[2] <= _MOST_DETECTORS and not {0, 1} & set(spectral)
-        return DETECTOR_CUBE if fits and "energy" not in names[2].casefold() else None
+        axes = (*_spatial(names[:2], spans), "detector", "channel")
+        return axes if fits and "energy" not in names[2].casefold() else None
     if rank != 3:
         return None
     on_first_axis = [name for name, span in spans.items() if span == (0,)]
@@ -122,11 +149,10 @@ def _axes(
     if len(on_first_axis) > 1 and not names[1] and not any(1 in span for span in spans.values()):
         return DETECTOR_POINTS
     if not last and len(spectral) != 1:
-        return CUBE if names[0] and names[1] and not names[2] else None
+        is_cube = names[0] and names[1] and not names[2]
+        return (*_spatial(names[:2], spans), "channel") if is_cube else None
     channel = 2 if last else spectral[0]
-    spatial = [name for axis, name in enumerate(names) if axis != channel]
-    transposed = spatial == ["x", "y"] and all(len(spans[name]) == 1 for name in spatial)
-    axes = ["x", "y"] if transposed else ["y", "x"]
+    axes = _spatial([name for axis, name in enumerate(names) if axis != channel], spans)
     return (*axes[:channel], "channel", *axes[channel:])
 
 
@@ -136,6 +162,7 @@ def _positions(
     names: list[str],
     spans: dict[str, tuple[int, ...]],
     axes: tuple[str, ...],
+    shape: tuple[int, ...],
 ) -> tuple[Scaler | None, Scaler | None]:
     spatial = [index for index, axis in enumerate(axes) if axis in ("y", "x", "point")]
     if len(spatial) == 1:
@@ -148,7 +175,18 @@ def _positions(
     for along, index in enumerate(spatial):
         name = join(group, names[index])
         rank = tree.rank(name)
-        found.append(
+        position = (
             scaler(tree, name, along=along if rank == 1 else None) if rank in (1, 2) else None
         )
+        # Planned positions outnumber the rows of a scan that was stopped, and are no edges.
+        is_planned = tree.options.shape or names[index].endswith("_set")
+        if position and tree.shape(name) == (shape[index] + 1,) and not is_planned:
+            edges = position.arrays[0]
+            centres = Computed([edges, WithoutFirst(edges)], _halfway)
+            position = dataclasses.replace(position, arrays=(centres,))
+        found.append(position)
     return (found[0], found[1])
+
+
+def _halfway(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    return (lower + upper) / 2

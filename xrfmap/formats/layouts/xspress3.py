@@ -47,7 +47,7 @@ def find(tree: Tree) -> list[ScanDescription]:
     channels = [f"CHAN{number}" for number in range(1, min(array.shape[-2], MAX_DETECTORS) + 1)]
     scalers = _times(tree, groups, channels, len(array.shape) - 2)
     # The driver writes float64 only when it corrects for dead time itself.
-    applied = ("dead_time_factor",) if groups and array.dtype == np.float64 else ()
+    applied = ("dead_time_factor",) if groups and tree.get(name).dtype == np.float64 else ()
     axes = DETECTOR_POINTS if len(array.shape) == 3 else DETECTOR_CUBE
     detectors = tuple(map(Detector, channels))
     scan = ScanDescription(
