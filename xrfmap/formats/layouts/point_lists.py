@@ -37,7 +37,7 @@ def as_points(tree: Tree, scan: ScanDescription, nearby: list[str]) -> ScanDescr
     if len(motors) < 2 or 0 in stored:
         return scan
     # The number of points that each reading of the array has.
-    readings = {POINTS: stored[0], IMAGE: math.prod(stored)}
+    readings: dict[tuple[str, ...], int] = {POINTS: stored[0], IMAGE: math.prod(stored)}
     if scan.axes == CUBE:
         readings = {
             axes: stored[at]
