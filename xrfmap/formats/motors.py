@@ -65,15 +65,18 @@ def turns_back(position: np.ndarray, length: int) -> bool:
 
     Positions that are NaN, or 0 from some point to the end, are left out.
     """
-    position = np.trim_zeros(position, "b") if not position[-2:].any() else position
+    written = np.trim_zeros(position, "b")
+    if len(position) - len(written) > 1 and turns_back(written, length):
+        return True
     known = np.flatnonzero(np.isfinite(position))
     if length < 2 or not len(known):
         return False
     rows, starts = np.unique(known // length, return_index=True)
     ends = np.append(starts[1:], len(known)) - 1
     travel = (position[known[ends]] - position[known[starts]]) * np.where(rows % 2, -1, 1)
+    fullest = travel[np.argmax(ends - starts)]
     rows, travel = rows[ends > starts], travel[ends > starts]
     if len(set(rows % 2)) < 2:
         return False
-    sweeps = np.abs(travel).max() > np.ptp(position[known]) / 2
-    return bool(sweeps and (travel * travel[0] > 0).all())
+    sweeps = abs(fullest) > np.ptp(position[known]) / 2
+    return bool(sweeps and (travel * fullest > 0).all())
