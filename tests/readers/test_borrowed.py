@@ -17,9 +17,9 @@ from tests.engine.probes import Probe
 from tests.reading import opened, skip_unless_mapped, write
 from xrfmap import RunError, ops
 from xrfmap.grid import Window
-from xrfmap.readers import raw
 from xrfmap.readers.native import mapped
 from xrfmap.sources.arrays import open_array
+from xrfmap.sources.geometry.placement import Placement
 from xrfmap.sources.region import cropped
 
 CUBE = np.random.default_rng(0).integers(0, 60_000, (12, 40, 4096), dtype=np.uint32)
@@ -159,7 +159,7 @@ def test_a_job_gives_the_same_with_and_without_a_copy(scan, run_cpu, monkeypatch
         "pairs": ops.Bin(channel=2),
     }
     with monkeypatch.context() as patch:
-        patch.delattr(raw, "read_box")
+        patch.setattr(Placement, "read", None)
         borrowing = run_cpu(scan, steps, block=(4, 40))
     monkeypatch.delenv("XRFMAP_MAP_FILES")
     for result in (borrowing, run_cpu(scan, steps, block=(4, 40))):

@@ -174,7 +174,8 @@ def test_a_source_of_a_virtual_dataset_that_is_open(tmp_path, path, step):
     part = write(tmp_path / "part.h5", {"data": CUBE[: 2 * step : step]})
     layout[: 2 * step : step] = h5py.VirtualSource(part.name, "data", (2, 5, 16))
     with h5py.File(path, "w") as file:
-        expected = file.create_virtual_dataset("data", layout, fillvalue=3)[()]
+        stored = file.create_virtual_dataset("data", layout, fillvalue=3)[()]
+    expected = np.where((stored == 3).all(axis=2, keepdims=True), np.nan, stored)
     assert_array_equal(summed(opened(path)), expected)
     with h5py.File(part):
         if step == 1:
@@ -185,7 +186,7 @@ def test_a_source_of_a_virtual_dataset_that_is_open(tmp_path, path, step):
 
 
 @pytest.mark.parametrize(
-    ("rows", "part"), [(4, r"the values that part\.h5 lacks"), (2, "160 values")]
+    ("rows", "part"), [(4, "the values that part.h5 lacks"), (2, "160 values")]
 )
 def test_a_virtual_dataset_that_its_source_does_not_fill(tmp_path, path, total, rows, part):
     write(tmp_path / "part.h5", {"data": {"data": CUBE[:2], "maxshape": CUBE.shape}})
@@ -193,8 +194,9 @@ def test_a_virtual_dataset_that_its_source_does_not_fill(tmp_path, path, total, 
     layout[:rows] = h5py.VirtualSource("part.h5", "data", CUBE.shape)[:rows]
     with h5py.File(path, "w") as file:
         file.create_virtual_dataset("data", layout)
-    with pytest.warns(XrfmapWarning, match=f"{part} were never written"):
-        assert_array_equal(total(path, region={"y": [0, 2]}), TOTAL[:2])
+    with pytest.warns(XrfmapWarning, match=r"\(y 2:4, x 0:5\) hold no count"):
+        assert_array_equal(total(path), np.vstack([TOTAL[:2], np.full((2, 5), np.nan)]))
+    assert f"{part} were never written" in opened(path, axes="y,x,component").warnings[0]
 
 
 def test_a_dangling_link_beside_a_good_entry(path, total):

@@ -31,7 +31,7 @@ def lazy_values(source: Source, dtype: np.dtype, by_detector: bool = False) -> d
 
     The detectors are summed or, with `by_detector`, lie along an extra first axis.
     """
-    if isinstance(source, ArraySource):
+    if isinstance(source, ArraySource) and not source.empty:
         return da.asarray(source.array).astype(dtype)
     field = source.field
     chunks = dict(zip(IMAGE, _chunks(source), strict=True))

@@ -11,6 +11,9 @@ from xrfmap.grid import Shape
 from xrfmap.readers.base import Array
 from xrfmap.readers.views import Picked
 
+# The layout of a step of an earlier job.
+RESULT = "xrfmap result"
+
 
 @dataclass(frozen=True)
 class Scaler:

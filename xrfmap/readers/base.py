@@ -16,6 +16,7 @@ import numpy as np
 from xrfmap.boxes import Box, chunks_in, extent, slab_shape, within
 from xrfmap.kernels.device import GPU
 from xrfmap.readers import limits
+from xrfmap.readers.written import Written
 
 # How values reach a GPU: from host memory; streamed from the file as they are stored; or as
 # compressed chunks, to be inflated there.
@@ -116,6 +117,10 @@ class Array(ABC):
     def files_in(self, box: Box) -> Iterable[Path]:
         """Return at least the files that a read of `box` depends on, and zarr's chunk files."""
         return self.files
+
+    def written(self) -> Written | None:
+        """Return which parts were written, if that is known without reading them."""
+        return None
 
     def open_ahead(self) -> None:  # noqa: B027 - most arrays have nothing to look up
         """Look up now what the first read in this process would have to."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from xrfmap.boxes import Box, extent, overlap, within
 from xrfmap.readers.base import Array, DamageLog, Route, common_route
+from xrfmap.readers.written import Written
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,23 @@ class Mosaic(Array):
             return True
         shared, patch = max(shares, key=lambda share: math.prod(extent(share[0])))
         return patch.source.suits_gpu(_carried(shared, patch.place, patch.taken))
+
+    def written(self) -> Written:
+        sources = {patch.source for patch in self._patches}
+        known = {source: source.written() for source in sources if source.fill == self._fill}
+        parts = [Written.nothing(len(self.shape))]
+        for patch, bounds in zip(self._patches, self._bounds, strict=True):
+            table = known.get(patch.source) or Written.everything(patch.source.shape)
+            part = table.inside(*np.array([(s.start, s.stop) for s in patch.taken]).T)
+            starts = np.tile(bounds[:, 0], (len(part.sizes), 1))
+            stops = starts + 1
+            here, there = np.not_equal(extent(patch.place), 1), np.not_equal(extent(patch.taken), 1)
+            stops[:, here] = starts[:, here] + part.stops[:, there]
+            starts[:, here] += part.starts[:, there]
+            parts.append(Written(starts, stops, part.sizes))
+        return Written(
+            *map(np.concatenate, zip(*((p.starts, p.stops, p.sizes) for p in parts), strict=True))
+        )
 
     def _touched(self, box: Box) -> list[Patch]:
         starts, stops = np.array([(part.start, part.stop) for part in box]).T

@@ -12,6 +12,7 @@ from xrfmap.errors import InputError
 from xrfmap.readers.attributes import text
 from xrfmap.readers.base import Array, Packing
 from xrfmap.readers.views import View
+from xrfmap.readers.written import Written
 
 CF_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
@@ -113,6 +114,9 @@ class Unpacked(View):
 
     def files_in(self, box: Box) -> Iterable[Path]:
         return self.base.files_in(box)
+
+    def written(self) -> Written | None:
+        return self.base.written()
 
     def read(self, box: Box, out: np.ndarray) -> None:
         stored = np.zeros(out.shape, self.base.dtype)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from xrfmap.boxes import Box
 from xrfmap.grid import Shape, ceil_div
-from xrfmap.readers.base import Array, DamagedChunks, DamageLog, Route, common_route
+from xrfmap.readers.base import Array, DamagedChunks, DamageLog, Route, common_route, native_dtype
+from xrfmap.readers.written import Written
 
 
 def _replaced(values: tuple, axis: int, *new: object, count: int = 1) -> tuple:
@@ -92,6 +94,12 @@ class WithoutFirst(View):
         except DamagedChunks as error:
             boxes = [self._moved(damaged, -self._count) for damaged in error.boxes]
             raise DamagedChunks(boxes, str(error)) from None
+
+    def written(self) -> Written | None:
+        if (table := self.base.written()) is None:
+            return None
+        first = _replaced((0,) * len(self.shape), self._axis, self._count)
+        return table.inside(np.array(first), np.array(self.base.shape))
 
     def _moved(self, box: Box, points: int) -> Box:
         part = box[self._axis]
@@ -226,6 +234,18 @@ class Folded(View):
                 damage.read(self.base, points, np.moveaxis(run[:count], 0, axis), self._unfolded)
         damage.report()
 
+    def written(self) -> Written | None:
+        if (listed := self.base.written()) is None:
+            return None
+        axis = self._axis
+        y0, x0 = np.divmod(listed.starts[:, axis], self._width)
+        y1, x1 = np.divmod(listed.stops[:, axis] - 1, self._width)
+        starts = np.insert(listed.starts, axis, y0, axis=1)
+        stops = np.insert(listed.stops, axis, y1 + 1, axis=1)
+        starts[:, axis + 1] = np.where(y0 == y1, x0, 0)
+        stops[:, axis + 1] = np.where(y0 == y1, x1 + 1, self._width)
+        return Written(starts, stops, listed.sizes)
+
     def _unfolded(self, box: Box) -> list[Box]:
         first, stop, width = box[self._axis].start, box[self._axis].stop, self._width
         return [
@@ -295,6 +315,22 @@ class Listed(Array):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self._values[box]
+
+
+class InMemory(Array):
+    """A numpy or dask array."""
+
+    def __init__(self, values: Any) -> None:
+        self._values = values
+        self.files, self.shape, self.dtype = (), values.shape, native_dtype(values.dtype)
+        self.chunks = getattr(values, "chunksize", None)
+
+    @property
+    def label(self) -> str:
+        return "the array"
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        out[...] = np.asarray(self._values[box])
 
 
 class Constant(Array):

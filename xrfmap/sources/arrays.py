@@ -14,8 +14,11 @@ from xrfmap.formats.energies import calibration_from_axis
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
+from xrfmap.readers.views import InMemory
 from xrfmap.sources.arranging import arranged
 from xrfmap.sources.base import Source
+from xrfmap.sources.geometry import unmeasured
+from xrfmap.sources.geometry.placement import Raster
 from xrfmap.sources.identity import array_identity
 
 
@@ -26,6 +29,8 @@ class ArraySource(Source):
     ----------
     array
         The pixels from `origin` on, with the field's dims.
+    empty
+        The pixels that were not measured, although the array has a place for them.
     """
 
     def __init__(
@@ -35,12 +40,14 @@ class ArraySource(Source):
         origin: Shape = (0, 0),
         nan_is_gap: bool = False,
         slow_axis: str = "y",
+        empty: tuple[Window, ...] = (),
     ) -> None:
         self.array = array
         self.field = field
         self.origin = origin
         self.nan_is_gap = nan_is_gap
         self.slow_axis = slow_axis
+        self.empty = empty
         self._channels = slice(None)
         sizes = dict(zip(field.dims, getattr(array, "chunksize", ()), strict=False))
         self.chunks = (sizes["y"], sizes["x"]) if sizes else (1, field.map_shape[1])
@@ -48,7 +55,8 @@ class ArraySource(Source):
     @cached_property
     def identity(self) -> dict[str, Any]:  # type: ignore[override]
         """A digest of every value. It is lazy, since a job without a store does not need it."""
-        return array_identity(self.array, self.field)
+        gaps = {"unmeasured": [str(each) for each in self.empty]} if self.empty else {}
+        return array_identity(self.array, self.field) | gaps
 
     def part(self, window: Window) -> Any:
         return self.array[self.field.index(window.shifted(-self.origin[0], -self.origin[1]))]
@@ -69,6 +77,8 @@ class ArraySource(Source):
     def borrow(self, window: Window, held: ExitStack) -> np.ndarray | None:
         if self.field.dims != CUBE or self.nan_is_gap or not isinstance(self.array, np.ndarray):
             return None
+        if self._measured(window) is not None:
+            return None
         part = np.asarray(self.part(window))
         part.flags.writeable = False
         as_read = part.dtype == self.field.dtype and part.flags.c_contiguous and part.flags.aligned
@@ -76,7 +86,13 @@ class ArraySource(Source):
 
     def read(self, window: Window, out: np.ndarray) -> np.ndarray | None:
         out[0, ..., self._channels] = np.asarray(self.part(window)[..., self._channels])
-        return not_all_nan(out[0], self.field) if self.nan_is_gap else None
+        return not_all_nan(out[0], self.field) if self.nan_is_gap else self._measured(window)
+
+    def _measured(self, window: Window) -> np.ndarray | None:
+        if not self.empty:
+            return None
+        measured = Raster(self.field.map_shape, empty=self.empty).measured_in(window)
+        return None if measured.all() else measured
 
 
 def not_all_nan(values: np.ndarray, field: Field) -> np.ndarray | None:
@@ -114,7 +130,7 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
             f"the array has shape {array.shape}; a map has 2 dimensions (y, x) or 3 (y, x, channel)"
         )
     axes = axes or CUBE[: array.ndim]
-    array, dims = arranged(array, axes, options)
+    given, (array, dims) = array, arranged(array, axes, options)
     coords = {} if named is None else _coords(named, axes)
     if dims == STACK and "component" not in coords:
         coords["component"] = Coordinate("component", np.arange(array.shape[0]).astype(str))
@@ -124,12 +140,16 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
         del coords["energy"]
     ny, nx = (array.shape[dims.index(dim)] for dim in IMAGE)
     coords = with_stated_scale(coords, (ny, nx), options.pixel_size, options.position_unit)
-    field = Field(
-        dims, tuple(array.shape), _delivered_dtype(array), coords, calibration=calibration
-    )
-    source = ArraySource(array, field, slow_axis=slow_axis(axes))
+    raster = Raster((ny, nx), bool(options.snake))
+    if dims == CUBE:
+        raster = unmeasured.without_empty([InMemory(given)], axes, raster)
+    dtype = _delivered_dtype(array)
+    field = Field(dims, tuple(array.shape), dtype, coords, raster.has_gaps, calibration)
+    source = ArraySource(array, field, slow_axis=slow_axis(axes), empty=unmeasured.in_map(raster))
+    if raster.empty:
+        source.warnings += (unmeasured.warning("the array", raster),)
     if options.position_unit and coords.keys().isdisjoint(IMAGE):
-        source.warnings = (NO_POSITIONS,)
+        source.warnings += (NO_POSITIONS,)
     return source
 
 

@@ -1,5 +1,6 @@
 """The source for every kind of file: a scan's description, with the user's options applied."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -13,7 +14,7 @@ from xrfmap.boxes import Box
 from xrfmap.errors import InputError, did_you_mean
 from xrfmap.fields import IMAGE, Calibration, Coordinate, Detector, Field
 from xrfmap.formats.axes import slow_axis
-from xrfmap.formats.description import Scaler, ScanDescription, by_detector
+from xrfmap.formats.description import RESULT, Scaler, ScanDescription, by_detector
 from xrfmap.formats.options import ReadOptions
 from xrfmap.formats.roles import DETECTOR_ROLES, ROLES, implied_by, role_named
 from xrfmap.grid import Window
@@ -24,6 +25,7 @@ from xrfmap.readers.fingerprints import Snapshot
 from xrfmap.readers.views import Computed, Listed
 from xrfmap.sources.arrays import not_all_nan
 from xrfmap.sources.base import Source
+from xrfmap.sources.geometry import unmeasured
 from xrfmap.sources.geometry.placement import Placement
 from xrfmap.sources.geometry.raster import settle_raster
 from xrfmap.sources.identity import placed_identity
@@ -45,6 +47,8 @@ class PlacedSource(Source):
         self.warnings = tuple(dict.fromkeys(warnings))
         if packings := [repr(a.packing) for a in placement.arrays if a.packing]:
             choices = choices | {"packing": packings}
+        if placement.raster.empty:
+            choices = choices | {"unmeasured": [str(each) for each in placement.raster.empty]}
         self.snapshot = Snapshot(file for array in placement.arrays for file in array.files)
         self.identity = placed_identity(placement, self.snapshot, choices)
 
@@ -60,6 +64,7 @@ class ScanSource(PlacedSource):
         sizes = dict(zip(axes, scan.arrays[0].shape, strict=True))
         self._all_detectors = _detectors(scan, sizes)
         self.chosen = _choose(self._all_detectors, options, scan.arrays[0].label)
+        others = _others(scan.arrays, self.chosen)
         if len(scan.arrays) > 1:
             scan = dataclasses.replace(scan, arrays=tuple(scan.arrays[i] for i in self.chosen))
         for array in scan.arrays:
@@ -72,7 +77,11 @@ class ScanSource(PlacedSource):
                 f"{scan.arrays[0].label} has the shape {scan.arrays[0].shape}: {scan.doubt}"
             )
         raster = settle_raster(scan, axes, options, warnings)
-        if "y" not in sizes or sizes["y"] <= raster.shape[0]:
+        if "channel" in axes and scan.layout != RESULT:
+            raster = unmeasured.without_empty([*scan.arrays, *others], axes, raster)
+        if raster.empty:
+            warnings.append(unmeasured.warning(scan.arrays[0].label, raster))
+        elif "y" not in sizes or sizes["y"] <= raster.shape[0]:
             warnings += [warning for array in scan.arrays for warning in array.warnings][:1]
 
         spatial = {axis: size for axis, size in sizes.items() if axis in ("y", "x", "point")}
@@ -102,7 +111,7 @@ class ScanSource(PlacedSource):
             shape,
             dtype,
             coords,
-            gaps=raster.row_lengths is not None or options.skip_bad_chunks or scan.nan_is_gap,
+            gaps=raster.has_gaps or options.skip_bad_chunks or scan.nan_is_gap,
             calibration=(_mean_calibration(detectors) or scan.calibration) if is_cube else None,
             incident_energy=scan.incident_energy,
             detectors=detectors,
@@ -158,7 +167,7 @@ class ScanSource(PlacedSource):
             attrs["units"] = scaler.units
         field = dataclasses.replace(
             self.field.image(np.float64, **attrs),
-            gaps=placement.raster.row_lengths is not None or self._pixels.skip_bad_chunks,
+            gaps=placement.raster.has_gaps or self._pixels.skip_bad_chunks,
             detectors=detectors,
         )
         choices = {"scaler": scaler.origin, "detectors": [d.name for d in field.detectors]}
@@ -226,6 +235,17 @@ def settle_axes(scan: ScanDescription, options: ReadOptions) -> tuple[str, ...]:
     if "detector" in axes and len(scan.arrays) > 1:
         raise InputError(f"each detector of {array.files[0]} is a dataset, not an axis in `axes`")
     return axes
+
+
+def _others(arrays: tuple[Array, ...], chosen: tuple[int, ...]) -> list[Array]:
+    """The detectors that were not chosen, unless they are broken or unlike those that were."""
+    others = []
+    for index, array in enumerate(arrays if len(arrays) > 1 else ()):
+        with contextlib.suppress(InputError):
+            if index not in chosen and array.shape == arrays[chosen[0]].shape:
+                array.check()
+                others.append(array)
+    return others
 
 
 def _with_missing_values(scan: ScanDescription, is_cube: bool) -> ScanDescription:

@@ -57,5 +57,6 @@ def cropped(source: Source, region: Window) -> Source:
         return source
     if isinstance(source, ArraySource):
         field = source.field.cropped(region)
-        return ArraySource(source.part(region), field, slow_axis=source.slow_axis)
+        empty = tuple(window.within(region) for window in source.empty)
+        return ArraySource(source.part(region), field, slow_axis=source.slow_axis, empty=empty)
     return _Region(source, region)

@@ -115,6 +115,13 @@ class ChunkIndex:
             rows = rows[listed][self._numbers[rows[listed]] == numbers[listed]]
         return self._chosen(rows[self._offsets[rows].argsort()], len(rows) == len(numbers))
 
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def everything(self) -> StoredChunks:
+        """Return all the written chunks, in the order of their numbers."""
+        return self._chosen(np.arange(len(self)), self._all_once)
+
     def _chosen(self, rows: np.ndarray, complete: bool) -> StoredChunks:
         origins = np.array(np.unravel_index(self._numbers[rows], self._counts)).T * self.chunks
         return StoredChunks(

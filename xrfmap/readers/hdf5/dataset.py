@@ -24,7 +24,7 @@ from xrfmap.readers.base import (
 )
 from xrfmap.readers.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
 from xrfmap.readers.hdf5.files import open_file, reach
-from xrfmap.readers.hdf5.filters import direct_filters, filter_names
+from xrfmap.readers.hdf5.filters import can_list_chunks, direct_filters, filter_names
 from xrfmap.readers.hdf5.on_gpu import decode_on_gpu, why_not_to_gpu, worth_sending
 from xrfmap.readers.hdf5.streaming import CorruptStream, stream_chunk
 from xrfmap.readers.hdf5.virtual import (
@@ -34,6 +34,7 @@ from xrfmap.readers.hdf5.virtual import (
     shortfall,
 )
 from xrfmap.readers.raw import RawArray, read_box, worth_streaming
+from xrfmap.readers.written import MOST_CHUNKS, Written
 
 # From this size on, unfiltered chunks are read one by one, and only as far as they are needed.
 _LARGE_PLAIN_CHUNK_BYTES = 2**18
@@ -125,6 +126,26 @@ class Hdf5Array(Array):
             if self._virtual and isinstance(mosaic := self.storage(), Array):
                 return (self.files[0], self._files_seen[0], *mosaic.files_in(box))
         return (*self.files, *self._files_seen)
+
+    def written(self) -> Written | None:
+        # The first read reports any error.
+        with contextlib.suppress(OSError, RuntimeError, OverflowError, ValueError):
+            if isinstance(storage := self.storage(), Array):
+                return storage.written()
+            if storage is not None:
+                return self._written_chunks(storage.index)
+            with self._opened() as dataset:
+                if not (self._virtual or dataset.external or dataset.id.get_storage_size()):
+                    return Written.nothing(len(self.shape))
+                if self.chunks and can_list_chunks(dataset):
+                    return self._written_chunks(ChunkIndex(dataset))
+        return None
+
+    def _written_chunks(self, index: ChunkIndex) -> Written | None:
+        if len(index) > MOST_CHUNKS:
+            return None
+        stored, fill = index.everything(), self.dtype.type(self.fill)
+        return Written.of_chunks(stored.origins, stored.sizes, index.chunks, self.shape, fill)
 
     def open_ahead(self) -> None:
         # The first read reports any error.

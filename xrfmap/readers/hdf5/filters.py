@@ -49,11 +49,16 @@ def load_filters(dataset: h5py.Dataset) -> None:
             raise OSError(f"the HDF5 filter {_name(code, name)} is not available: {advice}")
 
 
+def can_list_chunks(dataset: h5py.Dataset) -> bool:
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    # HDF5 lists wrong origins for the chunks of an extensible array along a later axis.
+    return hasattr(dataset.id, "chunk_iter") and (len(unlimited) != 1 or unlimited == [0])
+
+
 def direct_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
     """The filters in the order applied, if the chunks can be read without HDF5."""
     pipeline = _pipeline(dataset)
     codes = tuple(code for code, *_ in pipeline)
-    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     understood = (
         set(codes) <= {GZIP, SHUFFLE, FLETCHER32}
         and len(set(codes)) == len(codes)
@@ -61,8 +66,6 @@ def direct_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
         # A writer may leave edge chunks unfiltered, which shuffle alone would not reveal.
         and codes != (SHUFFLE,)
         and dataset.ndim <= MAX_DIRECT_RANK
-        and hasattr(dataset.id, "chunk_iter")
-        # HDF5 lists wrong origins for the chunks of an extensible array along a later axis.
-        and (len(unlimited) != 1 or unlimited == [0])
+        and can_list_chunks(dataset)
     )
     return codes if understood else None

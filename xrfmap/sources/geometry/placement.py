@@ -1,13 +1,14 @@
 """Read stored arrays as a map: any order of axes, lists of points, snakes, missing pixels."""
 
 import copy
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from xrfmap.boxes import Box
+from xrfmap.boxes import Box, overlap, within
 from xrfmap.errors import RunError
 from xrfmap.fields import CUBE, IMAGE, STACK
 from xrfmap.grid import Shape, Window
@@ -22,27 +23,52 @@ class Raster:
     """How the beam went over a map.
 
     `row_lengths` counts the pixels measured in each row, from where the row began; None is all.
-    In a snake, odd rows began at the right.
+    In a snake, odd rows began at the right. `empty` has the other unmeasured pixels, which lie in
+    the storage as empty spectra. Its columns too count from where the row began.
     """
 
     shape: Shape
     snake: bool = False
     row_lengths: np.ndarray | None = None
+    empty: tuple[Window, ...] = ()
 
     def limited(self, row_lengths: np.ndarray) -> "Raster":
         lengths = np.clip(row_lengths, 0, self.shape[1])
         if self.row_lengths is not None:
             lengths = np.minimum(lengths, self.row_lengths)
-        return Raster(self.shape, self.snake, lengths if lengths.min() < self.shape[1] else None)
+        return replace(self, row_lengths=lengths if lengths.min() < self.shape[1] else None)
 
     def stopped_after(self, points: int) -> "Raster":
         ny, nx = self.shape
         return self if points >= ny * nx else self.limited(points - nx * np.arange(ny))
 
     @property
+    def has_gaps(self) -> bool:
+        return self.row_lengths is not None or bool(self.empty)
+
+    @property
     def measured(self) -> int:
-        whole = self.shape[0] * self.shape[1]
-        return whole if self.row_lengths is None else int(self.row_lengths.sum())
+        return int(self.measured_in_rows().sum()) if self.has_gaps else math.prod(self.shape)
+
+    def measured_in_rows(self) -> np.ndarray:
+        """Count the measured pixels of each row."""
+        ny, nx = self.shape
+        lengths = np.full(ny, nx) if self.row_lengths is None else self.row_lengths
+        counts = lengths.copy()
+        for window in self.empty:
+            rows = window.slices[0]
+            counts[rows] -= np.clip(lengths[rows], window.x0, window.x1) - window.x0
+        return counts.clip(0)
+
+    def measured_in(self, window: Window) -> np.ndarray:
+        """Return which pixels were measured, with columns counted from where the row began."""
+        measured = np.ones(window.shape, bool)
+        if (lengths := self.row_lengths) is not None:
+            measured = np.arange(window.x0, window.x1) < lengths[window.y0 : window.y1, None]
+        for empty in self.empty:
+            if shared := overlap(empty.slices, window.slices):
+                measured[within(shared, window.slices)] = False
+        return measured
 
 
 class Placement:
@@ -125,12 +151,7 @@ class Placement:
     def stored_box(self, window: Window) -> Box | None:
         """Return the box of the stored array that holds exactly these spectra, if there is one."""
         raster = self.raster
-        if (
-            self.axes != CUBE
-            or len(self.arrays) > 1
-            or raster.snake
-            or raster.row_lengths is not None
-        ):
+        if self.axes != CUBE or len(self.arrays) > 1 or raster.snake or raster.has_gaps:
             return None
         return (*window.slices, slice(0, self.arrays[0].shape[-1]))
 
@@ -159,9 +180,7 @@ class Placement:
         return np.moveaxis(out, (y, y + 1), (0, 1))
 
     def _read_as_acquired(self, window: Window, out: np.ndarray) -> np.ndarray:
-        measured = np.ones(window.shape, bool)
-        if (lengths := self.raster.row_lengths) is not None:
-            measured = np.arange(window.x0, window.x1) < lengths[window.y0 : window.y1, None]
+        measured = self.raster.measured_in(window)
         if self._channels:
             out = out[..., self._channels]
         if "detector" in self.axes:
