@@ -1,9 +1,11 @@
-"""Read zarr stores: plain arrays, xarray's datasets, OME-Zarr images and xrfmap's own results."""
+"""Read zarr stores: plain arrays, xarray's datasets, OME-Zarr, HyperSpy and xrfmap's results."""
 
+import contextlib
 import dataclasses
 import functools
 import posixpath
-from collections.abc import Iterator
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,101 +15,129 @@ from xrfmap.boxes import whole
 from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate
 from xrfmap.formats.axes import guess_axes
-from xrfmap.formats.description import Scaler, ScanDescription, undecided
+from xrfmap.formats.description import RESULT, Scaler, ScanDescription, undecided
 from xrfmap.formats.energies import calibration_from_axis
+from xrfmap.formats.hyperspy_axes import described_by
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, DamagedChunks
 from xrfmap.readers.packing import unpacked
 from xrfmap.readers.views import Picked
+from xrfmap.readers.zarr_files import Archive, Folder, ZarrFiles, files_at
+from xrfmap.store.damage import has_damaged_record
 from xrfmap.store.reading import read_record
-from xrfmap.store.record import find_record
+from xrfmap.store.record import RECORD_KEY, check_format, find_record
+from xrfmap.store.storage import storage_at
 
 NAME = "zarr"
-_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _MAX_DEPTH = 8
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
+_ZIP_SIGNATURE = b"PK\x03\x04"
 
 
 def recognises(path: Path, start: bytes) -> bool:
-    return not start and any((path / mark).is_file() for mark in _MARKS)
+    if not start.startswith(_ZIP_SIGNATURE):
+        return not start and Folder(path).is_node("/")
+    return Archive(path).is_node("/")
 
 
 def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription:
     name = posixpath.normpath("/" + (options.dataset or "").lstrip("/"))
-    result = next(
-        (folder for folder in (path, *path.resolve().parents[:3]) if _is_result(folder)), None
-    )
-    if result:
-        read_record(result)
+    root = files_at(path)
     try:
-        name = _chosen(path, name, options)
-        scan = _scan(path, name, options, is_row)
+        result = _result_around(root)
+        name = _chosen(root, name, options)
+        scan = _scan(root, name, options, is_row, result)
         if result:
-            scan = _as_result(scan, path, name)
+            scan = _as_result(scan, root, name)
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, DamagedChunks) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, DamagedChunks, *_BAD_ZIP) as error:
         raise InputError(f"{path} is a damaged or unsupported zarr store: {error}") from None
-    return dataclasses.replace(scan, lookup=functools.partial(_array, path))
+    return dataclasses.replace(scan, lookup=functools.partial(_array, root, complete=result))
 
 
-def _as_result(scan: ScanDescription, root: Path, name: str) -> ScanDescription:
+def _result_around(root: ZarrFiles) -> bool:
+    """Whether the store is an xrfmap result or a part of one. An unfinished one is refused."""
+    if isinstance(root, Archive):
+        if record := _node(root, "/").attrs.get(RECORD_KEY):
+            check_format(root.path, record)
+            if not record["complete"]:
+                raise InputError(f"{root.path} holds a result whose job had not finished")
+        return bool(record)
+    for folder in (root.path, *root.path.resolve().parents[:3]):
+        # Not every folder on the way may be listed.
+        with contextlib.suppress(PermissionError):
+            if _is_result(Folder(folder)) or has_damaged_record(storage_at(folder)):
+                read_record(folder)
+                return True
+    return False
+
+
+def _as_result(scan: ScanDescription, root: ZarrFiles, name: str) -> ScanDescription:
     """Add to a scan the attributes and the other maps that an xrfmap result stores with it."""
     attrs = dict(_node(root, name).attrs)
     # The store writes this one anew from the coordinates.
     attrs.pop("coordinates", None)
-    folder = root / name.lstrip("/")
+    if isinstance(root, Folder):
+        folder = root.path / name.lstrip("/")
+        root, name = Folder(folder.parent), f"/{folder.name}"
+    step, leaf = posixpath.split(name)
     return dataclasses.replace(
         scan,
-        layout="xrfmap result",
+        layout=RESULT,
         nan_is_gap=scan.arrays[0].dtype.kind == "f",
         attrs=attrs,
-        beside=functools.partial(_other_maps, folder.parent) if folder.name == "data" else dict,
+        beside=functools.partial(_other_maps, root, step) if leaf == "data" else dict,
     )
 
 
-def _other_maps(step: Path) -> dict[str, ScanDescription]:
+def _other_maps(root: ZarrFiles, step: str) -> dict[str, ScanDescription]:
     """The arrays of a step that lie on the same pixels as its `data`."""
 
     def pixels(name: str) -> list[int] | None:
-        node = _node(step, name)
+        node = _node(root, name)
         dims = tuple(getattr(node.metadata, "dimension_names", None) or ())
         is_map = dims in (IMAGE, STACK, CUBE)
         return [node.shape[dims.index(dim)] for dim in IMAGE] if is_map else None
 
-    own = pixels("/data")
+    own = pixels(data := posixpath.join(step, "data"))
     return {
-        name.lstrip("/"): find_scan(step, ReadOptions(dataset=name), False)
-        for name in _members(step, "/")
-        if name != "/data" and own and pixels(name) == own
+        posixpath.basename(name): find_scan(root.path, ReadOptions(dataset=name), False)
+        for name in _members(root, step)
+        if name != data and own and pixels(name) == own
     }
 
 
-def _is_result(folder: Path) -> bool:
-    return recognises(folder, b"") and find_record(folder) is not None
+def _is_result(root: ZarrFiles) -> bool:
+    if isinstance(root, Archive):
+        return RECORD_KEY in _node(root, "/").attrs
+    return root.is_node("/") and find_record(root.path) is not None
 
 
-def _node(root: Path, name: str) -> Any:
+def _node(root: ZarrFiles, name: str) -> Any:
     from xrfmap.readers.zarr import open_node
 
-    if not recognises(root / name.lstrip("/"), b""):
-        raise InputError(f"{root}: {unknown('dataset', name, _images(root, '/'))}")
+    if not root.is_node(name):
+        raise InputError(f"{root.path}: {unknown('dataset', name, _images(root, '/'))}")
     return open_node(root, name)
 
 
-def _array(root: Path, name: str) -> Array:
+def _array(root: ZarrFiles, name: str, complete: bool = False) -> Array:
     from xrfmap.readers.zarr import ZarrArray, packing_of
 
     name = posixpath.normpath("/" + name.lstrip("/"))
     if not hasattr(node := _node(root, name), "shape"):
-        raise InputError(f"{root}::{name} is a group, not an array")
-    return unpacked(ZarrArray(root, name, node), packing_of(node))
+        raise InputError(f"{root.path}::{name} is a group, not an array")
+    return unpacked(ZarrArray(root, name, node, complete), packing_of(node))
 
 
-def _members(root: Path, group: str) -> Iterator[str]:
-    for folder in sorted((root / group.lstrip("/")).iterdir()):
-        if recognises(folder, b""):
-            yield posixpath.join(group, folder.name)
+def _members(root: ZarrFiles, group: str) -> list[str]:
+    return [name for name in root.children(group) if root.is_node(name)]
+
+
+def _is_hyperspy(root: ZarrFiles, group: str) -> bool:
+    return all(root.is_node(posixpath.join(group, name)) for name in ("data", "axis-0"))
 
 
 def _multiscale(node: Any) -> dict[str, Any] | None:
@@ -115,7 +145,7 @@ def _multiscale(node: Any) -> dict[str, Any] | None:
     return next(iter(attributes.get("ome", attributes).get("multiscales") or ()), None)
 
 
-def _images(root: Path, name: str) -> dict[str, str]:
+def _images(root: ZarrFiles, name: str) -> dict[str, str]:
     """The possible maps under `name`, as {the path that people use: the path of its array}."""
     node = _node(root, name)
     if hasattr(node, "shape"):
@@ -123,35 +153,39 @@ def _images(root: Path, name: str) -> dict[str, str]:
     if multiscale := _multiscale(node):
         return {name: posixpath.normpath(posixpath.join(name, multiscale["datasets"][0]["path"]))}
     data = posixpath.join(name, "data")
-    if name != "/" and _is_result(root) and recognises(root / data.lstrip("/"), b""):
+    if _is_hyperspy(root, name) or (name != "/" and _is_result(root) and root.is_node(data)):
         return {name: data} if _images(root, data) else {}
     members = _members(root, name) if name.count("/") < _MAX_DEPTH else ()
     return {key: path for member in members for key, path in _images(root, member).items()}
 
 
-def _chosen(root: Path, name: str, options: ReadOptions) -> str:
+def _chosen(root: ZarrFiles, name: str, options: ReadOptions) -> str:
     """The path of the one array under `name` that is the map."""
     if hasattr(_node(root, name), "shape"):
         return name
     images = _images(root, name)
     shapes = {key: _node(root, path).shape for key, path in images.items()}
     if not shapes:
-        raise InputError(f"{root} holds no map under {name}")
+        raise InputError(f"{root.path} holds no map under {name}")
     # Images beside a plain array of spectra are its scalers; in a result, they are its equals.
     cubes = [key for key, shape in shapes.items() if len(shape) > 2]
     if len(cubes) == 1 and images[cubes[0]] == cubes[0] and not _is_result(root):
         return cubes[0]
     if len(shapes) > 1:
-        raise undecided(root, "holds several datasets that could be the map", shapes)
+        raise undecided(root.path, "holds several datasets that could be the map", shapes)
     return next(iter(images.values()))
 
 
-def _scan(root: Path, name: str, options: ReadOptions, is_row: bool) -> ScanDescription:
-    node, array = _node(root, name), _array(root, name)
+def _scan(
+    root: ZarrFiles, name: str, options: ReadOptions, is_row: bool, complete: bool
+) -> ScanDescription:
+    node, array = _node(root, name), _array(root, name, complete)
     limits.refuse_beyond(
         limits.MAX_PIXELS, max(array.shape, default=0), "values along one axis", array.label
     )
     group = posixpath.dirname(name)
+    if posixpath.basename(name) == "data" and _is_hyperspy(root, group):
+        return _hyperspy_scan(root, group, array)
     dims = list(
         getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS") or ()
     )
@@ -171,13 +205,13 @@ def _scan(root: Path, name: str, options: ReadOptions, is_row: bool) -> ScanDesc
         return scan
     coords = {}
     for dim, axis in zip(dims, axes, strict=False):
-        if axis in (*IMAGE, "component") and (found := _labels(root, beside.get(dim))):
+        if axis in (*IMAGE, "component") and (found := _labels(root, beside.get(dim), complete)):
             values = found[0].tolist()
             if axis == "component" or found[0].dtype.kind in "iuf":
                 coords[axis] = Coordinate(
                     axis, np.array(values, str if axis == "component" else None), found[1]
                 )
-    energy = _labels(root, beside.get("energy"))
+    energy = _labels(root, beside.get("energy"), complete)
     pixels = tuple(
         size for axis, size in zip(axes, array.shape, strict=True) if axis in (*IMAGE, "point")
     )
@@ -187,16 +221,27 @@ def _scan(root: Path, name: str, options: ReadOptions, is_row: bool) -> ScanDesc
         calibration=calibration_from_axis(*energy) if energy else None,
         origins={"calibration": beside.get("energy", "")},
         scalers={
-            key: Scaler((plane := _array(root, path),), path, units=plane.units)
+            key: Scaler((plane := _array(root, path, complete),), path, units=plane.units)
             for key, path in beside.items()
             if path != name and _node(root, path).shape == pixels
         },
     )
 
 
-def _labels(root: Path, name: str | None) -> tuple[np.ndarray, str] | None:
+def _hyperspy_scan(root: ZarrFiles, group: str, array: Array) -> ScanDescription:
+    axes = []
+    for index in range(len(array.shape)):
+        name = posixpath.join(group, f"axis-{index}")
+        axis = dict(_node(root, name).attrs) if root.is_node(name) else {}
+        if root.is_node(f"{name}/axis") and (listed := _labels(root, f"{name}/axis", False)):
+            axis["axis"] = listed[0]
+        axes.append(axis)
+    return ScanDescription("HyperSpy", (array,), **described_by(array.shape, axes))
+
+
+def _labels(root: ZarrFiles, name: str | None, complete: bool) -> tuple[np.ndarray, str] | None:
     """The values and units of a coordinate."""
-    if name is None or len((array := _array(root, name)).shape) != 1:
+    if name is None or len((array := _array(root, name, complete)).shape) != 1:
         return None
     size = max(*array.shape, *(array.chunks or ())) * array.dtype.itemsize
     if size > limits.MAX_METADATA_BYTES:

@@ -3,27 +3,31 @@
 import base64
 import itertools
 import json
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
 
-from xrfmap.boxes import Box
+from xrfmap.boxes import Box, whole
 from xrfmap.errors import InputError
+from xrfmap.grid import ceil_div
 from xrfmap.readers.base import Array, Packing, PerProcess, native_dtype, read_through_library
 from xrfmap.readers.packing import cf_packing
+from xrfmap.readers.written import MOST_CHUNKS, Written
+from xrfmap.readers.zarr_files import Archive, Folder, ZarrFiles
 
 
-def open_node(root: Path, name: str) -> Any:
+def open_node(root: ZarrFiles, name: str) -> Any:
     """Open a group or an array by its own metadata, since a consolidated copy may be stale."""
-    store = LocalStore(root / name.lstrip("/"), read_only=True)
+    store = root.store(name)
     try:
-        return zarr.open_array(store, mode="r")
+        return zarr.open_array(**store, mode="r")
     except (FileNotFoundError, zarr.errors.NodeTypeValidationError, zarr.errors.ContainsGroupError):
-        return zarr.open_group(store, mode="r", use_consolidated=False)
+        return zarr.open_group(**store, mode="r", use_consolidated=False)
 
 
 def packing_of(array: zarr.Array) -> Packing:
@@ -51,20 +55,32 @@ def _codec_names(value: Any) -> list[str]:
 
 
 class ZarrArray(Array):
+    """The array `name` of a store. In one that is `complete`, a missing chunk has been lost."""
+
     reader = "the zarr library"
 
-    def __init__(self, root: Path, name: str, array: zarr.Array) -> None:
-        self.name = name.rstrip("/")
-        self._root, folder = root, root / name.lstrip("/")
-        metadata = folder / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
-        self.files = (root, metadata)
+    def __init__(
+        self, root: ZarrFiles, name: str, array: zarr.Array, complete: bool = False
+    ) -> None:
+        self.name, self._root, self._complete = name.rstrip("/"), root, complete
+        is_v3 = array.metadata.zarr_format == 3
+        self._metadata = f"{self.name}/{'zarr.json' if is_v3 else '.zarray'}"
+        inside = [root.path / self._metadata.lstrip("/")] if isinstance(root, Folder) else []
+        self.files = (root.path, *inside)
         self.shape, self.chunks, self.dtype = array.shape, array.chunks, native_dtype(array.dtype)
-        document = json.loads(metadata.read_bytes())
+        document = json.loads(root.read(self._metadata))
         codecs = _codec_names([document.get(key) for key in ("filters", "compressor", "codecs")])
         if any("pickle" in codec.lower() for codec in codecs):
             raise InputError(f"{self.label} is pickled, and reading it could run any code")
+        is_flat = not is_v3 and len(self.shape) > 1 and not document.get("dimension_separator")
+        if is_flat and root.children(name):
+            # zarr would find none of them, and read the fill value.
+            raise InputError(
+                f"the chunks of {self.label} lie in folders, which its .zarray does not say; "
+                'add "dimension_separator": "/" to that file'
+            )
         self.compression = "+".join(dict.fromkeys(c for c in codecs if c != "bytes")) or None
-        self.units, self.address = str(array.attrs.get("units", "")), folder
+        self.units, self.address = str(array.attrs.get("units", "")), root.path / name.lstrip("/")
         if self.dtype.kind in "iuf":
             self.fill = np.asarray(array.fill_value or 0).item()
         self._array: PerProcess[zarr.Array] = PerProcess()
@@ -76,21 +92,56 @@ class ZarrArray(Array):
         return array
 
     def files_in(self, box: Box) -> Iterable[Path]:
-        yield self.files[1]
+        yield self.files[-1]
+        if isinstance(self._root, Folder):
+            yield from (self._root.path / key.lstrip("/") for key in self._keys(box))
+
+    def check(self) -> None:
+        super().check()
+        if self._complete and (lost := self._lost(whole(self.shape))):
+            raise InputError(f"cannot read {self.label}: {lost}")
+        if isinstance(self._root, Archive) and self._lost(whole(self.shape)):
+            self._root.check_names()
+
+    def _keys(self, box: Box) -> Iterator[str]:
+        """Yield the names of the files that hold the box, whether or not they exist."""
         array = self._array.get(self._reopen)
         sides = zip(box, array.shards or array.chunks, strict=True)
-        along = (range(part.start // size, (part.stop - 1) // size + 1) for part, size in sides)
-        folder = self.files[1].parent
-        yield from (folder / array.metadata.encode_chunk_key(i) for i in itertools.product(*along))
+        along = (range(part.start // size, ceil_div(part.stop, size)) for part, size in sides)
+        for index in itertools.product(*along):
+            yield f"{self.name}/{array.metadata.encode_chunk_key(index)}"
+
+    def _lost(self, box: Box) -> str:
+        if key := next((key for key in self._keys(box) if not self._root.has(key)), None):
+            return f"the chunk {self._root.path}{key} is missing; run that result's job again"
+        return ""
+
+    def written(self) -> Written | None:
+        array = self._array.get(self._reopen)
+        chunks = array.shards or array.chunks
+        if math.prod(map(ceil_div, self.shape, chunks)) > MOST_CHUNKS:
+            return None
+        rank = len(self.shape)
+        pattern = re.compile(r"(?:c[./])?" + "[./]".join(["([0-9]{1,9})"] * rank))
+        listed = ((pattern.fullmatch(key), size) for key, size in self._root.sizes(self.name))
+        rows = [(*map(int, found.groups()), size) for found, size in listed if found]
+        table = np.array(rows, np.int64).reshape(-1, rank + 1)
+        table = table[(table[:, :-1] * chunks < self.shape).all(axis=1)]
+        fill = self.dtype.type(self.fill)
+        return Written.of_chunks(table[:, :-1] * chunks, table[:, -1], chunks, self.shape, fill)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         array = self._array.get(self._reopen)
-        # zarr takes any chunk that it does not find for one that holds the fill value.
-        if not self.files[1].exists():
-            raise OSError("the array is gone")
 
         def read(part: Box, target: np.ndarray) -> None:
             target[...] = array[part]
 
-        # Each codec has an error class of its own.
-        read_through_library(box, out, array.chunks, read, Exception)
+        try:
+            # Each codec has an error class of its own.
+            read_through_library(box, out, array.chunks, read, Exception)
+        finally:
+            # zarr takes any chunk that it does not find for one that holds the fill value.
+            if not self._root.has(self._metadata):
+                raise OSError("the array is gone")
+            if self._complete and (lost := self._lost(box)):
+                raise OSError(lost)
