@@ -8,6 +8,8 @@ import numpy as np
 # With more, the table would take longer to make than a probe of each row.
 MOST_CHUNKS = 2**18
 _SLACK_BYTES = 16
+# LZF, the weakest of the usual codecs, shrinks zeros 88 times.
+_LEAST_RATIO_IF_EMPTY, _HEADER_BYTES = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class Written:
         plain = math.prod(chunks) * fill.itemsize
         # Written zeros and another fill value need not compress alike.
         slack = _SLACK_BYTES + (plain // 256 if fill else 0)
-        filled = (sizes > sizes.min(initial=plain) + slack) & (sizes < plain)
+        limit = sizes.min(initial=plain) + slack
+        if sizes.max(initial=0) > limit:
+            # The size follows the content, so even the smallest may be too large to be empty.
+            limit = min(limit, plain // _LEAST_RATIO_IF_EMPTY + _HEADER_BYTES)
+        filled = (sizes > limit) & (sizes < plain)
         return cls(origins, np.minimum(origins + chunks, shape), sizes * filled)
 
     def inside(self, starts: np.ndarray, stops: np.ndarray) -> "Written":

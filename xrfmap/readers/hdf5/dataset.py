@@ -112,7 +112,10 @@ class Hdf5Array(Array):
             part = "" if dataset.id.get_storage_size() else "the values"
         else:
             total = math.prod(map(ceil_div, self.shape, self.chunks))
-            missing = total - dataset.id.get_num_chunks()
+            # A cube's chunks are listed anyway, and counting them takes as long.
+            storage = self.storage() if len(self.shape) > 2 else None
+            index = storage.index if isinstance(storage, Chunked) else None
+            missing = total - (dataset.id.get_num_chunks() if index is None else len(index))
             part = f"{missing:,} of the {total:,} chunks" if missing > 0 else ""
         if not part:
             return ()
