@@ -57,7 +57,7 @@ def test_a_data_array_brings_its_positions_and_calibration():
 @pytest.mark.parametrize("dtype", ["u1", ">u2", "f4", "i8", "?"])
 @pytest.mark.parametrize("slab_bytes", [8, 100, 2**22])
 def test_identity_follows_every_value_and_not_the_layout(monkeypatch, dtype, slab_bytes):
-    monkeypatch.setattr("xrfmap.sources.arrays._BYTES_A_CHECKSUM", slab_bytes)
+    monkeypatch.setattr("xrfmap.sources.identity._BYTES_A_CHECKSUM", slab_bytes)
     cube = np.random.default_rng(0).integers(2, size=(4, 5, 6)).astype(dtype)
     identity = open_array(cube).identity
     for same in (

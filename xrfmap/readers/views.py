@@ -113,6 +113,9 @@ class Cropped(View):
         super().__init__(base)
         self.shape = shape
 
+    def files_in(self, box: Box) -> Iterable[Path]:
+        return self.base.files_in(box)
+
     def read(self, box: Box, out: np.ndarray) -> None:
         self.base.read(box, out)
 
