@@ -7,6 +7,7 @@ import pytest
 
 import xrfmap
 import xrfmap.client
+from tests.cli import test_edits_during_a_batch as edits
 from tests.conftest import has_gpu
 from tests.service.harness import (
     ROW_BLOCKS,
@@ -130,3 +131,16 @@ def test_serve_runs_a_fit_on_the_gpu(device, cli, run_cpu, tmp_path):
         assert_sums(result, file["/entry/data/data"][...])
     elements = expected["elements"].values
     np.testing.assert_allclose(result["elements"], elements, atol=1e-4 * elements.max())
+
+
+def test_files_edited_while_a_batch_is_submitted_do_not_reach_it(command, monkeypatch, tmp_path):
+    def edit_and_submit(*values, **keys):
+        edits.write_files(2)
+        return submit(*values, **keys)
+
+    monkeypatch.chdir(tmp_path)
+    edits.write_a_batch()
+    submit = xrfmap.client.Client.submit
+    monkeypatch.setattr(xrfmap.client.Client, "submit", edit_and_submit)
+    assert command("submit", "workflow.yaml", "raw", "-o", "out", "--wait")[0] == 0
+    edits.assert_made_from_the_first_files(tmp_path)

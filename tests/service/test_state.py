@@ -30,7 +30,7 @@ def state(tmp_path):
 def through_json(value):
     packer = Packer()
     packed = json.loads(json.dumps(packer.pack(value)))
-    return Unpacker(None, packer.held, use_copies=False).unpack(packed), packer.held
+    return Unpacker(None, packer.held).unpack(packed), packer.held
 
 
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

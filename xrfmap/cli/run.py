@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from xrfmap.api.terminal import say
@@ -59,10 +60,12 @@ def run_jobs(
     """
     from xrfmap.api.batch import list_batch
     from xrfmap.api.batch.execution import BatchRun
+    from xrfmap.api.batch.finding import is_one_map
     from xrfmap.api.progress_bar import announce
     from xrfmap.api.running import run
     from xrfmap.engine.capacity import check_choice
     from xrfmap.engine.cluster import connected
+    from xrfmap.engine.pinning import pinned
     from xrfmap.engine.workflow import InputSettings, Workflow, as_workflow
 
     # What would fail every job alike is refused once, here.
@@ -70,9 +73,13 @@ def run_jobs(
     block_shape = None if block is None else parse_shape(block, "--block")
     common = Workflow(InputSettings(), {}) if callable(steps) else as_workflow(steps)
     common = common.with_input(**keys)
+    if not (len(inputs) == 1 and is_one_map(inputs[0])):
+        common = pinned(common)
 
     def workflow_of(source: str) -> Workflow:
-        return as_workflow(steps(source)).with_input(**keys) if callable(steps) else common
+        if not callable(steps):
+            return common
+        return replace(as_workflow(steps(source)), input=common.input, expected=common.expected)
 
     batch = list_batch(inputs, output, shard, common)
     describe(batch)

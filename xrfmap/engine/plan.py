@@ -10,6 +10,7 @@ from typing import Any
 from xrfmap.engine.inputs import Inputs
 from xrfmap.engine.job_input import JobInput
 from xrfmap.engine.sampling import CubeSampler
+from xrfmap.engine.step_files import paths_in
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
 from xrfmap.fields import Field
@@ -135,6 +136,7 @@ class Plan:
     def record(self) -> dict[str, Any]:
         """The store's record until the job is finished."""
         resolved = {name: self.steps[name].stage.resolved for name in self.workflow.steps}
+        options = self.workflow.calibrated_with
         return as_json(
             {
                 "format": FORMAT_VERSION,
@@ -146,6 +148,7 @@ class Plan:
                 "workflow": self.workflow.describe(),
                 "resolved": {name: values for name, values in resolved.items() if values},
             }
+            | ({"calibrated_with": options} if options else {})
         )
 
     def lower_levels(self, name: str) -> int:
@@ -156,7 +159,7 @@ class Plan:
         return level
 
     def check_apart_from_inputs(self, output: Path) -> None:
-        named = [v for op in self.workflow.steps.values() for _, v in op if isinstance(v, Path)]
+        named = [path for op in self.workflow.steps.values() for path in paths_in(op).values()]
         for file in (*self.scan.files, *named):
             # Path.resolve raises on a loop of links, which is reported where the path is used.
             ours, theirs = (Path(os.path.realpath(path)) for path in (output, file))

@@ -10,8 +10,10 @@ import numpy as np
 
 from xrfmap.engine.carried import Carried, Rows, for_scalers
 from xrfmap.engine.job_input import JobInput, open_input, working_dtype
+from xrfmap.engine.pinning import check_pinned
 from xrfmap.engine.plan import Pass, Plan, Step
 from xrfmap.engine.sampling import CubeSampler
+from xrfmap.engine.step_files import StepFiles
 from xrfmap.engine.windows import read_scaler
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError, unknown
@@ -27,13 +29,16 @@ from xrfmap.store.reading import open_group, read_record
 def make_plan(location: Any, workflow: Workflow, *, pyramids: bool = True) -> Plan:
     """Open the input and check each step against it."""
     binder = _Binder(open_input(location, workflow.input))
+    files = workflow.files or StepFiles()
     for name in _in_order(workflow.steps):
         try:
-            binder.add(name, workflow.steps[name])
+            with files.in_place(workflow.steps[name]) as op:
+                binder.add(name, op)
         except InputError as error:
             raise InputError(f"step {name!r}: {error}") from None
         if pyramids:
             binder.add_pyramid(name)
+    check_pinned(workflow)
     groups: dict[tuple, list[Step]] = {}
     for step in sorted(binder.steps.values(), key=lambda step: step.turn):
         alone = step.name if isinstance(step.stage, Resampler) else None

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt, field_validator
 
 from xrfmap import ops
+from xrfmap.engine.step_files import StepFiles
 from xrfmap.errors import InputError, unknown
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
@@ -81,10 +82,21 @@ class _Document(Settings):
 
 @dataclass(frozen=True)
 class Workflow:
-    """Checked as far as is possible without the input. Its paths are absolute."""
+    """Checked as far as is possible without the input. Its paths are absolute.
+
+    Attributes
+    ----------
+    files, expected
+        Copies that are read in the place of the steps' files, and what the other files must be.
+    calibrated_with
+        The options with which `fit` found the model on this very input.
+    """
 
     input: InputSettings
     steps: Mapping[str, Op]
+    files: StepFiles | None = None
+    expected: Mapping[Path, Any] = field(default_factory=dict)
+    calibrated_with: Mapping[str, Any] | None = None
 
     def with_input(self, **keys: Any) -> "Workflow":
         """Override keys of the `input` section; a None leaves its key as it is."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, field_validator, model_validator
+from pydantic import BeforeValidator, PrivateAttr, field_validator, model_validator
 from pydantic import Field as Key
 
 from xrfmap.errors import InputError, RunError
@@ -80,6 +80,8 @@ class Apply(Op):
     overlap: Annotated[float, Key(ge=0, lt=1)] = 0.0
     blend: Literal["constant", "gaussian"] = "constant"
 
+    _source: bytes | None = PrivateAttr(None)
+
     @signature_only
     def __init__(
         self,
@@ -114,6 +116,12 @@ class Apply(Op):
             return self
         return self.model_copy(update={"function": anchored(self.function, folder)})
 
+    def with_source(self, source: bytes | None) -> Self:
+        """Return this step with the text of its function's file, which is then not read."""
+        step = self.model_copy()
+        step._source = source
+        return step
+
     def bind(self, upstream: Upstream) -> Stage:
         field = upstream.field
         # The pixels that an earlier step left as NaN must stay so, whatever the function returns.
@@ -121,7 +129,7 @@ class Apply(Op):
         # Nothing tells in which units the function answers.
         attrs = {key: value for key, value in field.attrs.items() if key != "units"}
         field = output_like(field, dtype=field.dtype_with_gaps, gaps=gaps, attrs=attrs)
-        function = UserFunction.find(self.function, self.args)
+        function = UserFunction.find(self.function, self.args, self._source)
         # The digest comes before the trial call, which may fill a cache that the function keeps.
         digest = function.digest()
         function.check_portable()

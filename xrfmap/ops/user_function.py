@@ -46,6 +46,14 @@ def _file_of(root: Path, module: str) -> Path:
     return package if package.is_file() else root.joinpath(*packages, f"{name}.py")
 
 
+def source_of(reference: str) -> bytes | None:
+    """Read the file of an anchored `module:name`; None if the module is left to `import`."""
+    parts = _REFERENCE.fullmatch(reference)
+    if parts and parts["folder"]:
+        return _file_of(Path(parts["folder"]), parts["module"]).read_bytes()
+    return None
+
+
 @dataclass(frozen=True)
 class UserFunction:
     """A callable or a reference to one, with its keyword arguments.
@@ -61,17 +69,17 @@ class UserFunction:
     files: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, target: Callable[..., Any] | str, args: Mapping[str, Any]) -> "UserFunction":
-        """Load a function or its `module:name`, and raise InputError if that fails."""
+    def find(
+        cls, target: Callable[..., Any] | str, args: Mapping[str, Any], source: bytes | None = None
+    ) -> "UserFunction":
+        """Load a function or its `module:name`, from `source` if given. Raises InputError."""
         if not isinstance(target, str):
             return cls(target, args, files=_files_around(target))
         found = cls(anchored(target, Path()), args)
-        if not (parts := _REFERENCE.fullmatch(str(found.target))):
+        if not _REFERENCE.fullmatch(str(found.target)):
             raise InputError(f"function: write it as package.module:name, not {target!r}")
         try:
-            if parts["folder"]:
-                file = _file_of(Path(parts["folder"]), parts["module"])
-                found = replace(found, source=file.read_bytes())
+            found = replace(found, source=source or source_of(str(found.target)))
             found.load()
         except InputError:
             raise

@@ -16,12 +16,10 @@ from typing import Any
 import numpy as np
 
 from xrfmap.errors import InputError
-from xrfmap.ops.base import Op
 from xrfmap.service.uploads import JobFolder
 from xrfmap.settings import Settings
 
 _LARGEST_INLINE_BYTES = 2**17
-_LARGEST_COPIED_FILE_BYTES = 2**28
 _ADVICE = 'name a file that the service can read, as in "/path/to/module.py:name"'
 
 _digests_when_imported: dict[str, bytes] = {}
@@ -61,24 +59,12 @@ class Packer:
         if is_uploadable(value):
             return self._labelled(value) if _is_labelled(value) else self._array(value)
         if isinstance(value, Settings) and (kind := _reference(type(value))):
-            pack = self._pack_step_key if isinstance(value, Op) else self.pack
-            keys = {key: pack(item) for key, item in value}
+            keys = {key: self.pack(item) for key, item in value}
             return ["settings", kind, keys, sorted(value.model_fields_set)]
         if reference := _reference(value):
             return ["import", reference]
         self.held.append(value)
         return ["held", len(self.held) - 1]
-
-    def _pack_step_key(self, value: Any) -> Any:
-        """Pack a step's key, with a copy of the file that it names, such as a model or a basis.
-
-        The original may be on a laptop, or be edited while the job waits.
-        """
-        with contextlib.suppress(OSError):
-            is_file = isinstance(value, Path) and value.is_file()
-            if is_file and value.stat().st_size <= _LARGEST_COPIED_FILE_BYTES:
-                return ["copy", str(value), self._array(np.fromfile(value, np.uint8))]
-        return self.pack(value)
 
     def _array(self, array: Any) -> Any:
         if array.nbytes > _LARGEST_INLINE_BYTES:
@@ -111,14 +97,10 @@ def _reference(value: Any) -> str | None:
 
 
 class Unpacker:
-    """Turns a `Packer`'s JSON back into values.
+    """Turns a `Packer`'s JSON back into values."""
 
-    With `use_copies`, steps name the job's own `copies` of their files, not the originals.
-    """
-
-    def __init__(self, folder: JobFolder, held: Sequence[Any], use_copies: bool) -> None:
-        self._folder, self._held, self._use_copies = folder, held, use_copies
-        self.copies: dict[Path, str] = {}
+    def __init__(self, folder: JobFolder, held: Sequence[Any]) -> None:
+        self._folder, self._held = folder, held
 
     def unpack(self, packed: Any) -> Any:
         match packed:
@@ -138,8 +120,6 @@ class Unpacker:
                 import xarray
 
                 return xarray.DataArray(*self.unpack(parts))
-            case ["copy", path, content]:
-                return self._copy(path, content) if self._use_copies else Path(path)
             case ["settings", kind, keys, given]:
                 # The submitter has checked these, and a validator need not accept its own output.
                 values = {key: self.unpack(item) for key, item in keys.items()}
@@ -151,11 +131,6 @@ class Unpacker:
             case ["held", number]:
                 return self._held[number]
         return packed
-
-    def _copy(self, path: str, content: Any) -> Path:
-        copy = self._folder.file(len(self.copies), Path(path).name, self.unpack(content).tobytes())
-        self.copies[copy] = path
-        return copy
 
 
 def _imported(reference: str) -> Any:

@@ -3,15 +3,17 @@
 import getpass
 import os
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from xrfmap.engine.capacity import check_choice
 from xrfmap.engine.plan import Plan
 from xrfmap.engine.planner import make_plan
+from xrfmap.engine.step_files import StepFiles, paths_in
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
 from xrfmap.grid import Shape
@@ -50,12 +52,20 @@ def pack_submission(
             open_array(source)
     else:
         raise InputError(f"the input is a {type(source).__name__}; pass a file's path or an array")
+    # The originals may be on a laptop, or be edited while the job waits.
+    files = workflow.files or StepFiles.read(workflow.steps.values())
+    copies = [
+        {key: np.frombuffer(content, np.uint8) for key, content in table.items()}
+        for table in (files.contents, files.functions)
+    ]
     packer = Packer()
     request = {
         "user": _user(),
         "label": label,
         "source": packer.pack(source),
-        "workflow": packer.pack((workflow.input, dict(workflow.steps))),
+        "workflow": packer.pack(
+            (workflow.input, dict(workflow.steps), copies, dict(workflow.expected))
+        ),
         "output": str(output),
         "device": device,
         "block": block,
@@ -94,12 +104,11 @@ def plan_request(
 
     Raises InputError as `run` does.
     """
-    objects = _unpickled(request, held)
-    copied = Unpacker(folder, objects, use_copies=True)
-    source, workflow = (
-        copied.unpack(request["source"]),
-        Workflow(*copied.unpack(request["workflow"])),
-    )
+    unpacker = Unpacker(folder, _unpickled(request, held))
+    source = unpacker.unpack(request["source"])
+    settings, steps, copies, expected = unpacker.unpack(request["workflow"])
+    files = StepFiles(*({key: one.tobytes() for key, one in table.items()} for table in copies))
+    workflow = Workflow(settings, steps, files, expected)
     output = Path(request["output"])
     roots.check_output(output)
     for location in (source, workflow.input.mask):
@@ -108,19 +117,10 @@ def plan_request(
     if isinstance(source, str) and (scalers := scalers_file(source, workflow.input)):
         roots.check_input(scalers)
     for op in workflow.steps.values():
-        for _, value in op:
-            if isinstance(value, Path) and value not in copied.copies:
-                roots.check_named_by_a_step(value)
-    try:
-        plan = make_plan(source, workflow)
-    except InputError as error:
-        message = str(error)
-        for copy, original in copied.copies.items():
-            message = message.replace(str(copy), original)
-        raise InputError(message) from None
-    # The store names the originals, so that `run` and `submit` can each finish the other's job.
-    named = Unpacker(folder, objects, use_copies=False).unpack(request["workflow"])
-    plan = replace(plan, workflow=Workflow(*named))
+        for path in paths_in(op).values():
+            if path not in files.contents:
+                roots.check_named_by_a_step(path)
+    plan = make_plan(source, workflow)
     plan.check_apart_from_inputs(output)
     block = request["block"] and tuple(request["block"])
     return PlannedJob(plan, output, request["device"], block)

@@ -1,4 +1,4 @@
-"""A job's request, arrays and copied files, kept in the state directory until it is done."""
+"""A job's request and arrays, kept in the state directory until it is done."""
 
 import itertools
 import json
@@ -41,7 +41,7 @@ def _cut(box: np.ndarray, corner: list[int]) -> Iterator[tuple[list[int], np.nda
 
 
 class JobFolder:
-    """The folder with one job's request, arrays and copied files."""
+    """The folder with one job's request and arrays."""
 
     def __init__(self, uploads: Path, job: str) -> None:
         if not _JOB_ID.fullmatch(job):
@@ -84,14 +84,6 @@ class JobFolder:
 
     def _array_path(self, number: int) -> Path:
         return self.path / f"{number:d}.npy"
-
-    def file(self, number: int, name: str, content: bytes) -> Path:
-        """The path of the job's copy of a file, which is written if it does not exist."""
-        path = self.path / f"file{number}" / name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, content, flush=True)
-        return path
 
     def save_request(self, request: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)

@@ -1,0 +1,64 @@
+"""Keep the files that a workflow names as they were, for jobs that are planned later."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from xrfmap.errors import InputError
+from xrfmap.ops import Apply
+from xrfmap.ops.base import Op
+from xrfmap.ops.user_function import source_of
+
+_LARGEST_COPIED_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class StepFiles:
+    """The bytes of models, bases and the like by their paths, and of functions by their names."""
+
+    contents: dict[Path, bytes] = field(default_factory=dict)
+    functions: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, ops: Iterable[Op]) -> "StepFiles":
+        """Read what these steps name. Planning reports a file that cannot be read."""
+        files = cls()
+        for op in ops:
+            for path in paths_in(op).values():
+                with contextlib.suppress(OSError):
+                    if path.is_file() and path.stat().st_size <= _LARGEST_COPIED_BYTES:
+                        files.contents[path] = path.read_bytes()
+            if isinstance(op, Apply) and isinstance(op.function, str):
+                with contextlib.suppress(OSError):
+                    if (source := source_of(op.function)) is not None:
+                        files.functions[op.function] = source
+        return files
+
+    @contextlib.contextmanager
+    def in_place(self, op: Op) -> Iterator[Op]:
+        """Yield the op with these files in the place of its own. Errors name the originals."""
+        if isinstance(op, Apply) and isinstance(op.function, str):
+            op = op.with_source(self.functions.get(op.function))
+        kept = {key: path for key, path in paths_in(op).items() if path in self.contents}
+        if not kept:
+            yield op
+            return
+        with tempfile.TemporaryDirectory(prefix="xrfmap-") as folder:
+            copies = {key: Path(folder, key, path.name) for key, path in kept.items()}
+            for key, copy in copies.items():
+                copy.parent.mkdir()
+                copy.write_bytes(self.contents[kept[key]])
+            try:
+                yield op.model_copy(update=copies)
+            except InputError as error:
+                message = str(error)
+                for key, copy in copies.items():
+                    message = message.replace(str(copy), str(kept[key]))
+                raise InputError(message) from None
+
+
+def paths_in(op: Op) -> Mapping[str, Path]:
+    """Return the files and stores that a step names, by their keys."""
+    return {key: value for key, value in op if isinstance(value, Path)}
