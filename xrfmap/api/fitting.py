@@ -1,14 +1,17 @@
 """Fit a scan or a single spectrum: `xrfmap.fit`, and the work of the `fit` command."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import distributed
 
 from xrfmap import ops
+from xrfmap.api.calibrated_files import save_beside
 from xrfmap.api.calibration import CalibratedModel, Range, calibrate_from, overridden
 from xrfmap.api.input_keys import InputKeys
 from xrfmap.api.job_source import as_map, is_spectrum, job_source
@@ -17,13 +20,19 @@ from xrfmap.api.running import output_path, run
 from xrfmap.api.sum_spectra import sum_spectra
 from xrfmap.api.terminal import escaped, say
 from xrfmap.engine.capacity import check_choice
-from xrfmap.errors import XrfmapError, XrfmapWarning
+from xrfmap.engine.planner import make_plan
+from xrfmap.engine.workflow import Workflow, as_workflow
+from xrfmap.errors import InputError, XrfmapError, XrfmapWarning
 from xrfmap.grid import Shape
 from xrfmap.ops.base import Op
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import load_model, model_keys, readings
 from xrfmap.settings import absolute_path
+from xrfmap.store.ownership import records_at
 from xrfmap.store.record import find_record
+from xrfmap.store.same_job import check_same_job
+from xrfmap.store.writer import as_json
+from xrfmap.version import __version__
 
 ModelSource = str | os.PathLike | Mapping[str, Any] | Model
 Corrections = bool | Sequence[str] | str
@@ -60,7 +69,8 @@ def fit(
         A scan, as for `xrfmap.run`. One spectrum, as a file (.mca, .spe, text) or a 1-D array, is
         fitted as a map of one pixel.
     output
-        The store. If it holds an unfinished run of the same job, only the rest is done.
+        The store. If it holds an unfinished run of the same job, only the rest is done, with
+        the model that was calibrated for it.
     model
         A model.yaml, or a PyXRF, PyMca or MAPS file; the keys of a model.yaml; or the `model` of
         what `xrfmap.calibrate` returns. It is used without being refined.
@@ -81,7 +91,8 @@ def fit(
     device, block, workers, client, scheduler
         Where and how the job runs, as for `xrfmap.run`.
     overwrite
-        Replace an xrfmap store at `output`, and the model and plot beside it.
+        Replace an xrfmap store at `output`, and the model and plot beside it. A model that you have
+        edited stays, and the new one is written as ``scan.calibrated.2.yaml``.
     progress
         Print what the command prints: the progress and, for one spectrum, the table of areas.
     **input
@@ -110,7 +121,7 @@ def fit(
     store = output_path(output)
     options = {"method": method, "correct": correct}
     recipe = FitRecipe(model, lines, energy, tube, range, options, keys, progress)
-    steps, calibrated = recipe.steps_for(source)
+    steps, calibrated = recipe.steps_for(source, None if overwrite else store)
     try:
         result = run(
             as_map(source) if is_spectrum(source) else source,
@@ -159,6 +170,7 @@ class FitRecipe:
         self._options, self._keys = {**options, "energy": energy}, keys
         self._say: Callable[[str], None] = say if progress else lambda text: None
         self._calibrates = model is None
+        self._begun_with_overwrite: set[Path] = set()
         self.shared_steps: dict[str, Op] | None = None
         given = Model(lines=()) if model is None else ops.Fit.from_mapping({"model": model}).model
         if isinstance(given, Path) and lines is tube is range is None:
@@ -174,9 +186,14 @@ class FitRecipe:
             self.shared_steps = steps
 
     def steps_for(
-        self, source: Any, prefix: str = ""
-    ) -> tuple[dict[str, Op], CalibratedModel | None]:
-        """Return a scan's steps, and its calibration if it needed one. Messages get `prefix`."""
+        self, source: Any, store: Path | None, prefix: str = "", same_release: bool = False
+    ) -> tuple[dict[str, Op] | Workflow, CalibratedModel | Model | None]:
+        """Return a scan's steps, and the model that was calibrated for it, if it needs one.
+
+        If `store` holds this very job, its model is taken: calibrating again would round otherwise
+        on another kind of CPU. With `same_release`, not if another release found it.
+        Messages get `prefix`.
+        """
         from xrfmap.ops.fit.beam import likeliest
 
         if self.shared_steps:
@@ -186,6 +203,9 @@ class FitRecipe:
             models = [model.shifted(sums.first_channel) for model in self._models]
             model = likeliest(models, sums.calibration, sums.spectra.sum(axis=0))
             return self._steps_with(self._models[models.index(model)]), None
+        if store and (recorded := self._model_in(store, source, same_release)):
+            self._say(f"{prefix}Using the model in the store; lines: {', '.join(recorded.lines)}")
+            return self._calibrated_workflow(recorded), recorded
         found, notes = calibrate_from(
             Model(lines=()),
             source,
@@ -198,7 +218,32 @@ class FitRecipe:
         self._say(f"{prefix}Calibrated; lines: {', '.join(found.model.lines)}")
         for note in notes:
             warnings.warn(f"{prefix}{note}", XrfmapWarning, stacklevel=3)
-        return self._steps_with(found.model), found
+        return self._calibrated_workflow(found.model), found
+
+    @property
+    def _calibration_options(self) -> dict[str, Any]:
+        """The model that a calibration starts from. The workflow records all other options."""
+        return as_json(model_keys(self._models[0]))
+
+    def _calibrated_workflow(self, model: Model) -> Workflow:
+        workflow = as_workflow(self._steps_with(model))
+        return replace(workflow, calibrated_with=self._calibration_options)
+
+    def _model_in(self, store: Path, source: Any, same_release: bool) -> Model | None:
+        """Return a store's model, if it was calibrated on this input with these options."""
+        scan = as_map(source) if is_spectrum(source) else source
+        for record in (records := records_at(store)):
+            is_stale = same_release and record.get("version") != __version__
+            if is_stale or record.get("calibrated_with") != self._calibration_options:
+                continue
+            with contextlib.suppress(InputError, KeyError):
+                model = Model.from_mapping(record["workflow"]["steps"]["elements"]["model"])
+                workflow = self._calibrated_workflow(model).with_input(**self._keys)
+                check_same_job(store, record, make_plan(scan, workflow).record)
+                if record is not records[-1]:
+                    self._begun_with_overwrite.add(store)
+                return model
+        return None
 
     def _steps_with(self, model: Model | Path) -> dict[str, Op]:
         scale = (load_model(model)[0] if isinstance(model, Path) else model).calibration
@@ -208,17 +253,15 @@ class FitRecipe:
             "elements": ops.Fit.from_mapping({"model": model} | self._options),
         }
 
-    def save_beside(self, store: Path, found: CalibratedModel, overwrite: bool) -> None:
+    def save_beside(self, store: Path, found: CalibratedModel | Model, overwrite: bool) -> None:
         """Write the model and its plot beside the store, if that was fitted with this model."""
-        path = store.with_name(f"{store.name.removesuffix('.zarr')}.calibrated.yaml")
+        model = found.model if isinstance(found, CalibratedModel) else found
+        overwrite = overwrite or store in self._begun_with_overwrite
         try:
             resolved = (find_record(store) or {}).get("resolved", {})
-            if resolved.get("elements", {}).get("model") != model_keys(found.model):
-                return
-            if path.exists() and not overwrite:
-                self._say(f"{path} exists, and was left as it is")
-            else:
-                self._say("Wrote {} and {}".format(*found.save(path, overwrite=overwrite)))
+            if resolved.get("elements", {}).get("model") == model_keys(model):
+                for note in save_beside(store, found, overwrite):
+                    self._say(note)
         except XrfmapError as error:
             warnings.warn(f"the model is in the store only: {error}", XrfmapWarning, stacklevel=3)
 

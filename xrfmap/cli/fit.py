@@ -12,6 +12,7 @@ from xrfmap.cli.verbose import Verbose
 
 if TYPE_CHECKING:
     from xrfmap.api.calibration import CalibratedModel
+    from xrfmap.physics.model import Model
 
 
 @options.with_input_flags
@@ -59,14 +60,18 @@ def fit(
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
     settings = {"method": method, "correct": correct}
     recipe = FitRecipe(model, options.listed(lines), energy, tube, range, settings, keys)
-    calibrated: dict[str, CalibratedModel | None] = {}
+    calibrated: dict[str, CalibratedModel | Model | None] = {}
 
     def steps_for(source: str) -> Any:
-        steps, calibrated[source] = recipe.steps_for(source, "" if single else f"{source}: ")
+        # With --overwrite one map is always done anew, but a batch skips this job's stores.
+        store = None if single and overwrite else stores.get(source)
+        prefix = "" if single else f"{source}: "
+        steps, calibrated[source] = recipe.steps_for(source, store, prefix, overwrite)
         return steps
 
     single = len(inputs) == 1 and is_one_map(inputs[0])
     jobs = list_batch(inputs, output, shard).jobs if model is None else []
+    stores = {each.source: each.output for each in jobs}
     try:
         batch = run_jobs(recipe.shared_steps or steps_for, inputs, output, **job, **keys)
     finally:
