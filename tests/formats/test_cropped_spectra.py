@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xrfmap
@@ -137,6 +138,16 @@ def test_calibrate_gives_a_model_for_the_whole_detector(path, terms, run_cpu):
     assert model.lines == tuple(AREAS)
     assert_allclose(model.calibration.calibration().energy(NUMBERS), ENERGIES, atol=0.01)
     assert_areas(run_cpu(path, {"fit": ops.Fit(model=model)})["fit"])
+
+
+def test_xarray_keeps_the_numbers_of_the_channels(tmp_path, run_cpu):
+    cube = xarray.DataArray(SPECTRA, {"channel": NUMBERS}, ("y", "x", "channel"), name="counts")
+    cube.to_zarr(tmp_path / "scan.zarr", consolidated=False)
+    found = xrfmap.calibrate(cube.sum(["y", "x"]), energy=12, lines=list(AREAS))
+    assert found.counts["Fe_K"] == pytest.approx(48 * 4000, rel=0.015)
+    assert_allclose(found.model.calibration.calibration().energy(NUMBERS), ENERGIES, atol=0.01)
+    for source in (cube, tmp_path / "scan.zarr"):
+        assert_areas(run_cpu(source, {"fit": ops.Fit(model=found.model)})["fit"])
 
 
 def test_a_model_whose_channels_were_cropped_away_is_refused(path, run_cpu):

@@ -200,7 +200,9 @@ def calibrate_from(
         found = _calibrated(start, steady, found.scale)
         if fit.method != "nnls" if fit.correct is None else "drift" in fit.correct:
             sums = steady
-    fit = fit.model_copy(update={"model": found.model, "energy": found.model.incident_energy})
+    # A bare spectrum is fitted without its channels' numbers.
+    model = found.model.shifted(sums.first_channel if location is None else 0)
+    fit = fit.model_copy(update={"model": model, "energy": found.model.incident_energy})
     fitted = fit_of_sum(location, keys, fit, sums.spectra)
 
     notes += (*found.warnings, *about_fit(fitted.measured, fitted.fitted))

@@ -39,9 +39,14 @@ class Sums:
 def sum_spectra(source: Any, keys: dict[str, Any]) -> Sums:
     """Sum a map, opened with the `input` keys of a workflow, or take a 1-D array as it is."""
     if is_spectrum(source):
-        scale = open_array(as_map(source)).field.calibration
+        field = open_array(as_map(source)).field
         counts = np.nan_to_num(np.asarray(source), posinf=0, neginf=0)
-        return Sums(counts[None], "a spectrum", calibration=scale)
+        return Sums(
+            counts[None],
+            "a spectrum",
+            calibration=field.calibration,
+            first_channel=field.first_channel,
+        )
     named = isinstance(source, str | os.PathLike)
     scan = open_input(source, InputSettings(**keys).relative_to(Path.cwd()))
     field = scan.field

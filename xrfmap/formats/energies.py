@@ -1,5 +1,7 @@
 """Read beam energies and calibrations from stored values that may be in keV or in eV."""
 
+from typing import Any
+
 import numpy as np
 
 from xrfmap.fields import Calibration
@@ -46,6 +48,11 @@ def first_channel(numbers: np.ndarray | None) -> int:
         return 0
     is_whole = 0 < numbers[0] < MAX_CHANNELS and numbers[0] % 1 == 0
     return int(numbers[0]) if is_whole and (np.diff(numbers) == 1).all() else 0
+
+
+def cropped_at(first: int) -> dict[str, Any]:
+    """The attributes of a cube whose channels start at `first`."""
+    return {"first_channel": first} if first else {}
 
 
 def calibration_from_axis(

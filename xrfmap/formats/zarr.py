@@ -16,7 +16,7 @@ from xrfmap.errors import InputError, unknown
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate
 from xrfmap.formats.axes import guess_axes
 from xrfmap.formats.description import RESULT, Scaler, ScanDescription, undecided
-from xrfmap.formats.energies import calibration_from_axis
+from xrfmap.formats.energies import calibration_from_axis, cropped_at, first_channel
 from xrfmap.formats.hyperspy_axes import described_by
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
@@ -212,6 +212,7 @@ def _scan(
                     axis, np.array(values, str if axis == "component" else None), found[1]
                 )
     energy = _labels(root, beside.get("energy"), complete)
+    numbers = _labels(root, beside.get("channel"), complete) if "channel" in axes else None
     pixels = tuple(
         size for axis, size in zip(axes, array.shape, strict=True) if axis in (*IMAGE, "point")
     )
@@ -220,6 +221,7 @@ def _scan(
         coords=coords,
         calibration=calibration_from_axis(*energy) if energy else None,
         origins={"calibration": beside.get("energy", "")},
+        attrs=cropped_at(first_channel(numbers[0] if numbers else None)),
         scalers={
             key: Scaler((plane := _array(root, path, complete),), path, units=plane.units)
             for key, path in beside.items()

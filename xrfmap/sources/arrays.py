@@ -10,7 +10,7 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.formats.axes import guess_axes, labelled_axes, rotation_doubt, slow_axis
-from xrfmap.formats.energies import calibration_from_axis
+from xrfmap.formats.energies import calibration_from_axis, cropped_at, first_channel
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
@@ -144,7 +144,10 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     if dims == CUBE:
         raster = unmeasured.without_empty([InMemory(given)], axes, raster)
     dtype = _delivered_dtype(array)
-    field = Field(dims, tuple(array.shape), dtype, coords, raster.has_gaps, calibration)
+    attrs = cropped_at(first_channel(coords["channel"].values) if "channel" in coords else 0)
+    field = Field(
+        dims, tuple(array.shape), dtype, coords, raster.has_gaps, calibration, attrs=attrs
+    )
     source = ArraySource(array, field, slow_axis=slow_axis(axes), empty=unmeasured.in_map(raster))
     if raster.empty:
         source.warnings += (unmeasured.warning("the array", raster),)

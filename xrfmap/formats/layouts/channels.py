@@ -8,7 +8,7 @@ import numpy as np
 
 from xrfmap.fields import Calibration, Detector
 from xrfmap.formats.description import ScanDescription
-from xrfmap.formats.energies import calibration, calibration_from_axis, first_channel
+from xrfmap.formats.energies import calibration, calibration_from_axis, cropped_at, first_channel
 from xrfmap.formats.layouts.tree import Tree, join, leaf, parent
 from xrfmap.physics.units import kev_per
 from xrfmap.readers.attributes import text
@@ -51,7 +51,7 @@ def with_channels(tree: Tree, scan: ScanDescription, axis: str = "") -> ScanDesc
         scan,
         calibration=shared,
         detectors=detectors,
-        attrs={**scan.attrs, **({"first_channel": found[0].first} if found[0].first else {})},
+        attrs={**scan.attrs, **cropped_at(found[0].first)},
         origins={**scan.origins, "calibration": found[0].origin},
     )
 
