@@ -76,7 +76,7 @@ def version_10(data: Path, run: Run) -> dict[str, list[Agreement]]:
         groups = (file[f"MAPS/XRF_Analyzed/{name}"] for name in ("NNLS", "Fitted"))
         fits = [stored(group, "Counts_Per_Sec", "Channel_Names") for group in groups]
         seconds = file["MAPS/Spectra/Elapsed_Livetime"][()]
-        # The last two columns were not measured: they repeat the spectra of the first two.
+        # The last two columns were not measured: they repeat the first two, a channel lower.
         measured = stored(file["MAPS/Scalers"], "Values", "Names")["US_IC"] > 0
     return {
         symbol: [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import real_samples
+from benchmarks import maps_fits, real_samples
 from xrfmap.errors import XrfmapWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ignored these:xrfmap.errors.XrfmapWarning")
@@ -35,3 +35,14 @@ def test_axo_iron_follows_from_calcium_and_copper(real_data, run_cpu):
     with pytest.warns(XrfmapWarning, match="(shows|leaves out) .*La_L|model misses"):
         errors = real_samples.axo(real_data, run_cpu)
     assert max(abs(one["Fe"]) for one in errors.values()) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("compare", "excess"), [(maps_fits.version_9, 0.05), (maps_fits.version_10, 0.1)]
+)
+def test_major_elements_agree_with_the_fit_that_maps_stored(real_data, run_cpu, compare, excess):
+    with pytest.warns(XrfmapWarning, match="(shows|leaves out) .*La_L|model misses"):
+        fits = compare(real_data, run_cpu)
+    for linear, _ in fits.values():
+        assert abs(linear.excess) < excess
+        assert linear.correlation > 0.85
