@@ -165,3 +165,13 @@ def test_skip_points_of_an_array_and_of_what_is_no_list(tmp_path):
         opened(write(tmp_path / "a.h5", {"data": CUBE}), skip_points=1)
     with pytest.raises(InputError, match="has only 12 points"):
         opened(write(tmp_path / "b.h5", {"data": POINTS}), shape=(3, 4), skip_points=12)
+
+
+def test_a_store_is_stale_once_its_file_of_scalers_has_changed(beamtime, run_cpu):
+    scan, mda = beamtime / "xrf/2xfm_0011_2xfm3__0.h5", beamtime / "mda/2xfm_0011.mda"
+    steps = TOTAL | {"n": {"op": "normalize", "input": "s", "by": "i0"}}
+    job = {"output": beamtime / "out.zarr", "scalers": mda}
+    run_cpu(scan, steps, **job)
+    fly_scan(mda, I0 * SECONDS, SECONDS)
+    with pytest.raises(InputError, match="--overwrite"):
+        run_cpu(scan, steps, **job)

@@ -14,6 +14,8 @@ import pytest
 import xarray
 
 import xrfmap
+from tests.formats.mda_files import fly_scan
+from tests.formats.test_other_formats import I0, LIVE, SPECTRA, mesh, spec_file
 from tests.service.harness import (
     ROW_BLOCKS,
     ROWS,
@@ -245,6 +247,16 @@ def test_a_small_job_passes_large_ones(service, scan, cube, gate, tmp_path):
     expected = np.moveaxis(np.load(large)[..., 1:3], -1, 0)
     with pytest.warns(xrfmap.XrfmapWarning, match="step 'fit'"):  # two channels explain little
         np.testing.assert_allclose(waiting.result()["fit"], expected, atol=1e-3)
+
+
+def test_workers_read_a_map_and_its_scalers_in_other_formats(service, tmp_path):
+    spec_file(tmp_path / "scan_7_mca.dat", mesh())
+    fly_scan(tmp_path / "scan_7.mda", LIVE[0] * I0**2, LIVE[0])
+    steps = {"s": ops.Reduce("sum", over="channel"), "n": ops.Normalize(by="i0", input="s")}
+    keys = {"scalers": "{folder}/{scan}.mda", "block": (1, 4)}
+    job = service.client.submit(tmp_path / "scan_7_mca.dat", steps, tmp_path / "out.zarr", **keys)
+    scale = job.result()["n"].values * I0**2 / SPECTRA.sum(axis=(0, 3))
+    np.testing.assert_allclose(scale, scale[0, 0], rtol=1e-5)
 
 
 def test_paths_must_lie_under_the_allowed_roots(service, scan, tmp_path, tmp_path_factory):
