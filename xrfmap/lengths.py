@@ -52,6 +52,8 @@ def full_name(text: str) -> str | None:
 
 def parse_pixel_size(value: object) -> tuple[str, str]:
     """Read a pixel's height and width, each as "0.5 um", or as "0.5" if no unit was typed."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+[^\d.]*", value):
+        raise InputError(f"the comma in {value!r} may be a decimal mark; {_EXAMPLE}")
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     parts = re.split(r"[,;xX×]|\s(?=[\d.])", re.sub(r"[\[\]()'\"]", "", text))
     matches = [_LENGTH.fullmatch(part.strip()) for part in parts if part.strip()]

@@ -136,13 +136,16 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
                 if key.value in seen:
                     problem = f"the key {key.value!r} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
                 key.tag = "tag:yaml.org,2002:str"
+                # Bliss's scan 1.10 is not its scan 1.1.
+                if fold(key.value) == "dataset" and value.tag.endswith((":int", ":float")):
+                    value.tag = key.tag
         return super().construct_mapping(node, deep)
 
 
@@ -182,6 +185,8 @@ def load_yaml(path: Path, kind: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (a tab counts as up to 4 spaces)" if "\t" in text else ""
+        if re.search(r": +\{\w+\}[^\s,}]", text):
+            hint = " (put a path that starts with { in quotes)"
         raise InputError(f"{path}{line}: not a valid {kind}: {error.problem}{hint}") from None
     except InputError:
         raise

@@ -14,7 +14,7 @@ from xrfmap.api.input_keys import InputKeys
 from xrfmap.api.job_source import OpenedSource, job_source
 from xrfmap.api.scan_arrays import lazy_values, sum_pixels
 from xrfmap.api.scan_text import scan_text
-from xrfmap.engine.job_input import JobInput, open_input
+from xrfmap.engine.job_input import JobInput, open_input, open_mask
 from xrfmap.engine.workflow import InputSettings
 from xrfmap.errors import InputError, XrfmapWarning
 from xrfmap.fields import CUBE, IMAGE, Coordinate, Field
@@ -237,7 +237,7 @@ def _masked(array: xarray.DataArray, mask: Source | None) -> xarray.DataArray:
 
 def _opened_mask(mask: Any, field: Field) -> Source:
     try:
-        opened = open_input(mask, InputSettings()).source
+        opened = open_mask(mask)
     except InputError as error:
         raise InputError(f"mask: {error}") from None
     if opened.field.shape != field.map_shape:

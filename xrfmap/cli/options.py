@@ -85,5 +85,17 @@ def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def listed(text: str | None) -> list[str] | None:
-    """The items of an option such as `Fe,Cu`."""
-    return None if text is None else re.findall(r"[^\s,;\[\]]+", text)
+    """The items of an option such as `Fe,Cu`, `Fe Cu` or `Fe K, Au L`."""
+    if text is None:
+        return None
+    items = [re.findall(r"[^\s\[\]'\"]+", item) for item in re.split("[,;]", text)]
+    # Between commas, the K of `Fe K` is a shell, not potassium.
+    return [
+        word
+        for words in items
+        for word in (["_".join(words)] if len(items) > 1 and _is_line_group(words) else words)
+    ]
+
+
+def _is_line_group(words: list[str]) -> bool:
+    return len(words) == 2 and bool(re.fullmatch(r"[klm][abαβ]?\d?", words[1], re.IGNORECASE))

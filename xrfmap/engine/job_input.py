@@ -13,9 +13,11 @@ from xrfmap.engine.sampling import CubeSampler
 from xrfmap.engine.workflow import InputSettings, Region
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, Field
+from xrfmap.formats.masks import read_mask
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Window
 from xrfmap.readers.fingerprints import stamp_of
+from xrfmap.settings import absolute_path
 from xrfmap.sources.arranging import sum_dtype
 from xrfmap.sources.arrays import is_array, open_array
 from xrfmap.sources.base import Source
@@ -77,7 +79,7 @@ def open_input(location: Any, settings: InputSettings) -> JobInput:
     mask = whole_mask = None
     if settings.mask is not None:
         try:
-            whole_mask = _opened(settings.mask, ReadOptions())
+            whole_mask = open_mask(settings.mask)
         except InputError as error:
             raise InputError(f"mask: {error}") from None
         mask = _fitted_mask(whole_mask, source, region)
@@ -89,6 +91,12 @@ def open_input(location: Any, settings: InputSettings) -> JobInput:
     return JobInput(
         cropped(source, region), mask, source, whole_mask, files, source.warnings, sampler, region
     )
+
+
+def open_mask(location: Any) -> Source:
+    """Open a mask: an array, a picture, a table, or an image in any format of maps."""
+    drawn = read_mask(absolute_path(location)) if isinstance(location, str | os.PathLike) else None
+    return _opened(location if drawn is None else drawn, ReadOptions())
 
 
 def _opened(location: Any, options: ReadOptions) -> Source:

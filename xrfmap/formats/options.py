@@ -43,6 +43,8 @@ class ReadOptions(Settings):
     @field_validator("detectors", mode="before")
     @classmethod
     def _split_detectors(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = re.sub(r"\b([0-9]{1,4})-([0-9]{1,4})\b", _spelt_out, value)
         listed = _words(str(value)) if isinstance(value, str | int) else value
         return "all" if isinstance(listed, list) and [*map(fold, listed)] == ["all"] else listed
 
@@ -89,5 +91,9 @@ class ReadOptions(Settings):
         return self
 
 
+def _spelt_out(span: re.Match[str]) -> str:
+    return ",".join(map(str, range(int(span[1]), int(span[2]) + 1))) or span[0]
+
+
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\s,\[\]()]+", text)
+    return re.findall(r"[^\s,;\[\]()]+", text)

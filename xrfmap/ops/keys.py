@@ -45,6 +45,13 @@ def for_both_axes(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
+def lengths_for_both_axes(value: Any) -> Any:
+    """As `for_both_axes`, for numbers that need not be whole, in which a comma may be decimal."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d+\s*", value):
+        raise ValueError(f"{value!r} may be one number or two; write a decimal point, or [y, x]")
+    return for_both_axes(value)
+
+
 def _odd(size: Shape) -> Shape:
     for side in size:
         if side < 1 or side % 2 == 0:

@@ -15,7 +15,7 @@ from xrfmap.grid import Grid, Window
 from xrfmap.kernels.device import Array
 from xrfmap.ops.base import Op, Piece, Resampler, Stage, Upstream
 from xrfmap.ops.beside import moved_outputs, needed_beside, with_errors, with_flags
-from xrfmap.ops.keys import for_both_axes, signature_only
+from xrfmap.ops.keys import lengths_for_both_axes, signature_only
 from xrfmap.ops.lattice import Axis, typical_axes
 from xrfmap.ops.planes import output_like
 
@@ -48,7 +48,9 @@ class Regrid(Op):
 
     op = "regrid"
 
-    pixel_size: Annotated[tuple[_Length, _Length], BeforeValidator(for_both_axes)] | None = None
+    pixel_size: (
+        Annotated[tuple[_Length, _Length], BeforeValidator(lengths_for_both_axes)] | None
+    ) = None
     reach: _Length = 0.9
 
     @signature_only

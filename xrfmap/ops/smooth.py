@@ -21,7 +21,7 @@ from xrfmap.ops.beside import (
     with_flags,
 )
 from xrfmap.ops.gaps import float_dtype, usable_values
-from xrfmap.ops.keys import OddSize, for_both_axes, signature_only
+from xrfmap.ops.keys import OddSize, lengths_for_both_axes, signature_only
 from xrfmap.ops.planes import output_like
 from xrfmap.ops.weighted_means import WeightedMeans
 
@@ -60,7 +60,7 @@ class Smooth(Op):
     op = "smooth"
 
     size: OddSize | None = None
-    sigma: Annotated[tuple[_Sigma, _Sigma], BeforeValidator(for_both_axes)] | None = None
+    sigma: Annotated[tuple[_Sigma, _Sigma], BeforeValidator(lengths_for_both_axes)] | None = None
     mode: Mode = "nearest"
     cval: Annotated[float, Key(allow_inf_nan=False)] = 0.0
 
