@@ -50,7 +50,8 @@ def test_a_pixel_size_as_people_type_it(typed, sides):
     [
         ({"pixel_size": 0.5}, "pixel_size needs a unit, as in 0.5um"),
         ({"pixel_size": "0.5 ms"}, "pixel_size: 'ms' is no unit of length"),
-        *(({"pixel_size": size}, "decimal mark") for size in ("0 um", "-1um", "0,5 um", "1e999 um")),
+        *(({"pixel_size": size}, "above 0") for size in ("0 um", "-1um", "1e999 um")),
+        ({"pixel_size": "0,5 um"}, "decimal mark"),
         *(({"pixel_size": size}, "cannot read") for size in ("", "um", "1x2x3um", True, "nan um")),
         ({"position_unit": "deg"}, "position_unit: 'deg' is no unit of length; use one of m, cm"),
     ],
