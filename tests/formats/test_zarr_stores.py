@@ -57,6 +57,7 @@ def test_hyperspy(tmp_path):
     signal = zarr.open_group(tmp_path / "a.zspy", zarr_format=2).create_group("Experiments/map")
     signal.create_array("data", data=CUBE)
     signal.create_array("learning_results/factors", data=CUBE[0])
+    signal.create_group("metadata/Acquisition_instrument/SEM/Detector/EDS").attrs["live_time"] = 0.2
     axes = [(2.0, 1.0, "µm"), (0.5, 0.0, "µm"), (10.0, -50.0, "eV")]
     for index, (scale, offset, units) in enumerate(axes):
         keys = {"scale": scale, "offset": offset, "units": units, "navigate": index < 2}
@@ -64,6 +65,7 @@ def test_hyperspy(tmp_path):
     for source in opened(tmp_path / "a.zspy"), opened(zipped(tmp_path / "a.zspy")):
         assert_array_equal(summed(source), CUBE)
         assert_array_equal(source.field.coords["y"].values, [1, 3, 5, 7])
+        assert (summed(source.scaler("live_time")) == 0.2).all()
         np.testing.assert_allclose(source.field.calibration.energy(np.arange(2)), [-0.05, -0.04])
 
 

@@ -1,5 +1,6 @@
 """Read the axes of a HyperSpy signal, which .hspy and .zspy files describe alike."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from xrfmap.fields import CUBE, IMAGE, Calibration, Coordinate
 from xrfmap.formats.axes import POINTS, setting
+from xrfmap.formats.description import Scaler, ScanDescription
 from xrfmap.formats.energies import calibration, calibration_from_axis
 from xrfmap.lengths import unit_named
 from xrfmap.physics.units import kev_per
 from xrfmap.readers.attributes import number, text
+from xrfmap.readers.views import Constant
 
 Axis = Mapping[str, Any]
 
@@ -37,6 +40,16 @@ def described_by(shape: tuple[int, ...], axes: Sequence[Axis]) -> dict[str, Any]
             dim = "y" if name == "y" else "x"
             found["coords"][dim] = Coordinate(dim, *positions)
     return found
+
+
+def with_live_time(scan: ScanDescription, stated: object, detector: str) -> ScanDescription:
+    """Add the one live time that HyperSpy keeps in a detector's group, which is that of a pixel."""
+    sizes = zip(scan.axes or (), scan.arrays[0].shape, strict=False)
+    pixels = tuple(size for axis, size in sizes if axis != "channel")
+    if not pixels or (live := number(stated) or 0) <= 0:
+        return scan
+    every = Scaler((Constant(live, pixels, scan.arrays[0]),), f"{detector}@live_time", units="s")
+    return dataclasses.replace(scan, scalers={"live_time": every})
 
 
 def _names(shape: tuple[int, ...], axes: Sequence[Axis]) -> tuple[str, ...] | None:

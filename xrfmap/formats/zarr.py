@@ -17,7 +17,7 @@ from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate
 from xrfmap.formats.axes import guess_axes
 from xrfmap.formats.description import RESULT, Scaler, ScanDescription, undecided
 from xrfmap.formats.energies import calibration_from_axis, cropped_at, first_channel
-from xrfmap.formats.hyperspy_axes import described_by
+from xrfmap.formats.hyperspy_axes import described_by, with_live_time
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, DamagedChunks
@@ -169,8 +169,9 @@ def _chosen(root: ZarrFiles, name: str, options: ReadOptions) -> str:
         raise InputError(f"{root.path} holds no map under {name}")
     # Images beside a plain array of spectra are its scalers; in a result, they are its equals.
     cubes = [key for key, shape in shapes.items() if len(shape) > 2]
-    if len(cubes) == 1 and images[cubes[0]] == cubes[0] and not _is_result(root):
-        return cubes[0]
+    is_plain = len(cubes) == 1 and (images[cubes[0]] == cubes[0] or _is_hyperspy(root, cubes[0]))
+    if is_plain and not _is_result(root):
+        return images[cubes[0]]
     if len(shapes) > 1:
         raise undecided(root.path, "holds several datasets that could be the map", shapes)
     return next(iter(images.values()))
@@ -238,7 +239,13 @@ def _hyperspy_scan(root: ZarrFiles, group: str, array: Array) -> ScanDescription
         if root.is_node(f"{name}/axis") and (listed := _labels(root, f"{name}/axis", False)):
             axis["axis"] = listed[0]
         axes.append(axis)
-    return ScanDescription("HyperSpy", (array,), **described_by(array.shape, axes))
+    scan = ScanDescription("HyperSpy", (array,), **described_by(array.shape, axes))
+    instruments = posixpath.join(group, "metadata/Acquisition_instrument")
+    for instrument in _members(root, instruments) if root.is_node(instruments) else ():
+        if root.is_node(detector := f"{instrument}/Detector/EDS"):
+            live_time = _node(root, detector).attrs.get("live_time")
+            scan = with_live_time(scan, live_time, detector)
+    return scan
 
 
 def _labels(root: ZarrFiles, name: str | None, complete: bool) -> tuple[np.ndarray, str] | None:

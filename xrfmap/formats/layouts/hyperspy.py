@@ -2,11 +2,9 @@
 
 import dataclasses
 
-from xrfmap.formats.description import Scaler, ScanDescription
-from xrfmap.formats.hyperspy_axes import Axis, described_by
+from xrfmap.formats.description import ScanDescription
+from xrfmap.formats.hyperspy_axes import Axis, described_by, with_live_time
 from xrfmap.formats.layouts.tree import Tree
-from xrfmap.readers.attributes import number
-from xrfmap.readers.views import Constant
 
 _KEYS = ("name", "units", "offset", "scale", "navigate")
 
@@ -30,14 +28,9 @@ def _scan(tree: Tree, signal: str) -> ScanDescription:
     array = tree.array(f"{signal}/data")
     axes = [_axis(tree, f"{signal}/axis-{index}") for index in range(len(array.shape))]
     scan = ScanDescription("HyperSpy", (array,), **described_by(array.shape, axes))
-    sizes = zip(scan.axes or (), array.shape, strict=False)
-    pixels = tuple(size for axis, size in sizes if axis != "channel")
     for instrument in tree.children(f"{signal}/metadata/Acquisition_instrument"):
-        # HyperSpy keeps one live time, which is that of a pixel.
         detector = f"{instrument}/Detector/EDS"
-        if pixels and (live := number(tree.attr(detector, "live_time")) or 0) > 0:
-            every = Scaler((Constant(live, pixels, array),), f"{detector}@live_time", units="s")
-            return dataclasses.replace(scan, scalers={"live_time": every})
+        scan = with_live_time(scan, tree.attr(detector, "live_time"), detector)
     return scan
 
 
