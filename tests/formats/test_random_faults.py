@@ -47,7 +47,7 @@ class Scan:
             rng.poisson(2, (2, ny, nx, CHANNELS)).astype("u2"),
             rng.uniform(900, 1100, (ny, nx)).round(),
             has["snaked"],
-            int(rng.integers(nx + 2, ny * nx)) if has["stopped"] else ny * nx,
+            int(rng.integers(nx + 1, ny * nx)) if has["stopped"] else ny * nx,
             (rng.random(ny) < 0.3) & has["lost"] & (np.arange(ny) > 1) & (np.arange(ny) < ny - 1),
             terms[rng.integers(2)] if has["packed"] else {},
             rng.random() < 0.5,
@@ -265,6 +265,17 @@ def assert_same_map(found, expected, message):
     """A map may end with its last measured row."""
     assert np.isnan(expected[len(found) :]).all(), message
     assert_allclose(found, expected[: len(found)], err_msg=message)
+
+
+@pytest.mark.parametrize("layout", [plain, points])
+@pytest.mark.parametrize("snake", [False, True])
+@pytest.mark.parametrize("more", [1, 2])
+def test_a_scan_that_stopped_early_in_its_second_row(tmp_path, layout, snake, more):
+    scan = Scan.random(0, ())
+    scan.spectra, scan.i0 = scan.spectra[:, :4, :4], scan.i0[:4, :4]
+    scan.snake, scan.points, scan.lost, scan.ahead = snake, 4 + more, np.zeros(4, bool), True
+    expected = np.where(scan.measured[..., None], scan.spectra.sum(axis=0), np.nan)
+    assert_same_map(by_detector(layout(scan, tmp_path / "a")).sum(axis=0), expected, "")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)

@@ -12,15 +12,20 @@ def row_length(first: np.ndarray, second: np.ndarray) -> int | None:
 
     Positions may be NaN, and both may be 0 from where the scan was stopped.
     """
-    written = np.flatnonzero((np.nan_to_num(first) != 0) | (np.nan_to_num(second) != 0))
-    # A single (0, 0) at the end may be the raster's corner.
-    count = written[-1] + 1 if len(written) and written[-1] + 2 < len(first) else len(first)
-    first, second = (np.where(np.isfinite(each), each, np.nan)[:count] for each in (first, second))
+    first, second = until_stopped([first, second])
     for slow, fast in ((first, second), (second, first)):
         for length in _first_turns(fast):
             if _is_raster(slow, fast, length):
                 return length
     return None
+
+
+def until_stopped(tracks: list[np.ndarray]) -> list[np.ndarray]:
+    """The motors' positions without the end in which all of them are 0, and with no infinity."""
+    written = np.flatnonzero(np.nan_to_num(tracks).any(axis=0))
+    # A single (0, 0) at the end may be the raster's corner.
+    count = written[-1] + 1 if len(written) and written[-1] + 2 < len(tracks[0]) else None
+    return [np.where(np.isfinite(each), each, np.nan)[:count] for each in tracks]
 
 
 def _first_turns(fast: np.ndarray) -> list[int]:
@@ -75,6 +80,10 @@ def turns_back(position: np.ndarray, length: int) -> bool:
     ends = np.append(starts[1:], len(known)) - 1
     travel = (position[known[ends]] - position[known[starts]]) * np.where(rows % 2, -1, 1)
     fullest = travel[np.argmax(ends - starts)]
+    if known[-1] == length and known[0] == 0 and len(known) > 2:
+        # The second row has only its first point, which a snake takes where the first row ended.
+        begin, end, turn = position[known[[0, -2, -1]]]
+        return bool(abs(turn - end) < abs(end - begin) / (2 * length))
     rows, travel = rows[ends > starts], travel[ends > starts]
     if len(set(rows % 2)) < 2:
         return False

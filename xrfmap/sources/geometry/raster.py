@@ -5,7 +5,7 @@ import numpy as np
 from xrfmap.boxes import whole
 from xrfmap.errors import InputError
 from xrfmap.formats.description import ScanDescription
-from xrfmap.formats.motors import POINTS_INSPECTED, row_length, turns_back
+from xrfmap.formats.motors import POINTS_INSPECTED, row_length, turns_back, until_stopped
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, ceil_div
 from xrfmap.readers import limits
@@ -34,7 +34,7 @@ def settle_raster(
 
     snake = scan.snake if options.snake is None else options.snake
     if snake is None:
-        snake = any(turns_back(track, shape[1]) for track in tracks)
+        snake = any(turns_back(track, shape[1]) for track in until_stopped(tracks))
     raster = Raster(shape, snake)
     raster = raster.stopped_after(min(counts) if "point" in axes else stored[0] * stored[1])
     if scan.row_lengths is not None:
