@@ -1,5 +1,9 @@
 """Files with one spectrum: each format, and tables as people and spreadsheets save them."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -37,8 +41,9 @@ def terms(scale):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_its_counts_scale_and_times(read, name):
     found = read(FORMATS[name])
-    assert found.counts[0].tolist() == [0, 5, 70, 9]
-    assert terms(found.calibrations[0]) == (-0.01, 0.02, 0)
+    first = int(found.first_channel)
+    assert found.counts[0].tolist() == [0, 5, 70, 9][first:]
+    assert terms(found.calibrations[0].shifted(-first)) == (-0.01, 0.02, 0)
     assert (found.live_times[0], found.real_times[0]) == (9.5, 10)
 
 
@@ -115,14 +120,14 @@ def test_a_table_with_energies_however_it_was_typed(read, text):
 def test_a_table_without_energies_however_it_was_typed(read, text):
     found = read(text)
     assert found.counts.tolist() == [COUNTS.tolist()]
-    assert found.calibrations == [None]
+    assert not any(found.calibrations)
 
 
 def test_counts_stay_in_their_channels_if_the_first_is_above_0(read):
-    for row, scale in (("{i},{c}", None), ("{i},{e:.2f},{c}", (0, 0.01, 0))):
+    for row in ("{i},{c}", "{i},{e:.2f},{c}"):
         found = read(typed(row, channels=CHANNELS[150:]))
-        assert found.counts.tolist() == [[0] * 150 + COUNTS[150:].tolist()]
-        assert terms(found.calibrations[0]) == scale
+        assert (found.first_channel, found.counts.tolist()) == (150, [COUNTS[150:].tolist()])
+    assert terms(found.calibrations[0]) == (1.5, 0.01, 0)
 
 
 def test_rounded_and_curved_energies(read):
@@ -233,3 +238,9 @@ def test_measured_references_have_their_edge_at_that_of_iron(real_data):
     for found in references:
         for mu in found.mu.values():
             assert 7.109 < found.energies[np.gradient(mu, found.energies).argmax()] < 7.131
+
+
+def test_mutated_files_give_values_or_a_refusal(tmp_path):
+    command = [sys.executable, "-m", "tests.formats.fuzz_spectra", tmp_path, "400"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr

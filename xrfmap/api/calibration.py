@@ -182,7 +182,7 @@ def calibrate_from(
     # A typo is refused before the map is read.
     given, start = start, overridden(start, lines, energy, tube, range=range)
     sums = sum_spectra(source, keys)
-    notes = sums.warnings
+    notes, beam_is_stored = sums.warnings, not start.has_beam
     if sums.tube and not (given.has_beam or tube):
         start = overridden(given.changed(tube=sums.tube), lines, energy, None, range=range)
     elif not start.has_beam:
@@ -190,14 +190,14 @@ def calibrate_from(
     elif energy is None:
         start, about_beam = _with_true_beam(start, sums)
         start, notes = overridden(start, lines, None, None), notes + about_beam
-    found = _calibrated(start, sums)
+    found = _calibrated(start, sums, None, beam_is_stored)
 
     location = source if sums.pixels else None
     fit = Fit.from_mapping({**(settings or {}), "model": found.model})
     # Drift smears the peaks of a sum, and the smear would pass for elements.
     if sums.pixels > 1 and (aligned := aligned_sum(location, keys, found.model)) is not None:
         steady = replace(sums, spectra=aligned)
-        found = _calibrated(start, steady, found.scale)
+        found = _calibrated(start, steady, found.scale, beam_is_stored)
         if fit.method != "nnls" if fit.correct is None else "drift" in fit.correct:
             sums = steady
     # A bare spectrum is fitted without its channels' numbers.
@@ -211,7 +211,9 @@ def calibrate_from(
     return CalibratedModel(found, fitted, sums.origin), notes
 
 
-def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Calibrated":
+def _calibrated(
+    start: Model, sums: "Sums", scale: "Scale | None" = None, beam_is_stored: bool = False
+) -> "Calibrated":
     from xrfmap.physics.blas import one_blas_thread
     from xrfmap.physics.calibration import procedure
 
@@ -225,8 +227,26 @@ def _calibrated(start: Model, sums: "Sums", scale: "Scale | None" = None) -> "Ca
             calibration=sums.calibration,
             scale=scale,
             first_channel=first,
+            stored_energy=sums.incident_energy,
+            beam_is_stored=beam_is_stored,
         )
     return replace(found, model=found.model.shifted(-rest))
+
+
+def scaled_by_peaks(model: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:
+    """An uncalibrated model with the scale and resolution of the sums, and warnings."""
+    from xrfmap.physics.blas import one_blas_thread
+    from xrfmap.physics.calibration.procedure import with_scale_of_peaks
+
+    with _ONE_AT_A_TIME, one_blas_thread():
+        return with_scale_of_peaks(
+            sums.spectra,
+            model,
+            sums.incident_energy,
+            detectors=sums.detectors,
+            calibration=sums.calibration,
+            first_channel=int(sums.first_channel),
+        )
 
 
 def _with_true_beam(start: Model, sums: "Sums") -> tuple[Model, tuple[str, ...]]:

@@ -12,7 +12,13 @@ import distributed
 
 from xrfmap import ops
 from xrfmap.api.calibrated_files import save_beside
-from xrfmap.api.calibration import CalibratedModel, Range, calibrate_from, overridden
+from xrfmap.api.calibration import (
+    CalibratedModel,
+    Range,
+    calibrate_from,
+    overridden,
+    scaled_by_peaks,
+)
 from xrfmap.api.input_keys import InputKeys
 from xrfmap.api.job_source import as_map, is_spectrum, job_source
 from xrfmap.api.result import Result
@@ -173,7 +179,11 @@ class FitRecipe:
         self._begun_with_overwrite: set[Path] = set()
         self.shared_steps: dict[str, Op] | None = None
         given = Model(lines=()) if model is None else ops.Fit.from_mapping({"model": model}).model
-        if isinstance(given, Path) and lines is tube is range is None:
+        if (
+            isinstance(given, Path)
+            and lines is tube is range is None
+            and not load_model(absolute_path(given))[0].uncalibrated
+        ):
             self.shared_steps = self._steps_with(absolute_path(given))
             return
         # A file of another program may have several readings, among which the spectrum decides.
@@ -182,7 +192,7 @@ class FitRecipe:
         for note in notes:
             warnings.warn(note, XrfmapWarning, stacklevel=3)
         steps = self._steps_with(self._models[0])
-        if not self._calibrates and len(models) == 1:
+        if not self._calibrates and len(models) == 1 and not models[0].uncalibrated:
             self.shared_steps = steps
 
     def steps_for(
@@ -200,6 +210,11 @@ class FitRecipe:
             return self.shared_steps, None
         if not self._calibrates:
             sums = sum_spectra(source, self._keys)
+            if self._models[0].uncalibrated:
+                model, notes = scaled_by_peaks(self._models[0], sums)
+                for note in notes:
+                    warnings.warn(f"{prefix}{note}", XrfmapWarning, stacklevel=3)
+                return self._steps_with(model), None
             models = [model.shifted(sums.first_channel) for model in self._models]
             model = likeliest(models, sums.calibration, sums.spectra.sum(axis=0))
             return self._steps_with(self._models[models.index(model)]), None

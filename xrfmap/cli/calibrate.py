@@ -32,7 +32,7 @@ Range = Annotated[
 @options.with_input_flags
 def calibrate(
     source: Annotated[
-        str, Argument(metavar="INPUT", help="A map, or one spectrum (.spe, .mca, text).")
+        str, Argument(metavar="INPUT", help="A map, or one spectrum (.msa, .mca, text...).")
     ],
     output: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The model; its plot goes beside it.")

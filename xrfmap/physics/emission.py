@@ -143,7 +143,7 @@ def _fluorescence(group: Group, model: Model, beam: Beam | None, pyxrf: bool) ->
     shifts, widenings = np.zeros((2, len(lines)))
     steps = np.ones(len(lines))
     for index, line in enumerate(lines if model.adjust else []):
-        for part in (line.family, names[index]):
+        for part in dict.fromkeys((line.family, line.shell, names[index])):
             if change := model.adjust.get(f"{group.symbol}_{part}"):
                 weights[index] *= change.ratio
                 shifts[index] += change.shift

@@ -23,6 +23,7 @@ FAMILIES = {
     "L2": "L2",
     "L3": "L3",
     "M": "M",
+    **{f"M{level}": f"M{level}" for level in range(1, 6)},
 }
 
 # The lines that have a name of their own. They are all the lines that PyXRF knows.

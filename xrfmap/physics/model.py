@@ -18,7 +18,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
 from xrfmap.physics import units
 from xrfmap.physics.groups import canonical, element_symbol, parse_group, parts
-from xrfmap.settings import Settings
+from xrfmap.settings import Settings, fold
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -144,6 +144,7 @@ class Model(_Keys):
     """What a spectrum is made of, and how the detector shows it. docs/models.md has the keys."""
 
     calibration: EnergyScale | None = None
+    uncalibrated: bool | None = None
     resolution: Resolution = Field(default_factory=Resolution)
     detectors: dict[str, DetectorModel] = Field(default_factory=dict)
     incident_energy: Energy | None = None
@@ -165,6 +166,17 @@ class Model(_Keys):
     matrix: Matrix | None = None
     adjust: dict[str, Adjustment] = Field(default_factory=dict)
     background_width: Positive = 0.5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gain_of_one(cls, keys: Any) -> Any:
+        """A gain of 1 without a unit counts channels: so PyMca saves a model that has no scale."""
+        if not (isinstance(keys, Mapping) and (scale := keys.get("calibration"))):
+            return keys
+        terms = {fold(k): v for k, v in scale.items()} if isinstance(scale, Mapping) else {}
+        if units.exceeds(terms.get("gain"), 0.999) and not units.exceeds(terms["gain"], 1):
+            return {**keys, "calibration": None, "uncalibrated": True}
+        return {key: value for key, value in keys.items() if key != "uncalibrated"}
 
     @field_validator("lines", "pileup", mode="before")
     @classmethod
@@ -257,4 +269,5 @@ class Model(_Keys):
         """Return this model with another beam keV, or tube kV. Its scatter peaks follow."""
         if self.tube:
             return self.changed(tube=dict(self.tube) | {"voltage": energy})
-        return self.changed(incident_energy=energy, beam=(), scatter=bool(self.scatter))
+        moved = self.changed(incident_energy=energy, beam=(), scatter=bool(self.scatter))
+        return self if moved.incident_energy == self.incident_energy else moved

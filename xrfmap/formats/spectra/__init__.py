@@ -66,6 +66,7 @@ def find_scan(path: Path, options: ReadOptions) -> ScanDescription:
     found, name = read_measurement(path, options.dataset)
     times = {"live_time": found.live_times, "real_time": found.real_times}
     scales = found.calibrations or [None] * len(found.counts)
+    attrs = {"tube": found.tube, "first_channel": int(found.first_channel)}
     several = len(found.counts) > 1
     return ScanDescription(
         f"one spectrum ({name})",
@@ -79,5 +80,5 @@ def find_scan(path: Path, options: ReadOptions) -> ScanDescription:
             for role, each in times.items()
             if any(seconds > 0 for seconds in each)
         },
-        attrs={"tube": found.tube} if found.tube else {},
+        attrs={key: value for key, value in attrs.items() if value},
     )

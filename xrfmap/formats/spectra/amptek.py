@@ -7,7 +7,7 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.fields import Calibration
 from xrfmap.formats.spectra.header import leading, numbers
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero
+from xrfmap.formats.spectra.measurement import Measurement, calibration
 from xrfmap.physics.units import kev_per
 
 NAME = "Amptek"
@@ -27,7 +27,7 @@ def read(text: str) -> Measurement:
         leading("".join(re.findall(rf"^{key} -(.*)", text, re.MULTILINE)[:1]), key, 1)
         for key in ("LIVE_TIME", "REAL_TIME")
     )
-    return Measurement(from_zero(counts), [_calibration(text)], live, real)
+    return Measurement(counts[None], [_calibration(text)], live, real)
 
 
 def _calibration(text: str) -> Calibration | None:

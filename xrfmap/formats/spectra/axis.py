@@ -4,8 +4,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from xrfmap.errors import InputError
-from xrfmap.fields import Calibration
-from xrfmap.formats.spectra.measurement import calibration, from_zero
+from xrfmap.formats.spectra.measurement import Measurement, calibration
 
 CHANNELS = "channels"
 # Rounded energies take uneven steps all along; fewer than this share of them are gaps.
@@ -13,10 +12,8 @@ _ROUNDED_SHARE = 0.02
 _SLACK = 0.05  # of a step
 
 
-def placed(
-    counts: np.ndarray, axis: np.ndarray, lines: np.ndarray, units: str
-) -> tuple[np.ndarray, Calibration | None]:
-    """Return the counts as (detector, channel) from channel 0 on, and their calibration.
+def placed(counts: np.ndarray, axis: np.ndarray, lines: np.ndarray, units: str) -> Measurement:
+    """Return the (detector, channel) counts in order, with their first channel or calibration.
 
     `units` is "eV", "keV", CHANNELS, or empty if the file does not say. `lines` has the number of
     each row's line, for the error if a row is missing, repeated or out of place.
@@ -28,7 +25,7 @@ def placed(
     steps = np.diff(axis)
     if units == CHANNELS or (not units and np.median(steps) == 1):
         _refuse_steps(steps != 1, axis, lines)
-        return from_zero(counts, axis[0]), None
+        return Measurement(counts, first_channel=axis[0])
     usual, rounding = np.median(steps), _last_digit(axis[-max(len(axis) // 10, 10) :])
     is_odd = np.abs(steps - usual) > abs(usual) / 2
     if is_odd.mean() < _ROUNDED_SHARE or len(axis) < 1 / _ROUNDED_SHARE:
@@ -39,7 +36,7 @@ def placed(
         misfit = np.abs(polynomial.polyval(channels, terms) - axis)
         if terms[1] > 0 and misfit.max() <= rounding / 2 + _SLACK * terms[1]:
             tidy = [float(f"{term:.12g}") for term in terms.round(13) + 0]
-            return from_zero(counts), calibration(tidy, units)
+            return Measurement(counts, [calibration(tidy, units)] * len(counts))
     jumps = np.abs(steps - usual)
     raise _out_of_step(int(jumps.argmax()), axis, lines)
 

@@ -2,7 +2,7 @@
 
 from xrfmap.errors import InputError
 from xrfmap.formats.spectra.header import leading, numbers
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero, tube
+from xrfmap.formats.spectra.measurement import Measurement, calibration, tube
 
 NAME = "Bruker .spx"
 
@@ -43,4 +43,4 @@ def read(text: str) -> Measurement:
         [ms / 1000 for ms in value("SpectrumHardware", key)] for key in ("LifeTime", "RealTime")
     )
     source = tube(value("Xrf", "Anode"), value("Xrf", "Voltage"))
-    return Measurement(from_zero(counts), [calibration(terms, "keV")], live, real, tube=source)
+    return Measurement(counts[None], [calibration(terms, "keV")], live, real, tube=source)

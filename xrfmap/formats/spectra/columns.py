@@ -1,10 +1,11 @@
 """Read columns of text: counts, alone or beside channels or energies."""
 
 import re
+from dataclasses import replace
 
 from xrfmap.errors import InputError, unknown
 from xrfmap.formats.spectra.axis import CHANNELS, placed
-from xrfmap.formats.spectra.measurement import Measurement, from_zero, rescaled
+from xrfmap.formats.spectra.measurement import Measurement
 from xrfmap.formats.spectra.table import Table, is_ordered, read_table
 
 _UNIT = re.compile(r"(?<![a-z])k?ev(?![a-z])", re.IGNORECASE)
@@ -26,23 +27,22 @@ def read(text: str, column: str | None = None) -> Measurement:
     elif not (chosen := _counts(table, others)):
         if len(places) == 2:
             # Its error names the line at which the first column is no axis.
-            placed(table.columns[1], table.columns[0], table.lines, "")
+            placed(table.columns[1:], table.columns[0], table.lines, "")
         listed = ", ".join(table.headings[i] or str(i + 1) for i in others[:20])
         raise InputError(
             f"expected a column of counts, but it has several ({listed}); choose one with "
             "`dataset` (--dataset)"
         )
-    counts, scale = table.columns[chosen], None
+    counts = table.columns[chosen]
     # Every axis is checked. Channels say where the counts start, and energies give the scale.
     found = [
         placed(counts, table.columns[i], table.lines, _units(table.headings[i]))
         for i in axes
         if i not in chosen
     ]
-    counts = max((each for each, _ in found), key=lambda each: each.size, default=from_zero(counts))
-    for unpadded, own in found:
-        scale = scale or (own and rescaled(own, unpadded.shape[1] - counts.shape[1]))
-    return Measurement(counts, [scale] * len(counts))
+    scaled = next((one for one in found if any(one.calibrations)), None)
+    first = max((one.first_channel for one in found), default=0)
+    return replace(scaled or next(iter(found), Measurement(counts)), first_channel=first)
 
 
 def _units(heading: str) -> str:

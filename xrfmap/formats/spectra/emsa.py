@@ -1,13 +1,14 @@
 """Read EMSA/MAS files (.msa, ISO 22029): lines of `#KEY : value`, then the counts."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
 from xrfmap.errors import InputError
 from xrfmap.formats.spectra.axis import placed
 from xrfmap.formats.spectra.header import leading, rows
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero, tube
+from xrfmap.formats.spectra.measurement import Measurement, calibration, tube
 from xrfmap.physics.groups import SYMBOLS
 from xrfmap.physics.units import kev_per
 
@@ -60,17 +61,16 @@ def read(text: str) -> Measurement:
     units = units if kev_per(units) else ""
     if has_x:
         lines = np.repeat(list(table), [len(row) for row in table.values()])[::width]
-        counts, scale = placed(columns[1:], columns[0], lines, units)
-        scales = [scale] * detectors
+        found = placed(columns[1:], columns[0], lines, units)
     else:
-        counts, gains = from_zero(columns), header.numbers("XPERCHAN", detectors)
+        gains = header.numbers("XPERCHAN", detectors)
         offsets = header.numbers("OFFSET", detectors) or [0.0] * detectors
         scales = [calibration(terms, units) for terms in zip(offsets, gains, strict=False)]
-    return Measurement(
-        counts,
-        scales,
-        _live_times(header, detectors),
-        header.seconds("REALTIME", detectors),
+        found = Measurement(columns, scales)
+    return replace(
+        found,
+        live_times=_live_times(header, detectors),
+        real_times=header.seconds("REALTIME", detectors),
         tube=tube(_anode(header), header.numbers("BEAMKV")),
     )
 

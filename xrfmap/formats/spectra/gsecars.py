@@ -7,7 +7,7 @@ import numpy as np
 from xrfmap.errors import InputError
 from xrfmap.formats.energies import beam_energy
 from xrfmap.formats.spectra.header import NUMBER, leading, rows
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero
+from xrfmap.formats.spectra.measurement import Measurement, calibration
 
 NAME = "GSECARS"
 _FLAGS = re.MULTILINE | re.IGNORECASE
@@ -39,7 +39,7 @@ def read(text: str) -> Measurement:
     count = int(detectors)
     terms = [each(key, count) or [0.0] * count for key in ("CAL_OFFSET", "CAL_SLOPE", "CAL_QUAD")]
     return Measurement(
-        from_zero(np.transpose(list(table.values()))),
+        np.transpose(list(table.values())),
         [calibration(own) for own in zip(*terms, strict=True)],
         each("LIVE_TIME", count),
         each("REAL_TIME", count),

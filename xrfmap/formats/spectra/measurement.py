@@ -17,10 +17,11 @@ MOST_CHANNELS = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """The `counts` as (detector, channel) from channel 0 on, and what the file says of them.
+    """The `counts` as (detector, channel), and what the file says of them.
 
-    Calibrations and times (in s) have an entry for each detector, or none at all. `tube` has the
-    keys of a model's.
+    Calibrations and times (in s) have an entry for each detector, or none at all. Calibrations
+    count from the first value, which is the detector's `first_channel`.
+    `tube` has a model's keys.
     """
 
     counts: np.ndarray
@@ -29,14 +30,12 @@ class Measurement:
     real_times: Sequence[float] = ()
     incident_energy: float | None = None
     tube: dict[str, Any] | None = None
+    first_channel: float = 0
 
-
-def from_zero(counts: np.ndarray, first: float = 0) -> np.ndarray:
-    """Pad counts that start at the channel `first`, and return them as (detector, channel)."""
-    counts = np.atleast_2d(counts)
-    if first % 1 or not 0 <= first <= MOST_CHANNELS - counts.shape[1]:
-        raise InputError(f"its channels must be whole numbers between 0 and {MOST_CHANNELS}")
-    return np.pad(counts, ((0, 0), (int(first), 0)))
+    def __post_init__(self) -> None:
+        first = self.first_channel
+        if first % 1 or not 0 <= first <= MOST_CHANNELS - self.counts.shape[1]:
+            raise InputError(f"its channels must be whole numbers between 0 and {MOST_CHANNELS}")
 
 
 def calibration(terms: Sequence[float], units: str = "") -> Calibration | None:
@@ -44,12 +43,6 @@ def calibration(terms: Sequence[float], units: str = "") -> Calibration | None:
     if len(terms) < 2 or (terms[1] == 1 and units.casefold() != "ev"):
         return None
     return energies.calibration(*map(float, terms[:3]), units=units)
-
-
-def rescaled(scale: Calibration, first: float, step: float = 1) -> Calibration:
-    """The calibration of values that lie at the channels `first`, `first + step` and so on."""
-    gain = step * (scale.gain + 2 * scale.quadratic * first)
-    return Calibration(float(scale.energy(first)), gain, scale.quadratic * step**2)
 
 
 def tube(anode: Sequence[float], voltage: Sequence[float]) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import re
 
 from xrfmap.errors import InputError
 from xrfmap.formats.spectra.header import leading, numbers
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero
+from xrfmap.formats.spectra.measurement import Measurement, calibration
 
 NAME = ".spe"
 _SECTION = re.compile(r"^[ \t]*\$(\w+)[ \t]*:([^$]*)", re.MULTILINE)
@@ -28,4 +28,5 @@ def read(text: str) -> Measurement:
         leading(header.get(key, ""), f"${key}") for key in ("MCA_CAL", "ENER_FIT", "MEAS_TIM")
     )
     scale = calibration(full[1:]) or calibration(linear)
-    return Measurement(from_zero(values[2:], values[0]), [scale], times[:1], times[1:2])
+    scales, first = [scale and scale.shifted(values[0])], values[0]
+    return Measurement(values[None, 2:], scales, times[:1], times[1:2], first_channel=first)

@@ -3,8 +3,9 @@
 import re
 
 from xrfmap.errors import InputError
+from xrfmap.fields import Calibration
 from xrfmap.formats.spectra.header import leading, numbers
-from xrfmap.formats.spectra.measurement import Measurement, calibration, from_zero, rescaled
+from xrfmap.formats.spectra.measurement import Measurement, calibration
 
 NAME = "SPEC"
 _START = re.compile(r"^[ \t]*@A\d?(?!\w)", re.MULTILINE | re.IGNORECASE)
@@ -33,10 +34,14 @@ def read(text: str) -> Measurement:
         if len(counts) not in (expected, channels[0]):
             raise InputError(f"#@CHANN calls for {expected:g} counts, but there are {len(counts)}")
     scale = calibration(terms)
-    if step > 1 and scale:
+    if step > 1:
         # Each value is the sum of `step` of the channels that the calibration counts.
-        scale, first = rescaled(scale, first + (step - 1) / 2, step), 0
-    return Measurement(from_zero(counts, first), [scale], times[1:2], times[2:3])
+        if own := scale and scale.shifted(first + (step - 1) / 2):
+            scale = Calibration(own.offset, own.gain * step, own.quadratic * step**2)
+        first //= step
+    elif scale:
+        scale = scale.shifted(first)
+    return Measurement(counts[None], [scale], times[1:2], times[2:3], first_channel=first)
 
 
 def _values(text: str, key: str) -> list[float]:

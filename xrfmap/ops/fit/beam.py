@@ -33,7 +33,7 @@ def model_for(
 ) -> tuple[Model, tuple[str, ...]]:
     """Return the model to fit a step's input with, and warnings.
 
-    A sample of the spectra is read only if the model or its beam is in doubt.
+    A sample of the spectra is read only if the model, its scale or its beam is in doubt.
     """
     models, notes = readings(given) if isinstance(given, Path) else ([given], ())
     models = [model.shifted(upstream.field.first_channel) for model in models]
@@ -45,6 +45,9 @@ def model_for(
     stated = None if energy or keeps_beam else field.incident_energy
     if energy:
         models = [model.with_energy(energy) for model in models]
+    if models[0].uncalibrated:
+        model, doubts = _on_scale_of_peaks(upstream, models[0])
+        models, notes = [model], notes + doubts
     if len(models) == 1 and not is_in_doubt(models[0], stated):
         return models[0], notes
     scale, spectrum = field.calibration or any_calibration(models[0], field), np.zeros(field.depth)
@@ -54,6 +57,30 @@ def model_for(
     beams = [with_true_beam(model, stated, scale, spectrum) for model in models]
     model = likeliest([model for model, _ in beams], scale, spectrum)
     return model, notes + beams[0][1]
+
+
+def _on_scale_of_peaks(upstream: Upstream, model: Model) -> tuple[Model, tuple[str, ...]]:
+    """An uncalibrated model with the scale that a sample of the scan's spectra shows."""
+    from xrfmap.physics.calibration.procedure import with_scale_of_peaks
+
+    field, scan = upstream.field, upstream.scan
+    if scan is None or scan.field.depth != field.depth:
+        raise InputError(
+            "the model is uncalibrated (its gain is 1), and the scan's peaks do not tell the scale "
+            "of this step's input; make a model with `xrfmap calibrate`"
+        )
+    spectra = scan.sample().spectra.sum(axis=1, dtype=np.float64) / unit_of(scan.sample()).value
+    detectors = field.detectors if len(field.detectors) == len(spectra) else ()
+    first = int(field.first_channel)
+    found, notes = with_scale_of_peaks(
+        spectra if detectors else spectra.sum(axis=0),
+        model.shifted(-first),
+        field.incident_energy,
+        detectors=detectors,
+        calibration=field.calibration,
+        first_channel=first,
+    )
+    return found.shifted(first), notes
 
 
 def is_in_doubt(model: Model, scan_energy: float | None) -> bool:

@@ -17,8 +17,13 @@ _PEAKS_TRIED = 3
 _EVIDENCE = 100.0
 
 
-def scattered_energy(target: Target, peaks: Peaks, model: Model, values: Values) -> float | None:
-    """The keV of the beam that best explains the spectrum's end, or None if no scatter shows."""
+def scattered_energy(
+    target: Target, peaks: Peaks, model: Model, values: Values, peak: float | None = None
+) -> float | None:
+    """The keV of the beam that best explains the spectrum's end, or None if no scatter shows.
+
+    `peak` is the keV of the peak that may be scatter. By default the last few are tried.
+    """
     counts = first_selection(target, model, None, values).counts()
     target = replace(target, doubt=weak_line_doubt(target, values, counts, model, None))
     scale = calibration_of(values)
@@ -32,8 +37,8 @@ def scattered_energy(target: Target, peaks: Peaks, model: Model, values: Values)
     # A peak may be the elastic one, or the Compton peak at a right angle.
     trials = [
         round(energy, 2)
-        for peak in last[:_PEAKS_TRIED]
-        for energy in (peak, peak / (1 - peak / shapes.ELECTRON_KEV))
+        for at in ([peak] if peak else last[:_PEAKS_TRIED])
+        for energy in (at, at / (1 - at / shapes.ELECTRON_KEV))
     ]
     scores = {energy: score(energy) for energy in trials}
     best = min(scores, key=scores.__getitem__, default=None)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from xrfmap.fields import Calibration
 from xrfmap.physics.calibration import refine
 from xrfmap.physics.calibration.identify import (
     first_selection,
@@ -22,6 +23,7 @@ REFINING = 0.004  # the relative misfit that passes
 _ADJUSTED_GROUPS, _ADJUSTED_COUNTS = 8, 1000
 _ADJUSTABLE = {"K": ("Kb",), "L": ("L1", "L2", "Lb2", "Ll"), "L3": ("Lb2", "Ll"), "M": ("Mb",)}
 _SIGNIFICANT = 3.0  # standard errors
+_OFF_BEAM = 0.05  # keV
 _FIRST_TRY = {"shape.tail": 0.01, "shape.step": 1e-4}
 
 
@@ -68,6 +70,29 @@ def find_contents(target: Target, model: Model, beam: Beam | None, values: Value
         fitted = [column.at(values) for column in columns]
         counts = identify(target, model, beam, values, fitted, offered, counts, final)
     return _finished(target, model, beam, values, counts)
+
+
+def on_scale_if_it_fits(target: Target, contents: Contents, scale: Calibration) -> Contents:
+    """The contents on `scale`, unless their refined scale fits clearly better."""
+    held = contents.values | dict(zip(refine.SCALE, (scale.offset, scale.gain), strict=True))
+    if energy := contents.model.incident_energy:
+        # The scatter stays in its channel.
+        refined = refine.calibration_of(contents.values)
+        channel = (energy - refined.offset) / refined.gain
+        held["scatter_shift"] += float(scale.energy(channel) - refined.energy(channel))
+    free = [
+        key
+        for key in _free(contents.columns, contents.model)
+        # What was found idle stays so, and the ratios are in the model by now.
+        if key not in refine.SCALE and not key.startswith("adjust.") and held[key]
+    ]
+    extra = all_pileup(target, contents.values)
+    best = refine.misfit(target, contents.columns, contents.values, extra)
+    fit = refine.refine(target, contents.columns, held, free, extra=extra, trials=12)
+    is_worse = fit.misfit - best > _SIGNIFICANT**2 * len(refine.SCALE) * target.per_channel(best)
+    # A few weak lines can pull the scale away from the elastic peak, which is a witness too.
+    strayed = abs(contents.values["scatter_shift"]) - abs(fit.values["scatter_shift"]) > _OFF_BEAM
+    return contents if is_worse and not strayed else replace(contents, values=fit.values)
 
 
 def _lacks_escape(

@@ -115,7 +115,7 @@ def _patterns(
     entries = []
     for candidate in candidates:
         prior = 0.25 if candidate.deeper else np.exp((COMMON - candidate.cost) / 14)
-        (main, tallest), *rest = _visible_peaks(candidate.emission)
+        (main, tallest), *rest = visible_peaks(candidate.emission)
         entries.append((main, prior, [(at - main, area / tallest) for at, area in rest]))
     for emission in scatter:
         if not emission.compton:
@@ -131,7 +131,7 @@ def _patterns(
     return mains, priors / (1 + crowding), partners[..., 0], partners[..., 1]
 
 
-def _visible_peaks(emission: Emission) -> list[tuple[float, float]]:
+def visible_peaks(emission: Emission) -> list[tuple[float, float]]:
     """The keV and area of a group's peaks as a detector merges them, the largest first."""
     found: list[tuple[float, float]] = []
     left = emission.weights.copy()

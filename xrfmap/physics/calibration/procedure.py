@@ -12,10 +12,16 @@ from xrfmap.fields import Calibration, Detector
 from xrfmap.physics import shapes
 from xrfmap.physics.calibration import align, candidates, doubts, refine
 from xrfmap.physics.calibration.beam import scattered_energy
-from xrfmap.physics.calibration.contents import REFINING, Contents, find_contents
-from xrfmap.physics.calibration.peaks import find_peaks
+from xrfmap.physics.calibration.contents import (
+    REFINING,
+    Contents,
+    find_contents,
+    on_scale_if_it_fits,
+)
+from xrfmap.physics.calibration.peaks import Peaks, find_peaks
 from xrfmap.physics.calibration.refine import Values
-from xrfmap.physics.calibration.scale import Scale, find_scale
+from xrfmap.physics.calibration.scale import Scale, confirmed_scale, find_scale
+from xrfmap.physics.calibration.stored import Confirmation, confirmation
 from xrfmap.physics.calibration.target import Target
 from xrfmap.physics.columns import Design, design, fit_range
 from xrfmap.physics.excitation import Beam, beam_of
@@ -24,6 +30,7 @@ from xrfmap.physics.model import Model, Resolution
 
 _FEWEST_COUNTS = 200
 _LOWEST_KEV = 0.9  # below all of sodium's peak
+_SCATTERED = 0.85  # of a beam's energy: less than even its backscatter has, up to 45 keV
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +52,17 @@ def calibrate(
     calibration: Calibration | None = None,
     scale: Scale | None = None,
     first_channel: int = 0,
+    stored_energy: float | None = None,
+    beam_is_stored: bool = False,
 ) -> Calibrated:
     """Refine `start` on sum spectra, (detector, channel). If it has no lines, find them.
 
     `calibration` and those of `detectors` are what the data's file says. Like the model's, they
-    are a first guess, and given up if the peaks are clearly elsewhere. The `scale` that was
+    are kept if the peaks agree, and given up if those are clearly elsewhere. The `scale` that was
     found for nearly the same spectra spares the search for it. Spectra that were cropped begin
     at `first_channel`, from which the file's calibrations count; models count from channel 0.
+    `stored_energy` is the file's beam. If `beam_is_stored`, the model's is only a copy of that,
+    and yields to the scatter.
     """
     spectra = _as_counts(np.atleast_2d(spectra))
     if not (start.lines or start.scatter):  # or else the scatter would pass for elements
@@ -82,22 +93,15 @@ def calibrate(
     possible = candidates.elements(escaping, beam, beam.highest if beam else np.inf)
     if beam is not None and not possible:
         raise InputError(f"a beam of {beam.highest:g} keV excites no lines that can be fitted")
+    confirmed = confirmation(combined, peaks, given[0], possible) if given else None
+    if confirmed:
+        scale = scale or confirmed_scale(peaks, start, given[0])
     scale = scale or find_scale(combined, peaks, start, beam, possible, given)
     values = scale.values | {f"shape.{key}": value for key, value in start.shape}
 
-    if beam is None and start.scatter is True:
-        whole = start.changed(
-            range=_usable_range(combined, values, None, peaks.sigma), channels=None
-        )
-        ends = fit_range(whole, None, refine.calibration_of(values), len(combined))
-        everything = Target(combined, *ends, peaks.sigma, REFINING)
-        if energy := scattered_energy(everything, peaks, start, values):
-            start = start.changed(incident_energy=energy)
-            beam = beam_of(start, None)
-            warnings.append(
-                f"the beam's energy was taken from its scatter, as {energy:g} keV; if that is "
-                "wrong, give --energy"
-            )
+    energy = _other_scatter(combined, peaks, start, values, confirmed, stored_energy)
+    start, about_beam = _with_scatter(start, energy, beam_is_stored)
+    beam, warnings = beam_of(start, None), warnings + about_beam
     if start.range is None and start.channels is None:
         start = start.model_copy(
             update={"range": _usable_range(combined, values, beam, peaks.sigma)}
@@ -107,6 +111,8 @@ def calibrate(
         raise InputError(f"the fit range ends before the input's first channel, {first_channel}")
     target = Target(combined, max(lo, first_channel), hi, peaks.sigma, REFINING)
     contents = find_contents(target, start, beam, values)
+    if confirmed:
+        contents = on_scale_if_it_fits(target, contents, given[0])
     model = _model(contents)
     columns = design(model, len(combined))
     areas = _areas(columns, combined, peaks.sigma)
@@ -124,6 +130,64 @@ def calibrate(
         *doubts.about_lines(model, contents.counts),
     ]
     return Calibrated(model, scale, columns, areas, tuple(warnings))
+
+
+def _with_scatter(
+    model: Model, energy: float | None, beam_is_stored: bool
+) -> tuple[Model, list[str]]:
+    """The model whose scatter lies at `energy`, if that was found, and a warning that says so."""
+    if not energy:
+        return model, []
+    stated = model.incident_energy
+    if stated and not beam_is_stored:
+        # Or the scatter would pass for elements.
+        note = f"the scatter lies at {energy:g} keV, not at the beam's {stated:g}; check --energy"
+        return model.changed(scatter=[energy]), [note]
+    unlike = f", not the input's {stated:g}" if stated else ""
+    return model.changed(incident_energy=energy), [
+        f"the beam's energy was taken from its scatter, as {energy:g} keV{unlike}; if that is "
+        "wrong, give --energy"
+    ]
+
+
+def _other_scatter(
+    counts: np.ndarray,
+    peaks: Peaks,
+    model: Model,
+    values: Values,
+    confirmed: Confirmation | None,
+    stored_energy: float | None,
+) -> float | None:
+    """The keV that scatter, if the model has no beam, or a confirmed scale shows it too high."""
+    if model.scatter is not True:
+        return None
+    stated, peak = model.incident_energy, confirmed.scatter if confirmed else None
+    if stated and confirmed and peak and peak < _SCATTERED * stated:
+        if stored_energy and _SCATTERED < peak / stored_energy < 1.01:
+            return stored_energy
+        model = model.changed(incident_energy=None, lines=model.lines or confirmed.groups)
+    if model.has_beam:
+        return None
+    whole = model.changed(range=_usable_range(counts, values, None, peaks.sigma), channels=None)
+    ends = fit_range(whole, None, refine.calibration_of(values), len(counts))
+    everything = Target(counts, *ends, peaks.sigma, REFINING)
+    return scattered_energy(everything, peaks, model, values, peak if stated else None)
+
+
+def with_scale_of_peaks(
+    spectra: np.ndarray, model: Model, incident_energy: float | None, **stored: Any
+) -> tuple[Model, tuple[str, ...]]:
+    """Give an uncalibrated model the scale and resolution of `spectra`, and return warnings.
+
+    `incident_energy` is what the data's file says, and `stored` are more keys of `calibrate`.
+    """
+    from_file = bool(incident_energy and not model.has_beam)
+    start = model.changed(incident_energy=incident_energy) if from_file else model
+    found = calibrate(spectra, start, beam_is_stored=from_file, **stored)
+    keys = {key: getattr(found.model, key) for key in ("calibration", "resolution", "detectors")}
+    scale = refine.calibration_of(found.scale.values)
+    notes = doubts.about_scale(scale.gain, [], found.scale.rival, None)
+    return model.changed(**keys), tuple(notes)
 
 
 def _areas(columns: Design, spectrum: np.ndarray, sigma: float) -> np.ndarray:

@@ -82,6 +82,11 @@ def find_scale(
     return best
 
 
+def confirmed_scale(peaks: Peaks, model: Model, given: Calibration) -> Scale:
+    """The scale that was given, with the resolution that its peaks suggest."""
+    return Scale(_start(model, given, peaks), 0.0)
+
+
 def _alike(first: Values, second: Values, target: Target, sigmas: float) -> bool:
     offset, gain = (first[key] - second[key] for key in SCALE)
     apart = np.abs(offset + gain * np.array([target.lo, target.hi])).max()
