@@ -170,3 +170,11 @@ def test_a_batch_takes_the_maps_and_no_files_of_counters(tmp_path, run_cpu):
     for job in jobs:
         result = run_cpu(job.source, {"s": {"op": "reduce", "stat": "sum", "over": "channel"}})
         assert_array_equal(result["s"], SPECTRA.sum(axis=(0, 3)))
+
+
+def test_a_bruker_map_that_crashes_its_library_gives_an_error(tmp_path, real_data):
+    content = bytearray((real_data / "bruker/electron_beam_map.bcf").read_bytes())
+    content[133818], content[460912], content[533124] = 213, 148, 175
+    (tmp_path / "a.bcf").write_bytes(content)
+    with pytest.raises((InputError, RunError), match="damaged"):
+        summed(opened(tmp_path / "a.bcf"))

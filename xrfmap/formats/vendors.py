@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -56,8 +58,9 @@ def _bruker(path: Path, dataset: str | None) -> ScanDescription:
         problem = f"has no map {dataset!r}. It has" if dataset else "holds a map for each detector"
         raise undecided(path, problem, {key: each["data"].shape for key, each in maps.items()})
     signal = maps[name]
-    decode = functools.partial(_bruker_spectra, path, int(name[1:]))
-    array = WholeArray(path, tuple(map(int, signal["data"].shape)), signal["data"].dtype, decode)
+    shape, dtype = tuple(map(int, signal["data"].shape)), signal["data"].dtype
+    decode = functools.partial(_bruker_spectra, path, name[1:], shape, dtype)
+    array = WholeArray(path, shape, dtype, decode)
     array.name, array.reader = name, "RosettaSciIO"
     return _described("Bruker .bcf", array, signal, _dwell(array, signal["original_metadata"]))
 
@@ -77,9 +80,26 @@ def _hypermap(library: Any, file: Any, index: int, lazy: bool) -> dict[str, Any]
     return library.bcf_hyperspectra(file, index=index, downsample=1, lazy=lazy)[0]
 
 
-def _bruker_spectra(path: Path, index: int) -> np.ndarray:
-    with _as_input_error(path):
-        return _hypermap(*_bcf(path), index, False)["data"]
+def _bruker_spectra(path: Path, index: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Decode a map in a process of its own, since a damaged file can crash the library."""
+    values = np.empty(shape, dtype)
+    command = [sys.executable, "-P", "-m", __name__, str(path), index]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        received = child.stdout.readinto(values)  # type: ignore[union-attr]
+    if child.returncode or received != values.nbytes:
+        raise InputError(
+            f"RosettaSciIO could not decode it (status {child.returncode}): the file is damaged, "
+            f"or there is no memory for its {values.nbytes:,} bytes"
+        )
+    return values
+
+
+def _send_bruker_spectra(path: Path, index: int) -> None:
+    try:
+        with _as_input_error(path):
+            sys.stdout.buffer.write(_hypermap(*_bcf(path), index, False)["data"].data)
+    except InputError as error:
+        sys.exit(str(error))
 
 
 def _dwell(array: Array, header: dict[str, Any]) -> dict[str, Scaler]:
@@ -129,3 +149,7 @@ def _described(
         coords=coords,
         origins={"calibration": "the header", "incident_energy": "the source's voltage"},
     )
+
+
+if __name__ == "__main__":
+    _send_bruker_spectra(Path(sys.argv[1]), int(sys.argv[2]))
