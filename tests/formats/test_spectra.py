@@ -88,6 +88,8 @@ def test_spec_channels_that_were_binned(read):
         typed("{e:.2f};{c:_}", marks="_'"),
         typed("{ev:,}\t{c:,}", "Energy (eV)\tCounts\n"),
         typed("{ev} {c:.6e}"),
+        typed("{e:.2f},{c}", "energy,counts\n-,-\n"),
+        typed("{e:.2f},{c}", marks=("0.", "\uff10\uff0e")),
         typed(",{e:.2f},{c},,a note\n,,"),
         typed("{e:.2f},{c}", channels=CHANNELS[::-1]),
         typed("{e:.2f},{c}") + "Total,12345\n",
@@ -167,6 +169,8 @@ def test_a_lost_or_repeated_row_is_named(read, row, channels):
     ("text", "message"),
     [
         ("", "a column of counts"),
+        (typed("{e:.2f},"), "it has no counts"),
+        (typed("{i},{c}", "channel,counts\nca. "), "line 2: 'ca. 0,.*' is not a row"),
         ("0;1,234\n1;2,345\n2;1,100\n", "line 1: '1,234' may be 1234 or 1.234"),
         ("0;1.5\n1;2,5\n2;3.5\n", "line 2: '2,5' has another decimal mark"),
         ("$DATA:\n0 9\n1 2 3\n", "a count for each"),

@@ -3,11 +3,14 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from xrfmap.errors import InputError, unknown
 from xrfmap.formats.spectra.axis import CHANNELS, placed
 from xrfmap.formats.spectra.measurement import Measurement
 from xrfmap.formats.spectra.table import Table, is_ordered, read_table
 
+_LONGEST_RISE = 16
 _UNIT = re.compile(r"(?<![a-z])k?ev(?![a-z])", re.IGNORECASE)
 _CHANNEL = re.compile(r"(ch|chn|chan|channels?|kanal|canal)\W*", re.IGNORECASE)
 _COUNTS = re.compile(r"(counts?|cts|intensity|impulse|data|y)\W*(\(.*\))?", re.IGNORECASE)
@@ -34,6 +37,8 @@ def read(text: str, column: str | None = None) -> Measurement:
             "`dataset` (--dataset)"
         )
     counts = table.columns[chosen]
+    if counts.shape[1] >= _LONGEST_RISE and (np.diff(counts) > 0).all():
+        raise InputError("its numbers only rise, like channels or energies: it has no counts")
     # Every axis is checked. Channels say where the counts start, and energies give the scale.
     found = [
         placed(counts, table.columns[i], table.lines, _units(table.headings[i]))

@@ -11,6 +11,8 @@ from xrfmap.errors import InputError
 from xrfmap.formats.spectra.measurement import MOST_CHANNELS
 
 _DELIMITERS = "\t;|, "
+# The full-width forms that an East Asian keyboard types, and the typographic minus.
+_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 _EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?0?\d{1,2}))?"
 # By decimal mark: a number, whose thousands may be set off in any other way.
 _NUMBERS = {
@@ -25,6 +27,7 @@ _COMMENT = re.compile(r"(#L\b|#|%|//|!)+")
 _NO_COUNT = re.compile(
     r"[-+.]?\d\w*|[-+]?(nan|inf)|#?n/?a|null|none|-+|\?+|#\S+[!?]", re.IGNORECASE
 )
+_RULE = re.compile("-{2,}")
 _TOTAL = re.compile(r"\W*(total|sum|gesamt|somme)", re.IGNORECASE)
 
 
@@ -46,7 +49,7 @@ def is_ordered(values: np.ndarray) -> bool:
 
 def read_table(text: str) -> Table:
     """Read the columns of numbers. Raises InputError for a line that may be a row and is none."""
-    lines = text.replace("\N{MINUS SIGN}", "-").rstrip().split("\n")
+    lines = text.translate(_TO_ASCII).rstrip().split("\n")
     if len(lines) > 2 * MOST_CHANNELS:
         raise InputError(f"it has more lines than the {MOST_CHANNELS} channels of any spectrum")
     splits = [_Split(lines, mark) for mark in _DELIMITERS if mark in text or mark == "\t"]
@@ -139,6 +142,7 @@ class _Split:
             if index in rows or (index > last and _TOTAL.match(line)):
                 continue
             word = next(filter(None, cells), "")
+            has_count = not is_alone and self.places[-1] in self.numbers[index]
             if not word:
                 if is_alone and is_inside and not is_spaced:
                     raise InputError(
@@ -150,9 +154,9 @@ class _Split:
                     raise self._no_row(index)
             elif (
                 _is_number(word)
-                or (_NO_COUNT.fullmatch(word) and not re.fullmatch("-{3,}", word))
+                or (_NO_COUNT.fullmatch(word) and not _RULE.fullmatch("".join(cells)))
                 or (is_alone and is_inside)
-                or (index > first and self.places[-1] in self.numbers[index])
+                or (has_count and (index > first or re.search(r"\d", word)))
             ):
                 raise self._no_row(index)
 
