@@ -21,6 +21,9 @@ from xrfmap.sources.geometry import unmeasured
 from xrfmap.sources.geometry.placement import Raster
 from xrfmap.sources.identity import array_identity
 
+# A look at a dask array runs the caller's graph, which a plan should not wait for.
+_MOST_BYTES_COMPUTED = 2**27
+
 
 class ArraySource(Source):
     """A map in memory. It is never pickled whole: each task is sent the `part` that it reads.
@@ -141,7 +144,7 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     ny, nx = (array.shape[dims.index(dim)] for dim in IMAGE)
     coords = with_stated_scale(coords, (ny, nx), options.pixel_size, options.position_unit)
     raster = Raster((ny, nx), bool(options.snake))
-    if dims == CUBE:
+    if dims == CUBE and (isinstance(given, np.ndarray) or given.nbytes <= _MOST_BYTES_COMPUTED):
         raster = unmeasured.without_empty([InMemory(given)], axes, raster)
     dtype = _delivered_dtype(array)
     attrs = cropped_at(first_channel(coords["channel"].values) if "channel" in coords else 0)
