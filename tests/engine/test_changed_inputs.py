@@ -114,6 +114,19 @@ def virtual(folder, cube):
     return f"{folder}/scan.h5::/data", "part9.h5"
 
 
+def series(folder, cube):
+    """A virtual dataset whose sources are named by one pattern."""
+    for y, row in enumerate(cube):
+        hdf5(folder / f"part{y}.h5", row)
+    whole = h5py.h5s.create_simple(cube.shape, (h5py.h5s.UNLIMITED, 8, 64))
+    whole.select_hyperslab((0, 0, 0), (h5py.h5s.UNLIMITED, 1, 1), block=(1, 8, 64))
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_virtual(whole, b"part%b.h5", b"data", h5py.h5s.create_simple((8, 64)))
+    with h5py.File(folder / "scan.h5", "w") as file:
+        h5py.h5d.create(file.id, b"data", h5py.h5t.NATIVE_UINT16, whole, properties)
+    return f"{folder}/scan.h5::/data", "part9.h5"
+
+
 def rows(folder, cube):
     for y, row in enumerate(cube):
         hdf5(folder / f"row{y}.h5", row)
@@ -125,7 +138,7 @@ def zarr_store(folder, cube):
     return folder / "scan.zarr", "scan.zarr/c/9/0/0"
 
 
-LAYOUTS = [npy, tiff, contiguous, compressed, linked, virtual, rows, zarr_store]
+LAYOUTS = [npy, tiff, contiguous, compressed, linked, virtual, series, rows, zarr_store]
 KEYS = {tiff: {"axes": "y,x,channel"}, rows: {"axes": "point,channel"}}
 
 
@@ -319,6 +332,18 @@ def test_an_earlier_store_is_current_until_a_linked_file_is_newer(run_cpu, with_
     double_i0()
     with pytest.raises(InputError, match=r"scalers\.h5 is not as it was"):
         run_cpu(with_linked_i0, NORMALIZED, store)
+
+
+def test_a_file_that_the_key_scalers_names_is_an_input(run_cpu):
+    np.save("scan.npy", CUBE)
+    hdf5("scalers.h5", I0, "i0")
+    steps = COUNTS | {"normalized": ops.Normalize(by="i0", input="counts")}
+    store = run_cpu("scan.npy", steps, scalers="scalers.h5").path
+    assert run_cpu("scan.npy", steps, store, scalers="scalers.h5").path == store
+    with h5py.File("scalers.h5", "a") as file:
+        file["i0"][3] *= 2
+    with pytest.raises(InputError, match=r"scalers\.h5 is not as it was"):
+        run_cpu("scan.npy", steps, store, scalers="scalers.h5")
 
 
 def test_other_coordinates_make_another_input(run_cpu):

@@ -1,8 +1,9 @@
 """Put a scan's scalers through the steps that binned, smoothed or moved its spectra."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -60,15 +61,22 @@ class Carried(Source):
                 carried._spectra = spectra
         return carried
 
-    def read(self, window: Window, out: np.ndarray) -> None:
-        stage, (ny, nx), core = self._stage, self._scaler.field.map_shape, window
+    def _needed_and_core(self, window: Window) -> tuple[Window, Window]:
+        stage, (ny, nx) = self._stage, self._scaler.field.map_shape
         if isinstance(stage, Resampler):
-            needed = stage.reads(window)
-        else:
-            tall, wide = stage.shrink
-            rows = window.y0 * tall, min(window.y1 * tall, ny)
-            core = Window(*rows, window.x0 * wide, min(window.x1 * wide, nx))
-            needed = core.grown(stage.halo, (ny, nx))
+            return stage.reads(window), window
+        tall, wide = stage.shrink
+        rows = window.y0 * tall, min(window.y1 * tall, ny)
+        core = Window(*rows, window.x0 * wide, min(window.x1 * wide, nx))
+        return core.grown(stage.halo, (ny, nx)), core
+
+    def files_in(self, window: Window) -> Iterable[Path]:
+        needed, _ = self._needed_and_core(window)
+        sources = filter(None, (self._scaler, *self._masks, self._spectra))
+        return (file for source in sources for file in source.files_in(needed))
+
+    def read(self, window: Window, out: np.ndarray) -> None:
+        stage, (needed, core) = self._stage, self._needed_and_core(window)
         planes = read_scaler(self._scaler, needed)
         for mask in self._masks:
             planes[:, ~read_mask(mask, needed)] = np.nan

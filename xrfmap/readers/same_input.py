@@ -22,7 +22,7 @@ def other_input(stored: Record, current: Record, stored_in: Path) -> str | None:
     if (unknown := now.get("unknown")) and unknown != (then or {}).get("unknown"):
         return _UNKNOWN.format(unknown["code"])
     for key, cause in (("source", _OTHER_INPUT), ("mask", "another mask")):
-        if _without_times(stored.get(key)) != _without_times(current[key]):
+        if not _names_the_same(stored.get(key) or {}, current[key] or {}):
             return cause
     # Another workflow may use other scalers, and is the better cause to name.
     if stored.get("workflow") != current["workflow"]:
@@ -44,8 +44,10 @@ def other_input(stored: Record, current: Record, stored_in: Path) -> str | None:
     return None
 
 
-def _without_times(identity: Record | None) -> Record | None:
-    return identity and {**identity, "files": [file["path"] for file in identity.get("files", ())]}
+def _names_the_same(stored: Record, current: Record) -> bool:
+    """Whether two identities agree but for sizes, times, and files that only the current lists."""
+    then, now = ({file["path"] for file in one.get("files", ())} for one in (stored, current))
+    return then <= now and {**stored, "files": None} == {**current, "files": None}
 
 
 def _files(record: Record) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Notice that an input changes while a job reads it."""
 
+import itertools
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -80,7 +81,7 @@ class Watch:
             if not str(chunk).startswith(f"{metadata.parent}/"):
                 continue
             # A chunk that is missing may never have been written. Its folder tells.
-            for path in (chunk, *chunk.parents):
+            for path in itertools.chain([chunk], chunk.parents):
                 try:
                     changed_ns = path.stat().st_ctime_ns
                 except OSError:

@@ -149,7 +149,8 @@ class StoredResult:
     @property
     def sources(self) -> dict[Path, dict[str, Any]]:
         """The files and stores that the job read, with what was recorded of each."""
-        files = {Path(file["path"]): file for file in self.record["source"].get("files", ())}
+        listed = (self.record.get(key, {}).get("files", ()) for key in ("source", "inputs"))
+        files = {Path(file["path"]): file for some in listed for file in some}
         return {path: file for path, file in files.items() if files.keys().isdisjoint(path.parents)}
 
     def chosen(self, names: Iterable[str] | str | None) -> list[StoredStep]:

@@ -16,7 +16,8 @@ import numpy as np
 
 from xrfmap.grid import ceil_div
 from xrfmap.readers.hdf5.chunks import ChunkIndex
-from xrfmap.readers.hdf5.files import locate, open_file, reach
+from xrfmap.readers.hdf5.files import open_file, reach
+from xrfmap.readers.hdf5.virtual import sources_of
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 # With one file a row or a frame, the samples would add up to a pass over the data.
@@ -86,9 +87,7 @@ def _behind(path: Path, dataset: h5py.Dataset) -> Iterator[tuple[Path, str]]:
     if linked := _linked_file(path, dataset):
         yield linked, dataset.name
     elif dataset.is_virtual:
-        for names in dict.fromkeys(mapping[:2] for mapping in _mappings(dataset)):
-            file, name = (text.replace("%b", "0").replace("%%", "%") for text in names)
-            yield path if file == "." else locate(file, path, "HDF5_VDS_PREFIX"), name
+        yield from (found[:2] for found in sources_of(dataset))
 
 
 def _mappings(dataset: h5py.Dataset) -> Iterator[tuple]:

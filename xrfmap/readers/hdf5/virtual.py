@@ -1,6 +1,7 @@
 """Find and check the sources of virtual datasets. HDF5 would read a lost one as zeros."""
 
 import contextlib
+import itertools
 import math
 import operator
 import os
@@ -41,6 +42,20 @@ def _source(own: Path, file_name: str, name: str) -> Iterator[tuple[Path, str, h
         raise OSError(f"its data is in {path}, but {error}") from None
 
 
+def sources_of(dataset: h5py.Dataset) -> Iterator[tuple[Path, str, h5py.Dataset]]:
+    """Yield each source with its file and name, and so every member of a numbered series."""
+    own = Path(dataset.file.filename).absolute()
+    for names in sorted(set(_source_names(dataset))):
+        for number in itertools.count() if "%b" in "".join(names).replace("%%", "") else (0,):
+            try:
+                with _source(own, *(text.replace("%b", str(number)) for text in names)) as found:
+                    yield found
+            except OSError:
+                if not number:
+                    raise
+                break
+
+
 def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
     """List a dataset's files and load their filters. Raises OSError if a file is lost."""
     own = Path(dataset.file.filename).absolute()
@@ -52,9 +67,11 @@ def files_behind(dataset: h5py.Dataset, depth: int = 0) -> list[Path]:
         return files
     if depth == _MAX_NESTING:
         raise OSError("it is a virtual dataset that refers to itself")
-    for names in sorted(set(_source_names(dataset))):
-        with _source(own, *names) as (path, _, source):
+    for path, _, source in sources_of(dataset):
+        try:
             files += [path, *files_behind(source, depth + 1)]
+        except OSError as error:
+            raise OSError(f"its data is in {path}, but {error}") from None
     return list(dict.fromkeys(files))
 
 
