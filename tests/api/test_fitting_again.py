@@ -1,6 +1,5 @@
 """`fit` without a model, onto a store and a calibrated model that exist."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 import yaml
 
 import xrfmap
+from tests.engine.probes import edit_record
 from tests.ops import rough
 from xrfmap.api import fitting
 from xrfmap.engine.finishing import Summaries
@@ -109,9 +109,7 @@ def test_a_batch_with_overwrite_keeps_the_models_of_this_release(cli, calibratio
     command = ("fit", "raw", "-o", "out", "--energy=12", "--lines=Ca,Fe", "--device=cpu")
     assert cli(*command)[0] == cli(*command, "--overwrite")[0] == 0
     assert len(calibrations) == 2
-    root = json.loads(Path("out/b.npy.zarr/zarr.json").read_text())
-    root["attributes"]["xrfmap"]["version"] = "0.1.9"
-    Path("out/b.npy.zarr/zarr.json").write_text(json.dumps(root))
+    edit_record(Path("out/b.npy.zarr"), lambda record: record.update(version="0.1.9"))
     assert cli(*command, "--overwrite")[0] == 0
     assert len(calibrations) == 3
     for name in "ab":

@@ -1,5 +1,6 @@
 """An op through which tests watch and disturb the engine."""
 
+import json
 import time
 import uuid
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from xrfmap.ops.base import Op, Stage
+from xrfmap.store.record import write_record
+from xrfmap.store.storage import storage_at
 
 
 class Probe(Op):
@@ -58,3 +61,10 @@ def calls(folder):
 def contents(store):
     files = (path for path in Path(store).rglob("*") if path.is_file())
     return {str(path.relative_to(store)): path.read_bytes() for path in files}
+
+
+def edit_record(store, edit):
+    """Call `edit` on a store's record, and write it back as an intact one."""
+    root = json.loads((store / "zarr.json").read_text())
+    edit(record := root["attributes"]["xrfmap"])
+    write_record(storage_at(store), record, consolidated_metadata=root["consolidated_metadata"])

@@ -1,6 +1,5 @@
 """A result comes from the inputs that its record names, or its job fails."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ import xarray
 import zarr
 
 import xrfmap
-from tests.engine.probes import contents
+from tests.engine.probes import contents, edit_record
 from xrfmap import ops
 from xrfmap.engine.capacity import cluster_capacity
 from xrfmap.engine.driver import drive
@@ -325,9 +324,7 @@ def test_scalers_that_change_midway_fail_the_job(by_rows, with_linked_i0):
 
 def test_an_earlier_store_is_current_until_a_linked_file_is_newer(run_cpu, with_linked_i0):
     store = run_cpu(with_linked_i0, NORMALIZED).path
-    root = json.loads((store / "zarr.json").read_text())
-    del root["attributes"]["xrfmap"]["inputs"]
-    (store / "zarr.json").write_text(json.dumps(root))
+    edit_record(store, lambda record: record.pop("inputs"))
     assert run_cpu(with_linked_i0, NORMALIZED, store).path == store
     double_i0()
     with pytest.raises(InputError, match=r"scalers\.h5 is not as it was"):
