@@ -1,6 +1,6 @@
 """An array that its library can only decode from start to end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,6 @@ from xrfmap.boxes import Box
 from xrfmap.errors import InputError
 from xrfmap.readers import limits
 from xrfmap.readers.base import Array, PerProcess
-from xrfmap.readers.large_chunks import LARGE_TILE_BYTES
 
 
 class WholeArray(Array):
@@ -26,16 +25,13 @@ class WholeArray(Array):
         what = "bytes of spectra, which can only be decoded whole"
         limits.refuse_beyond(limits.MAX_WHOLE_MAP_BYTES, self.chunk_bytes, what, self.label)
 
-    def read(self, box: Box, out: np.ndarray) -> None:
-        # `LargeChunks` keeps a large array, on disk if it must.
-        is_large = self.chunk_bytes > LARGE_TILE_BYTES
-        out[...] = (self._decoded() if is_large else self._kept.get(self._decoded))[box]
+    @property
+    def decodes_whole_chunks(self) -> bool:
+        # It has to fit in memory to be decoded, so it stays there and needs no other cache.
+        return False
 
-    def pieces(self, chunk: Box) -> Iterator[tuple[Box, np.ndarray]]:
-        values = self._decoded()[chunk]
-        for index in range(len(values)):
-            start = chunk[0].start + index
-            yield (slice(start, start + 1), *chunk[1:]), values[index : index + 1]
+    def read(self, box: Box, out: np.ndarray) -> None:
+        out[...] = self._kept.get(self._decoded)[box]
 
     def _decoded(self) -> np.ndarray:
         try:
