@@ -12,7 +12,7 @@ from xrfmap.formats.energies import calibration, calibration_from_axis, cropped_
 from xrfmap.formats.layouts.tree import Tree, join, leaf, parent
 from xrfmap.physics.units import kev_per
 from xrfmap.readers.attributes import text
-from xrfmap.readers.limits import MAX_DETECTORS
+from xrfmap.readers.limits import MAX_CHANNELS, MAX_DETECTORS
 
 # Datasets beside the spectra that describe their channels, and so are no scalers.
 NAMES = ("calibration", "channels", "channel", "energy", "energies")
@@ -67,7 +67,7 @@ def channels_of(
     groups = _groups(tree, spectra)
     axes = [axis] * bool(axis) + [join(group, name) for group in groups for name in NAMES[1:]]
     numbers, scales = np.arange(count), []
-    for name in axes:
+    for name in dict.fromkeys(axes):
         values = _row(tree, name, detector)
         if not count or values is None or values.shape not in ((count,), (count + 1,)):
             continue
@@ -102,7 +102,8 @@ def _row(tree: Tree, name: str, detector: int | None) -> np.ndarray | None:
 def _counts_channels(tree: Tree, name: str, values: np.ndarray) -> bool:
     """Whether an axis holds the numbers of channels, rather than their energies."""
     values = values.astype(float)
-    if kev_per(tree.units(name)) or not (np.isfinite(values) & (values == values.round())).all():
+    is_whole = (np.abs(values) < 2 * MAX_CHANNELS) & (values == values.round())
+    if kev_per(tree.units(name)) or not is_whole.all():
         return False
     label = leaf(name) + text(tree.attr(name, "long_name"))
     return "chan" in label.casefold() or bool((np.diff(values) == 1).all())

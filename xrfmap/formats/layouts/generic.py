@@ -44,7 +44,9 @@ def named(tree: Tree, name: str) -> ScanDescription:
     if len(tree.shape(name) or ()) < 3 and not (
         tree.options.shape or tree.options.axes or tree.is_row
     ):
-        return _with_entry_metadata(tree, _without_metadata(tree, [name]), [])
+        scan = _without_metadata(tree, [name])
+        # The positions may show an image to be a list of spectra.
+        return _with_entry_metadata(tree, scan, []) if scan.axes else scan
     others = [each for each in tree.walk("/") if tree.shape(each)]
     others = [n for n in _candidates(tree, others, "/") if tree.identity(n) != tree.identity(name)]
     for scan in _scans(tree, [name, *others]):

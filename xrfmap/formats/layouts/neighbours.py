@@ -182,5 +182,7 @@ def _steady(tree: Tree, name: str) -> object:
     values = tree.values(name)
     if values is None or values.size < 2 or not tree.shape(name):
         return values
+    if not np.isfinite(values := values.astype(float)).all():
+        return None
     middle = np.median(values)
     return middle if np.ptp(values) <= _STEADY * middle else None
