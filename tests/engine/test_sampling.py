@@ -45,11 +45,12 @@ def test_the_sample_of_a_compressed_file_equals_that_of_an_array(
     np.testing.assert_array_equal(found[:, 2:], cube[region.slices][y, x])
 
 
-def test_chunks_that_were_never_written_count_as_the_fill_value(tmp_path):
+def test_chunks_that_were_never_written_are_in_no_sample(tmp_path):
     path = stored(tmp_path, None, shape=CUBE.shape, dtype="u2", fillvalue=7)
     with h5py.File(path, "r+") as file:
         file["data"][:40] = CUBE[:40]
-        expected = sampled(open_array(file["data"][...]))
+    expected = sampled(open_array(CUBE * (np.arange(len(CUBE)) < 40)[:, None, None]))
+    assert expected[:, 0].max() < 40
     np.testing.assert_array_equal(sampled(opened(path)), expected)
 
 

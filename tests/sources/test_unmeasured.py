@@ -12,6 +12,7 @@ from tests.reading import corrupt_chunk, opened, snaked, summed, write
 from xrfmap import XrfmapWarning, ops
 from xrfmap.formats.options import ReadOptions
 from xrfmap.readers.hdf5.dataset import Hdf5Array
+from xrfmap.sources import arrays
 from xrfmap.sources.arrays import open_array
 from xrfmap.sources.geometry import probe
 
@@ -135,6 +136,18 @@ def test_a_job_leaves_them_out_whatever_its_region(tmp_path, run_cpu, fill):
     assert_array_equal(result["sum"], emptied(np.s_[5:])[1][4:7].sum(axis=2))
     np.testing.assert_allclose(result["mean"], CUBE[4].mean(axis=0))
     assert result.attrs["pixels_left_out"]["unmeasured"] == 24
+
+
+def test_a_large_dask_array_is_searched_only_if_it_ends_empty(monkeypatch):
+    monkeypatch.setattr(arrays, "_MOST_BYTES_COMPUTED", CUBE.nbytes // 2)
+    stored, expected = emptied(np.s_[5:])
+    assert_array_equal(summed(open_array(da.from_array(stored, (1, -1, -1)))), expected)
+    computed = []
+    noted = da.from_array(CUBE, (1, -1, -1)).map_blocks(
+        lambda block: computed.append(block) or block, meta=CUBE
+    )
+    assert not open_array(noted).field.gaps
+    assert len(computed) == 1
 
 
 def test_the_scan_of_an_array_shows_them():

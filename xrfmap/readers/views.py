@@ -333,7 +333,11 @@ class InMemory(Array):
         return "the array"
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        out[...] = np.asarray(self._values[box])
+        try:
+            out[...] = np.asarray(self._values[box])
+        except Exception as error:
+            # A dask array runs the caller's code, which may raise anything.
+            raise DamagedChunks([box], str(error)) from error
 
 
 class Constant(Array):

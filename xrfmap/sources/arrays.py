@@ -1,12 +1,14 @@
 """The source for an array that the caller holds: numpy, dask or xarray."""
 
 import copy
+import math
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from xrfmap.boxes import whole
 from xrfmap.errors import InputError
 from xrfmap.fields import CUBE, IMAGE, STACK, Coordinate, Field
 from xrfmap.formats.axes import guess_axes, labelled_axes, rotation_doubt, slow_axis
@@ -14,6 +16,7 @@ from xrfmap.formats.energies import calibration_from_axis, cropped_at, first_cha
 from xrfmap.formats.options import ReadOptions
 from xrfmap.grid import Shape, Window
 from xrfmap.lengths import NO_POSITIONS, with_stated_scale
+from xrfmap.readers.base import DamagedChunks
 from xrfmap.readers.views import InMemory
 from xrfmap.sources.arranging import arranged
 from xrfmap.sources.base import Source
@@ -144,7 +147,7 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     ny, nx = (array.shape[dims.index(dim)] for dim in IMAGE)
     coords = with_stated_scale(coords, (ny, nx), options.pixel_size, options.position_unit)
     raster = Raster((ny, nx), bool(options.snake))
-    if dims == CUBE and (isinstance(given, np.ndarray) or given.nbytes <= _MOST_BYTES_COMPUTED):
+    if dims == CUBE and _is_worth_searching(given, axes):
         raster = unmeasured.without_empty([InMemory(given)], axes, raster)
     dtype = _delivered_dtype(array)
     attrs = cropped_at(first_channel(coords["channel"].values) if "channel" in coords else 0)
@@ -157,6 +160,24 @@ def open_array(array: Any, options: ReadOptions | None = None) -> ArraySource:
     if options.position_unit and coords.keys().isdisjoint(IMAGE):
         source.warnings += (NO_POSITIONS,)
     return source
+
+
+def _is_worth_searching(array: Any, axes: tuple[str, ...]) -> bool:
+    """Whether to look for unmeasured pixels. A large dask array must look like a stopped scan."""
+    if isinstance(array, np.ndarray) or array.nbytes <= _MOST_BYTES_COMPUTED:
+        return True
+    if math.prod(array.chunksize) * array.itemsize > _MOST_BYTES_COMPUTED:
+        return False
+
+    def holds_counts(end: int) -> bool:
+        pixel = array[tuple(end if axis in (*IMAGE, "point") else slice(None) for axis in axes)]
+        return bool(InMemory(pixel).take(whole(pixel.shape)).any())
+
+    try:
+        return not holds_counts(-1) and holds_counts(0)
+    except DamagedChunks:
+        # The job reports it, with the block in which it happens.
+        return False
 
 
 def _refuse_unusable(array: Any) -> None:
