@@ -77,6 +77,53 @@ class Storage:
             return dict(zip(corners, pool.map(pack, boxes), strict=True))
 
 
+@dataclass(frozen=True)
+class DetectorArray:
+    """As many detectors as a Maia has, along an axis or `apart` in a dataset each, gzipped."""
+
+    apart: bool
+    live_times: bool
+    detectors: int = 384
+
+    @property
+    def name(self) -> str:
+        how = "a dataset each" if self.apart else "in one dataset"
+        return f"{self.detectors} detectors, {how}" + ", live times" * self.live_times
+
+    @property
+    def axes(self) -> str:
+        return "y,x," + "detector," * (not self.apart) + "channel"
+
+    def write(self, folder: Path, rows: int) -> Path:
+        path = folder / f"{self.name}, {rows} rows.h5"
+        if path.exists():
+            return path
+        random, shape = np.random.default_rng(0), (rows, PATCH[1])
+        # Each detector has the same row of the patch, with a share of its counts.
+        counts = random.binomial(_patch()[0], 0.1, (8, PATCH[1], CHANNELS)).astype(np.uint16)
+        times = random.uniform(0.008, 0.01, (*shape, self.detectors))
+        with h5py.File(path, "w") as file:
+            if self.apart:
+                for number in range(self.detectors):
+                    group = file.create_group(f"det{number}")
+                    _repeat(group, (*shape, CHANNELS), counts[None, number % 8])
+                    if self.live_times:
+                        group["live_time"] = times[..., number]
+            else:
+                frame = counts[np.arange(self.detectors) % 8, 0]
+                _repeat(file, (*shape, *frame.shape), frame[None, None])
+                if self.live_times:
+                    file["live_time"] = times
+        return path
+
+
+def _repeat(group: h5py.Group, shape: tuple[int, ...], chunk: np.ndarray) -> None:
+    dataset = group.create_dataset("counts", shape, chunk.dtype, chunks=chunk.shape, compression=4)
+    packed = deflate.zlib_compress(chunk.tobytes(), 4)
+    for box in chunks_in(whole(shape), chunk.shape):
+        dataset.id.write_direct_chunk(tuple(part.start for part in box), packed)
+
+
 CONTIGUOUS = Storage("contiguous")
 GZIP = Storage("gzip", (1, 64, CHANNELS))
 # What h5py chooses for the standard map.
@@ -84,3 +131,6 @@ AUTOMATIC = Storage("gzip, automatic chunks", (16, 32, 128))
 PER_PIXEL = Storage("gzip, a chunk a pixel", (1, 1, CHANNELS))
 SHUFFLED_FLOATS = Storage("float32, shuffle and gzip", (1, 64, CHANNELS), True, "float32")
 FOUR_DETECTORS = Storage("4 detectors, uint16, gzip", (1, 64, CHANNELS), False, "uint16", 4)
+DETECTOR_ARRAYS = [
+    DetectorArray(apart, timed) for apart in (False, True) for timed in (False, True)
+]

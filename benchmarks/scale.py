@@ -34,6 +34,7 @@ GROWTH, MOST_TIME, MOST_MEMORY, LOOSEST_ESTIMATE = 10, 11, 1.2, 2
 # Enough for every thread to work on whole pieces.
 ROWS_A_THREAD = {"cpu": 16, "gpu": 64}
 ROWS_OF_A_LONG_JOB = 4 * ROWS
+ROWS_OF_A_DETECTOR_ARRAY = 4
 IMAGE_SIDE = 16_384
 REAL_MAP, REAL_MODEL = "nsls2/scan2D_16411_1.h5", "nsls2/scan2D_16411_params.json"
 ROLES = ("worker", "scheduler", "driver")
@@ -46,6 +47,8 @@ class Job:
     workflow: dict
     threads: int
     compiling: bool = False
+    # The estimate allows for a drift in each of hundreds of detectors, which this map lacks.
+    has_no_drift: bool = False
 
 
 @contextlib.contextmanager
@@ -99,7 +102,11 @@ def measure(job: Job, folder: Path, device: str, scheduler: str | None, runs: in
 
 
 def standard_job(
-    folder: Path, storage: maps.Storage, rows: int, threads: int, method: str = "nnls"
+    folder: Path,
+    storage: maps.Storage | maps.DetectorArray,
+    rows: int,
+    threads: int,
+    method: str = "nnls",
 ) -> Job:
     steps = {
         "counts": {"op": "reduce", "stat": "sum", "over": "channel"},
@@ -163,6 +170,16 @@ def spread_of_jobs(folder: Path, device: str, real_data: Path | None) -> Iterato
     if real_data:
         fit = {"steps": {"elements": {"op": "fit", "model": str(real_data / REAL_MODEL)}}}
         yield Job("the NSLS-II map", real_data / REAL_MAP, fit, 16)
+    for array in maps.DETECTOR_ARRAYS:
+        job = standard_job(folder, array, ROWS_OF_A_DETECTOR_ARRAY, 2)
+        yield replace(job, has_no_drift=True)
+        sums = {name: step for name, step in job.workflow["steps"].items() if name != "elements"}
+        if array.live_times:
+            # Each detector then has a fit of its own.
+            job = standard_job(folder, array, ROWS_OF_A_DETECTOR_ARRAY, 2, "weighted")
+            yield replace(job, has_no_drift=True)
+        else:
+            yield Job(f"sums, {array.name}", job.scan, job.workflow | {"steps": sums}, 2)
     yield standard(maps.GZIP, 1)
     yield standard(maps.GZIP, 16)
     yield standard(maps.GZIP, 2, "weighted")
@@ -203,7 +220,7 @@ def estimates(folder: Path, device: str, real_data: Path | None, at_once: int) -
         for place in places:
             peak, estimate = found[place], found["estimates"][place]
             cells += [megabytes(peak), megabytes(estimate), f"{estimate / peak:.2f}"]
-            if not peak <= estimate <= LOOSEST_ESTIMATE * peak:
+            if not peak <= estimate <= (LOOSEST_ESTIMATE + 2 * job.has_no_drift) * peak:
                 broken.append(f"the estimate for {job.name} on {job.threads} threads")
         table.append((job.name, job.threads, *cells))
     header = [cell for title in places.values() for cell in (title, "Estimate", "Ratio")]

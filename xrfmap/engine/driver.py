@@ -29,7 +29,7 @@ from xrfmap.store.ownership import Overwrite, locked
 from xrfmap.store.record import record_in, write_record
 from xrfmap.store.writer import StoreWriter
 
-_MOST_PARTIALS_HELD = 256
+_MOST_PARTIALS_HELD, _MOST_PARTIAL_BYTES_HELD = 256, 2**25
 _CHECKING_THREADS = 4
 
 
@@ -226,7 +226,8 @@ class _Merger:
 
     def offer(self, block: int, partials: Partials) -> None:
         # Whatever is not held is read back from its marker.
-        if len(self._held) < _MOST_PARTIALS_HELD:
+        size = sum(array.nbytes for arrays in partials.values() for array in arrays.values())
+        if len(self._held) < min(_MOST_PARTIALS_HELD, _MOST_PARTIAL_BYTES_HELD / max(size, 1)):
             self._held[block] = partials
         self.total()
 

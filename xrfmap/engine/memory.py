@@ -33,10 +33,13 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
     scan, threads, device = plan.scan.source, capacity.threads_a_worker, capacity.device.name
     hosts: list[int] = []
     gpus: list[int] = []
-    on_shared_streams = 0
+    on_shared_streams = fixed = fixed_on_gpu = 0
     for pass_, tiling in zip(plan.passes, tilings, strict=True):
         busy = min(threads, ceil_div(len(tiling.blocks), capacity.workers))
         block = _block_memory(pass_, tiling, scan, capacity.device == GPU and not pass_.on_host)
+        for stage in (step.stage for step in pass_.steps):
+            fixed += stage.fixed_bytes(busy, capacity.device == GPU)
+            fixed_on_gpu += stage.fixed_bytes(0, on_gpu=True)
         at_once = min(tiling.pieces_at_once or busy, busy)
         begun = min(at_once + BLOCKS_BEING_WRITTEN, busy)
         hosts += [block.host + _THREAD_BYTES] * begun + [_THREAD_BYTES] * (busy - begun)
@@ -50,8 +53,12 @@ def worker_memory(plan: Plan, tilings: list[Tiling], capacity: Capacity) -> Memo
             on_shared_streams = max(on_shared_streams, held)
     # At worst, each thread has had one of the most demanding blocks.
     host, gpu = (sum(sorted(needs)[-threads:]) for needs in (hosts, gpus))
-    host += _PROCESS_BYTES[device] + scan.kept_bytes()
-    return Memory(host, gpu + on_shared_streams + _CONTEXT_BYTES * (capacity.device == GPU))
+    host += _PROCESS_BYTES[device] + scan.kept_bytes() + fixed
+    # The driver samples the scan, and so does a worker that joins late.
+    if any(step.stage.sampled or step.stage.scalers for step in plan.steps.values()):
+        host += plan.scan.sampler.peak_bytes()
+    gpu += on_shared_streams + (_CONTEXT_BYTES + fixed_on_gpu) * (capacity.device == GPU)
+    return Memory(host, gpu)
 
 
 def _block_memory(pass_: Pass, tiling: Tiling, scan: Source, on_gpu: bool) -> Memory:

@@ -19,10 +19,12 @@ from xrfmap.sources.base import Source
 _WHOLE_MAP_PIXELS = 2048
 _WANTED_PIXELS = 1024
 _MOST_VALUES = 2**26
-_RUN_PIXELS = 32
+_RUN_PIXELS, _FEWEST_RUNS = 32, 4
 _RUNS_A_ROW = 2
 _MOST_RUNS_READ = 256
 _SCALER_PIXELS, _FEWEST_SCALER_ROWS = 2**14, 16
+# A scaler of several times this many detectors is read at that many times fewer pixels.
+_FEW_DETECTORS = 32
 # Where reads are quick, more threads would lose more time to the GIL than they gain.
 _THREADS_FOR_QUICK_RUNS = 2
 # Steps of an additive sequence that covers a square evenly however early it is cut off.
@@ -40,6 +42,11 @@ class CubeSampler:
         self.scaler_roles = source.scaler_roles()
         self.opened_scalers: dict[str, Source] = {}
         self._sample: Sample | None = None
+        # With hundreds of detectors there is room for few pixels, so the runs are shorter.
+        self._pixel_values = math.prod(source.buffer_shape(Window(0, 1, 0, 1)))
+        self._room = max(_MOST_VALUES // self._pixel_values, 1)
+        self._run = min(_RUN_PIXELS, max(self._room // _FEWEST_RUNS, 1))
+        self._runs = min(_WANTED_PIXELS, self._room) // self._run
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sample": None}
@@ -55,27 +62,40 @@ class CubeSampler:
     def sample(self) -> Sample:
         if self._sample is None:
             shape = self.field.map_shape
-            room = max(_MOST_VALUES // math.prod(self._source.buffer_shape(Window(0, 1, 0, 1))), 1)
-            is_small = math.prod(shape) <= min(_WHOLE_MAP_PIXELS, room)
-            runs = iter([Window.covering(shape)]) if is_small else _runs(shape)
-            wanted, parts = min(_WANTED_PIXELS, room), list[Sample]()
-            while sum(len(part.y) for part in parts) < wanted and (
-                windows := list(itertools.islice(runs, ceil_div(wanted, _RUN_PIXELS)))
-            ):
+            is_small = math.prod(shape) <= min(_WHOLE_MAP_PIXELS, self._room)
+            runs = iter([Window.covering(shape)]) if is_small else _runs(shape, self._run)
+            parts = list[Sample]()
+            while (pixels := sum(len(part.y) for part in parts)) < self._runs * self._run:
+                count = min(self._runs, (self._room - pixels) // self._run)
+                if not (windows := list(itertools.islice(runs, count))):
+                    break
                 parts.append(self._read(windows))
             self._sample = _joined(parts)
         return self._sample
 
+    def peak_bytes(self) -> int:
+        """Estimate the memory that the samples of spectra and scalers take while in use."""
+        ny, nx = self.field.map_shape
+        pixels = min(ny * nx, _WHOLE_MAP_PIXELS, self._room)
+        in_a_row = min(self._run, nx) if self.slow_axis == "y" else 1
+        # The sample, more rows in parts and joined, and the float64 sums of the rows of both.
+        spectra = pixels * self._pixel_values * (3 * self.field.dtype.itemsize + 16 / in_a_row)
+        scalers = sum(
+            8 * max(len(self.scaler(name).detectors), 1) * len(self._scaler_rows(name)) * nx
+            for name in self.opened_scalers
+        )
+        return int(spectra) + 3 * scalers
+
     def rows(self, rows: Sequence[int]) -> Iterator[Sample]:
         length = self.field.sizes["x" if self.slow_axis == "y" else "y"]
-        runs = ceil_div(length, _RUN_PIXELS)
-        together = _WANTED_PIXELS // _RUN_PIXELS // _RUNS_A_ROW
+        runs = ceil_div(length, self._run)
+        together = max(self._runs // _RUNS_A_ROW, 1)
         for first in range(0, len(rows), together):
             windows = []
             for row in rows[first : first + together]:
                 places = (row * _STRIDES[1] + np.arange(_RUNS_A_ROW) / _RUNS_A_ROW) % 1
-                for start in (np.unique((places * runs).astype(int)) * _RUN_PIXELS).tolist():
-                    spans = [(row, row + 1), (start, min(start + _RUN_PIXELS, length))]
+                for start in (np.unique((places * runs).astype(int)) * self._run).tolist():
+                    spans = [(row, row + 1), (start, min(start + self._run, length))]
                     along, across = spans if self.slow_axis == "y" else spans[::-1]
                     windows.append(Window(*along, *across))
             yield self._read(windows)
@@ -94,13 +114,19 @@ class CubeSampler:
         return values
 
     def scaler_rows(self, name: str) -> np.ndarray:
-        ny, nx = self.scaler(name).map_shape
-        wanted = max(ceil_div(_SCALER_PIXELS, nx), _FEWEST_SCALER_ROWS)
-        if ny * nx <= 4 * _SCALER_PIXELS or ny <= wanted:
+        (ny, nx), rows = self.scaler(name).map_shape, self._scaler_rows(name)
+        if len(rows) == ny:
             return self._scaler_in(name, Window.covering((ny, nx)))
-        wanted = min(wanted, _MOST_RUNS_READ)
-        rows = ((np.arange(wanted) + 0.5) * ny / wanted).astype(int)
         return np.hstack([self._scaler_in(name, Window(y, y + 1, 0, nx)) for y in rows.tolist()])
+
+    def _scaler_rows(self, name: str) -> np.ndarray:
+        ny, nx = self.scaler(name).map_shape
+        pixels = _SCALER_PIXELS // max(len(self.scaler(name).detectors) // _FEW_DETECTORS, 1)
+        wanted = max(ceil_div(pixels, nx), _FEWEST_SCALER_ROWS)
+        if ny * nx <= 4 * pixels or ny <= wanted:
+            return np.arange(ny)
+        wanted = min(wanted, _MOST_RUNS_READ)
+        return ((np.arange(wanted) + 0.5) * ny / wanted).astype(int)
 
     def _scaler_in(self, name: str, window: Window) -> np.ndarray:
         try:
@@ -149,11 +175,11 @@ def _joined(parts: list[Sample]) -> Sample:
     return Sample(*map(np.hstack, zip(*((p.y, p.x, p.spectra) for p in parts), strict=True)))
 
 
-def _runs(map_shape: Shape) -> Iterator[Window]:
+def _runs(map_shape: Shape, pixels: int) -> Iterator[Window]:
     """Yield short runs of pixels all over a map. A run costs little more to read than one pixel."""
     ny, nx = map_shape
-    wide = min(nx, _RUN_PIXELS)
-    tall = _RUN_PIXELS // wide
+    wide = min(nx, pixels)
+    tall = pixels // wide
     seen = set()
     for index in range(_MOST_RUNS_READ):
         y0 = int((0.5 + index * _STRIDES[0]) % 1 * ny) // tall * tall

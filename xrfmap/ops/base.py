@@ -232,6 +232,10 @@ class Stage(ABC):
     resolved: Mapping[str, Any] = MappingProxyType({})
     warnings: tuple[str, ...] = ()
 
+    def fixed_bytes(self, threads: int, on_gpu: bool) -> int:
+        """The memory that a worker of so many threads needs, whatever the size of its pieces."""
+        return 0
+
     def prepare(self, whole_map: WholeMap) -> Stage:
         """Return the stage to run. One that depends on the whole map returns a changed copy."""
         return self

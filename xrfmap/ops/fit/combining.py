@@ -1,6 +1,6 @@
 """Add up the detectors' fits, making up for a detector that cannot be used in a pixel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,12 +54,14 @@ class Shares:
         if len(fits) == 1:
             return cls(of_all)
 
-        spectra = [
+        # One detector at a time, unless they must be compared.
+        spectra: Iterable[np.ndarray] = (
             sampled.sample.spectra[fit.detectors[0]] / np.float32(fit.unit.value) for fit in fits
-        ]
-        responses = [fit.responses() for fit in fits]
+        )
+        responses: Iterable[np.ndarray] = (fit.responses() for fit in fits)
         finder = None
         if diffraction and len(rows):
+            spectra, responses = list(spectra), list(responses)
             templates = [fit.columns.template for fit in fits]
             finder = Diffraction(templates, responses, spectra, [f.drift.at(rows) for f in fits])
             usual &= ~disturbed(finder, CPU, fits, spectra, rows)[1]

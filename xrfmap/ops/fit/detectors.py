@@ -1,11 +1,11 @@
 """Set up and run the fit of one detector's spectra, or of the sum of several."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from xrfmap.kernels.device import Array, Device
+from xrfmap.kernels.device import CPU, Array, Device
 from xrfmap.ops.base import Piece, Sample, Sampler
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.drift import Drift
@@ -18,6 +18,12 @@ from xrfmap.physics.peak_shifts import STEADY
 
 # A spectrum with this many times the counts of the bright ones may be a fault of the readout.
 _FAULTY = 100
+_STRETCHES_KEPT_IN_ALL = 256
+
+
+def stretches_kept(fits: int) -> int:
+    """For how many stretches each of so many fits keeps its methods. Blocks go in order of rows."""
+    return max(_STRETCHES_KEPT_IN_ALL // fits, 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +38,11 @@ class DetectorFit:
         The detector's name, if this fit is one of several.
     loaded
         The range of channels that a piece holds. No channel outside it may be read.
+    methods
+        Those that are set up, by kind and stretch. Fits with one set of columns and one drift
+        share them.
+    stretches_kept
+        For how many stretches the CPU keeps each kind of method.
     """
 
     detectors: tuple[int, ...]
@@ -41,18 +52,17 @@ class DetectorFit:
     sample: np.ndarray
     name: str | None
     loaded: tuple[int, int]
-    _methods: dict[tuple[type[Method], int | None], Method] = field(
-        default_factory=dict, init=False
-    )
+    methods: dict[tuple[type[Method], int | None], Method]
+    stretches_kept: int
 
     def method(self, kind: type[Method], stretch: int | None = None) -> Method:
         """The method, set up on the model's scale or for a stretch of the drift. It is cached."""
         stretch, columns = None if self.drift.is_steady else stretch, self.columns
-        if (found := self._methods.get((kind, stretch))) is None:
+        if (found := self.methods.get((kind, stretch))) is None:
             if stretch is not None:
                 move, widening = self.drift.moves[stretch], self.drift.widenings[stretch]
                 columns = columns.moved(move, widening, self._channels(stretch))
-            found = self._methods.setdefault((kind, stretch), kind(columns))
+            found = self.methods.setdefault((kind, stretch), kind(columns))
         return found
 
     def _channels(self, stretch: int) -> tuple[int, int]:
@@ -81,6 +91,11 @@ class DetectorFit:
         kernel, table, totals = device.kernels(kind.name), None, {}
         for (stretch,), at in in_stretches(device, [self.drift], rows):
             problem = self.method(kind, stretch).problem
+            # A GPU may still be running a kernel on the older ones.
+            if device == CPU and len(self.methods) > self.stretches_kept:
+                older = [key for key in list(self.methods) if key[0] is kind and key[1] != stretch]
+                for key in older[: max(len(older) + 1 - self.stretches_kept, 0)]:
+                    self.methods.pop(key, None)
             part, totals[stretch] = kernel.fit(
                 problem, spectra[at], valid if valid is None else valid[at]
             )
@@ -166,7 +181,7 @@ class SampledScan:
         """The value of one count in the sum of these detectors."""
         if len(detectors) == 1:
             return CountUnit(self.units[detectors[0]].value, None, self.units[detectors[0]].stepped)
-        sizes = np.abs(self._sums[list(detectors)]).sum(axis=(1, 2)) + 1e-100
+        sizes = np.array([np.abs(self._sums[index]).sum() for index in detectors]) + 1e-100
         values = [self.units[index].value for index in detectors]
         return CountUnit(
             values[0] if len({*values}) == 1 else float(np.average(values, weights=sizes))
@@ -189,7 +204,7 @@ class SampledScan:
         add up to the fit of their sum.
         """
         sums = {
-            group: one.aligned_sum(self._rows, self._sums[list(group)].sum(axis=0))[
+            group: one.aligned_sum(self._rows, drift.added(self._sums, group))[
                 slice(*self.template(group[0]).channels)
             ]
             / self.unit(group).value
@@ -208,8 +223,16 @@ class SampledScan:
         names = (
             {g: self._scan.field.detectors[g[0]].name for g in groups} if len(groups) > 1 else {}
         )
+        methods: dict[tuple[Columns, Drift | None], dict] = {}
+        own = {
+            g: methods.setdefault((columns[g], None if one.is_steady else one), {})
+            for g, one in groups.items()
+        }
+        kept = stretches_kept(len(methods))
         return tuple(
-            DetectorFit(g, columns[g], one, self.unit(g), sums[g], names.get(g), loaded)
+            DetectorFit(
+                g, columns[g], one, self.unit(g), sums[g], names.get(g), loaded, own[g], kept
+            )
             for g, one in groups.items()
         )
 

@@ -89,6 +89,16 @@ def row_sums(sample: Sample, slow_axis: str) -> tuple[np.ndarray, np.ndarray]:
     return rows, sums
 
 
+def added(sums: np.ndarray, detectors: Sequence[int]) -> np.ndarray:
+    """The total of these detectors' `sums`, made without a copy of them."""
+    return sum((sums[index] for index in detectors[1:]), sums[detectors[0]])
+
+
+def most_stretches(detectors: int) -> int:
+    """About how many stretches a drift may have. Each takes about a megabyte on every worker."""
+    return max(_MOST_STRETCHES // max(detectors // 2, 1), _FEWEST_STRETCHES)
+
+
 def follow(
     sampler: Sampler,
     detectors: Sequence[int],
@@ -102,12 +112,12 @@ def follow(
     `rows` and `sums` are from `row_sums` of a first sample. More rows are read if the scale varies.
     """
     count = sampler.field.sizes[sampler.slow_axis]
-    known = dict(zip(rows.tolist(), sums[list(detectors)].sum(axis=0) / unit, strict=True))
+    known = dict(zip(rows.tolist(), added(sums, detectors) / unit, strict=True))
 
     def measure(wanted: set[int]) -> Track | None:
         for sample in sampler.rows(sorted(wanted - set(known))):
             more, parts = row_sums(sample, sampler.slow_axis)
-            known.update(zip(more.tolist(), parts[list(detectors)].sum(axis=0) / unit, strict=True))
+            known.update(zip(more.tolist(), added(parts, detectors) / unit, strict=True))
         spectra = np.array([known[row] for row in sorted(known)])
         return scale_track.track(
             np.array(sorted(known)), spectra, template.channels, template.peaks, template.sharp
@@ -120,8 +130,7 @@ def follow(
             if not track or not (middles := _amid_jumps(track, np.array(sorted(known)))):
                 break
             track = measure(middles)
-    # Each stretch of each detector keeps about a megabyte of columns on every worker.
-    most = max(_MOST_STRETCHES // max(len(sampler.field.detectors) // 2, 1), _FEWEST_STRETCHES)
+    most = most_stretches(len(sampler.field.detectors))
     return _in_stretches(track, count, most) if track else Drift()
 
 

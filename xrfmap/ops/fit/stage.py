@@ -14,7 +14,7 @@ from xrfmap.ops.base import ROW, Arrays, Piece, Sampler, Stage, Summary, Upstrea
 from xrfmap.ops.fit import drift
 from xrfmap.ops.fit.combining import Shares
 from xrfmap.ops.fit.corrections import DETECTOR_MISSING, FLAGS, Corrections
-from xrfmap.ops.fit.detectors import DetectorFit, SampledScan
+from xrfmap.ops.fit.detectors import DetectorFit, SampledScan, stretches_kept
 from xrfmap.ops.fit.drift import Drift
 from xrfmap.ops.fit.methods import METHODS, Poisson, Weighted
 from xrfmap.ops.fit.piece import PieceFit
@@ -26,6 +26,8 @@ from xrfmap.physics.blas import one_blas_thread
 
 # Verdicts on a smoothed cube take this many of its pixels to share one error.
 _CORRELATED_PIXELS = 25
+# For the estimate of memory only.
+_CONTINUUM_COLUMNS = 12
 
 
 class FitStage(Stage):
@@ -82,6 +84,22 @@ class FitStage(Stage):
             )
         self.outputs = self._outputs(field)
 
+    def fixed_bytes(self, threads: int, on_gpu: bool) -> int:
+        """The most, should every detector turn out to drift and to need a fit of its own."""
+        templates, fits = self.setup.templates, len(self.corrections.alive)
+        fits = fits if self.per_detector else 1
+        channels = len(templates[0].peaks)
+        table = 8 * channels * (len(self.setup.names) + _CONTINUUM_COLUMNS)
+        methods = len(templates)
+        if "drift" in self.correct:
+            stretches = min(drift.most_stretches(fits), max(self.outputs["data"].map_shape))
+            methods = fits * (stretches if on_gpu else min(stretches, stretches_kept(fits)))
+        methods *= len({Weighted, self.kind})
+        # The templates are planned, pickled for the workers, and unpickled there.
+        sent = 4 * len(templates) + 2 * fits * ("diffraction" in self.correct)
+        # Each fit's sum spectrum: of a piece, of its block, in the marker, and on its way back.
+        return (methods + sent) * table + 6 * threads * fits * 8 * channels
+
     def _outputs(self, field: Field) -> dict[str, Field]:
         kind, names, first = self.kind, list(self.setup.names), self.setup.templates[0]
         channels = np.arange(*first.channels)
@@ -132,7 +150,10 @@ class FitStage(Stage):
             # Set the methods up once for all workers. Those of many fits are too large to send.
             fits[0].method(Weighted)
             fits[0].method(self.kind)
-        ready.fits = fits if len(fits) == 1 else tuple(replace(fit) for fit in fits)
+        else:
+            for fit in fits:
+                fit.methods.clear()
+        ready.fits = fits
         return ready
 
     def _factors_of_sample(self, scan: Sampler, sampled: SampledScan) -> np.ndarray:
