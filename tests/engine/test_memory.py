@@ -11,6 +11,13 @@ from tests.engine.clusters import cluster, run_on
 from tests.engine.planning import COUNTS, MB, empty_scan, plan_for, printed_plan
 from tests.reading import write
 from xrfmap import ops
+from xrfmap.engine.capacity import local_capacity
+from xrfmap.engine.memory import worker_memory
+from xrfmap.engine.planner import make_plan
+from xrfmap.engine.tiling import tile_passes
+from xrfmap.engine.workflow import as_workflow
+from xrfmap.grid import Window
+from xrfmap.physics.phantom import Phantom
 
 CUBE = np.random.default_rng(0).integers(0, 2, (16, 256, 1024), np.uint16)
 GZIP = {"chunks": (1, 64, 1024), "compression": 1}
@@ -44,6 +51,36 @@ def test_the_estimate_bounds_what_a_job_allocates_within_a_factor_of_two(run_cpu
     assert peak <= estimate + MB
     # A contiguous file may be mapped, which tracemalloc cannot see.
     assert estimate <= 2 * peak or kind == "contiguous"
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one dataset", "a dataset each"])
+def test_the_estimate_bounds_a_fit_of_many_detectors(run_cpu, tmp_path, apart):
+    phantom = Phantom((8, 32), 256, 2000)
+    expected = phantom.abundance(Window.covering(phantom.shape)) @ phantom.spectra
+    counts = np.random.default_rng(0).poisson(expected, (96, *expected.shape)).astype(np.uint16)
+    times = np.random.default_rng(1).uniform(0.0099, 0.01, counts.shape[:-1])
+    datasets, axes = {"counts": counts, "live_time": times}, "detector,y,x,channel"
+    if apart:
+        datasets = {f"det{n}/{key}": datasets[key][n] for key in datasets for n in range(96)}
+        axes = "y,x,channel"
+    scan = write(tmp_path / "scan.h5", datasets)
+    steps = {"fit": ops.Fit(phantom.model, method="nnls")}
+
+    def estimate(source, steps, **keys):
+        plan = make_plan(source, as_workflow(steps).with_input(**keys))
+        capacity = local_capacity("cpu", 1)
+        return worker_memory(plan, tile_passes(plan, capacity), capacity).host
+
+    run_cpu(counts[0], steps)  # imports and compiles
+    with cluster() as fresh:
+        tracemalloc.start()
+        try:
+            result = run_on(fresh, scan, steps, tmp_path / "out.zarr", axes=axes)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert result.dataset("fit")["sum_spectrum"].sum() > 0.9 * counts.sum()
+    assert peak <= estimate(scan, steps, axes=axes) - estimate(counts[0, :1, :1], COUNTS)
 
 
 def bytes_given(values):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.reading import opened, write
 from xrfmap.engine.sampling import CubeSampler
 from xrfmap.grid import Window
+from xrfmap.ops.fit import drift
 from xrfmap.sources.arrays import open_array
 from xrfmap.sources.region import cropped
 
@@ -90,3 +91,24 @@ def test_the_sample_spreads_over_the_valid_pixels_whatever_the_chunks():
     assert (y % 3).all()
     assert np.histogram2d(y, x, 2)[0].min() > len(sample) / 8
     np.testing.assert_array_equal(sampled(open_array(da.from_array(cube, (170, 90, 2)))), sample)
+
+
+@pytest.mark.parametrize("shape", [(40, 64), (1, 200)], ids=["map", "line"])
+def test_the_samples_of_384_detectors_are_spread_out_and_keep_within_their_estimate(
+    tmp_path, shape
+):
+    with h5py.File(tmp_path / "scan.h5", "w") as file:
+        frame = (384, 4096)
+        file.create_dataset("data", (*shape, *frame), "u1", chunks=(1, 1, *frame), fillvalue=1)
+    sampler = CubeSampler(opened(tmp_path / "scan.h5", axes="y,x,detector,channel"))
+    tracemalloc.start()
+    try:
+        sample = sampler.sample()
+        rows = [drift.row_sums(one, sampler.slow_axis)[0] for one in sampler.rows(range(20))]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sample.spectra.size <= 2**26
+    assert np.count_nonzero(np.diff(sample.y * 1000 + sample.x) != 1) >= 3
+    assert np.hstack(rows).tolist() == list(range(20))
+    assert peak <= sampler.peak_bytes()

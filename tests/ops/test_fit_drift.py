@@ -1,5 +1,7 @@
 """A fit follows the drift of each detector's energy scale, and nothing else."""
 
+import tracemalloc
+
 import h5py
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import xrfmap
 from tests.ops.rough import assert_true, counted, model, rate, scan_file
 from xrfmap import ops
 from xrfmap.errors import XrfmapWarning
+from xrfmap.ops.fit import detectors
 
 SHAPE = (24, 20)
 ORE = {"Ti_K": 30000, "Fe_K": 50000, "Zn_K": 40000}
@@ -61,6 +64,28 @@ def test_each_detector_has_its_own(run, tmp_path):
     fit = run(scan_file(tmp_path / "scan.h5", spectra), FIT).dataset("fit")
     assert_true(fit, 0, "Ba_L")
     assert fit.attrs["mean_chi2"] == pytest.approx(1, abs=0.05)
+
+
+def test_keeping_the_columns_of_few_stretches_takes_less_memory_for_the_same_maps(
+    run_cpu, tmp_path, monkeypatch
+):
+    spectra = [drifting(DRIFTS["gain"]), drifting(DRIFTS["offset"], seed=1)]
+    scan = scan_file(tmp_path / "scan.h5", spectra)
+
+    def fitted():
+        tracemalloc.start()
+        try:
+            return run_cpu(scan, FIT, block=(4, 20))["fit"], tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    run_cpu(scan, FIT)  # imports and compiles
+    usual, usual_peak = fitted()
+    # As with hundreds of detectors.
+    monkeypatch.setattr(detectors, "_STRETCHES_KEPT_IN_ALL", 1)
+    sparing, peak = fitted()
+    assert_array_equal(sparing, usual)
+    assert peak < usual_peak
 
 
 def test_a_scan_that_advanced_along_x_drifts_along_x(run, tmp_path):
