@@ -220,7 +220,7 @@ def estimates(folder: Path, device: str, real_data: Path | None, at_once: int) -
         for place in places:
             peak, estimate = found[place], found["estimates"][place]
             cells += [megabytes(peak), megabytes(estimate), f"{estimate / peak:.2f}"]
-            if not peak <= estimate <= (LOOSEST_ESTIMATE + 2 * job.has_no_drift) * peak:
+            if not peak <= estimate <= (LOOSEST_ESTIMATE + job.has_no_drift) * peak:
                 broken.append(f"the estimate for {job.name} on {job.threads} threads")
         table.append((job.name, job.threads, *cells))
     header = [cell for title in places.values() for cell in (title, "Estimate", "Ratio")]

@@ -95,8 +95,8 @@ class FitStage(Stage):
             stretches = min(drift.most_stretches(fits), max(self.outputs["data"].map_shape))
             methods = fits * (stretches if on_gpu else min(stretches, stretches_kept(fits)))
         methods *= len({Weighted, self.kind})
-        # The templates are planned, pickled for the workers, and unpickled there.
-        sent = 4 * len(templates) + 2 * fits * ("diffraction" in self.correct)
+        # Measured: each template is planned, prepared, pickled for the workers and judged.
+        sent = 10 * len(templates) + 2 * fits * ("diffraction" in self.correct)
         # Each fit's sum spectrum: of a piece, of its block, in the marker, and on its way back.
         return (methods + sent) * table + 6 * threads * fits * 8 * channels
 
