@@ -57,7 +57,8 @@ class FitStage(Stage):
         field, self.setup, self.kind = upstream.field, setup, METHODS[method]
         self.background, self.rcond = background, rcond
         self.correct, self.corrections = correct, corrections
-        self.is_scan = upstream.is_scan
+        self.is_scan, scan = upstream.is_scan, upstream.scan
+        self.rows_scanned = scan.field.sizes[scan.slow_axis] if scan else max(field.map_shape)
         self.pixels_per_error = _CORRELATED_PIXELS if field.attrs.get("correlated") else 1
         self.per_detector = len(field.detectors) > 1
         self.beside = tuple({"count_unit"} & upstream.beside.keys())
@@ -92,7 +93,7 @@ class FitStage(Stage):
         table = 8 * channels * (len(self.setup.names) + _CONTINUUM_COLUMNS)
         methods = len(templates)
         if "drift" in self.correct:
-            stretches = min(drift.most_stretches(fits), max(self.outputs["data"].map_shape))
+            stretches = min(drift.most_stretches(fits), self.rows_scanned)
             methods = fits * (stretches if on_gpu else min(stretches, stretches_kept(fits)))
         methods *= len({Weighted, self.kind})
         # Measured: each template is planned, prepared, pickled for the workers and judged.
