@@ -193,6 +193,11 @@ def test_faults_are_named(read, text, message):
         read(text)
 
 
+def test_columns_under_a_spec_header_are_one_spectrum(tmp_path):
+    (path := tmp_path / "a.dat").write_text(typed("{i} {c}", "#F a\n#S 1\n#L Channel  Counts\n"))
+    assert xrfmap.open_scan(path).spectrum(y=0, x=0).values.tolist() == COUNTS.tolist()
+
+
 def test_a_map_with_such_a_name_is_still_a_map(tmp_path):
     with (tmp_path / "scan.dat").open("wb") as file:
         np.save(file, np.ones((2, 2, 8)))

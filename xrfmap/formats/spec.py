@@ -35,7 +35,8 @@ _BEAM = ("energy", "mono", "monoenergy", "monoe")
 def recognises(path: Path, start: bytes) -> bool:
     # A file with one spectrum is not a map, even if SPEC wrote it.
     is_spec = start.lstrip().startswith((b"#F", b"#E ", b"#S ", b"#C "))
-    return is_spec and _count(path, rb"\n#L ") > 0 and _count(path, rb"\n@A") != 1
+    of_scan = rb"\n#L (?!(?i: *(channel|energy)s? +(energy +)?counts\b))"
+    return is_spec and _count(path, of_scan) > 0 and _count(path, rb"\n@A") != 1
 
 
 def is_companion(path: Path) -> bool:
