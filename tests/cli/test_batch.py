@@ -83,11 +83,11 @@ def test_a_batch_of_which_nothing_is_accepted_is_refused(cli):
 
 def test_a_long_list_of_other_files_still_tells_their_kinds(cli):
     scans("scan")
-    for name in (*(f"{number}.log" for number in range(12)), "unread.bcf"):
+    for name in (*(f"{number}.log" for number in range(12)), "unread.pts"):
         Path("raw", name).touch()
     status, _, err = cli(*RUN, "raw", "-o", "out", "--shard", "2/2")
     assert status == 0
-    assert "and 3 more (.log: 2, .bcf: 1)" in err
+    assert "and 3 more (.log: 2, .pts: 1)" in err
 
 
 def test_row_files_are_one_map_and_a_glob_of_them_says_so(cli):

@@ -98,8 +98,11 @@ def test_a_spec_mesh(tmp_path, points, snake):
 
 
 def test_spec_channels_count_from_zero(tmp_path):
-    source = opened(spec_file(tmp_path / "a.dat", mesh(channels="20 5 24 1")))
-    assert_array_equal(by_detector(source), np.pad(SPECTRA, [(0, 0)] * 3 + [(5, 0)]))
+    source = opened(spec_file(tmp_path / "a.dat", mesh(channels="64 11 50 2")))
+    assert_array_equal(by_detector(source), SPECTRA)
+    assert source.field.attrs["first_channel"] == 5
+    # The first stored value is the sum of the channels 11 and 12.
+    assert source.field.calibration.energy([0, 1]) == pytest.approx([0.215, 0.235])
 
 
 def test_one_of_several_spec_scans(tmp_path):

@@ -54,7 +54,7 @@ def test_a_damaged_store_is_named_and_leaves_nothing_behind(cli, result, tmp_pat
     before = contents(tmp_path)
     status, _, error = cli(*COMMANDS[name], "damaged.zarr")
     assert (status, contents(tmp_path)) == (1, before)
-    assert "cannot read map/data" in error
+    assert "damaged.zarr is damaged: map/data/c.1.1" in error
 
 
 def test_the_scan_and_the_store_are_never_written(cli, result):

@@ -29,7 +29,7 @@ from xrfmap.engine.capacity import check_choice
 from xrfmap.engine.planner import make_plan
 from xrfmap.engine.workflow import Workflow, as_workflow
 from xrfmap.errors import InputError, XrfmapError, XrfmapWarning
-from xrfmap.grid import Shape
+from xrfmap.grid import Shape, parse_shape
 from xrfmap.ops.base import Op
 from xrfmap.physics.model import Model
 from xrfmap.physics.reading import load_model, model_keys, readings
@@ -124,7 +124,10 @@ def fit(
     """
     source, keys = job_source(source, input)
     check_choice(device)
+    block = None if block is None else parse_shape(block, "block")
     store = output_path(output)
+    if store.is_file():
+        raise InputError(f"the output {store} is a file; a model is given as model=")
     options = {"method": method, "correct": correct}
     recipe = FitRecipe(model, lines, energy, tube, range, options, keys, progress)
     steps, calibrated = recipe.steps_for(source, None if overwrite else store)

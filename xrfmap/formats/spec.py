@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from xrfmap.errors import InputError
 from xrfmap.fields import Calibration, Detector
 from xrfmap.formats.axes import DETECTOR_POINTS
 from xrfmap.formats.description import Scaler, ScanDescription, undecided
-from xrfmap.formats.energies import beam_energy, calibration
+from xrfmap.formats.energies import beam_energy, calibration, cropped_at
 from xrfmap.formats.extras import imported
 from xrfmap.formats.motors import row_length
 from xrfmap.formats.options import ReadOptions
@@ -35,19 +34,19 @@ _BEAM = ("energy", "mono", "monoenergy", "monoe")
 def recognises(path: Path, start: bytes) -> bool:
     # A file with one spectrum is not a map, even if SPEC wrote it.
     is_spec = start.lstrip().startswith((b"#F", b"#E ", b"#S ", b"#C "))
-    of_scan = rb"\n#L (?!(?i: *(channel|energy)s? +(energy +)?counts\b))"
-    return is_spec and _count(path, of_scan) > 0 and _count(path, rb"\n@A") != 1
+    of_scan = rb"#L (?!(?i: *(channel|energy)s? +(energy +)?counts\b))"
+    return is_spec and _count(path, of_scan) > 0 and _count(path, rb"@A") != 1
 
 
 def is_companion(path: Path) -> bool:
     """Whether this file holds no mesh or no spectra, so that a batch skips it."""
-    return not (_count(path, rb"#S +\d+ +\w*mesh") and _count(path, rb"\n@A"))
+    return not (_count(path, rb"#S +\d+ +\w*mesh") and _count(path, rb"@A"))
 
 
 def _count(path: Path, pattern: bytes) -> int:
-    """How often the file has this pattern, counting no further than 2."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-        return sum(1 for _ in itertools.islice(re.finditer(pattern, text), 2))
+    """How many lines start with this pattern, counting no further than 2."""
+    with path.open("rb") as file:
+        return sum(1 for _ in itertools.islice(filter(re.compile(pattern).match, file), 2))
 
 
 @contextlib.contextmanager
@@ -81,17 +80,18 @@ def find_scan(path: Path, options: ReadOptions, is_row: bool) -> ScanDescription
         if not points:
             raise InputError(f"{path}::/{key} was stopped before its first point")
         first, step = _channels(scan)
-        stored = (points, detectors, first // step + len(scan.mca[0]))
+        stored = (points, detectors, len(scan.mca[0]))
         decode = functools.partial(_spectra, path, key, stored)
         array = WholeArray(path, stored, np.dtype(np.float32), decode)
         array.name, array.reader = f"/{key}", "silx"
-        found = _calibrations(scan, first % step, step)
+        found = _calibrations(scan, first + (step - 1) / 2, step)
         found = found if len(found) == detectors else found[:1] * detectors or [None] * detectors
         described = ScanDescription(
             "SPEC",
             (array,),
             DETECTOR_POINTS,
             detectors=tuple(Detector(str(index), each) for index, each in enumerate(found)),
+            attrs=cropped_at(first // step),
         )
         return _with_counters(described, scan, columns[:, :points])
 
@@ -161,8 +161,8 @@ def _channels(scan: Any) -> tuple[int, int]:
     return first, step
 
 
-def _calibrations(scan: Any, start: int, step: int) -> list[Calibration | None]:
-    """Each #@CALIB line, for stored channels that are `step` apart from `start` on."""
+def _calibrations(scan: Any, start: float, step: int) -> list[Calibration | None]:
+    """Each #@CALIB line, for stored channels whose centres are `step` apart from `start` on."""
     lines = scan.mca_header_dict.get("CALIB", "").splitlines()
     return [
         each
@@ -179,8 +179,7 @@ def _spectra(path: Path, key: str, shape: tuple[int, int, int]) -> np.ndarray:
     values = np.zeros(shape, np.float32)
     with _opened(path) as file:
         scan = file[key]
-        first, step = _channels(scan)
-        for index, spectrum in enumerate(values.reshape(-1, shape[2])[:, first // step :]):
+        for index, spectrum in enumerate(values.reshape(-1, shape[2])):
             if len(counts := scan.mca[index]) != len(spectrum):
                 raise InputError(
                     f"spectrum {index + 1:,} has {len(counts):,} channels, not {len(spectrum):,}"

@@ -26,7 +26,13 @@ from xrfmap.readers.views import Picked
 from xrfmap.readers.zarr_files import Archive, Folder, ZarrFiles, files_at
 from xrfmap.store.damage import has_damaged_record
 from xrfmap.store.reading import read_record
-from xrfmap.store.record import RECORD_KEY, check_format, find_record
+from xrfmap.store.record import (
+    METADATA,
+    RECORD_KEY,
+    check_format,
+    parsed,
+    unchecked_record,
+)
 from xrfmap.store.storage import storage_at
 
 NAME = "zarr"
@@ -112,7 +118,8 @@ def _other_maps(root: ZarrFiles, step: str) -> dict[str, ScanDescription]:
 def _is_result(root: ZarrFiles) -> bool:
     if isinstance(root, Archive):
         return RECORD_KEY in _node(root, "/").attrs
-    return root.is_node("/") and find_record(root.path) is not None
+    # A damaged record counts, so that the result is refused and not read as any other zarr.
+    return unchecked_record(parsed(storage_at(root.path).get(METADATA))) is not None
 
 
 def _node(root: ZarrFiles, name: str) -> Any:
