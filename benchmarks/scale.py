@@ -47,7 +47,7 @@ class Job:
     workflow: dict
     threads: int
     compiling: bool = False
-    # The estimate allows for a drift in each of hundreds of detectors, which this map lacks.
+    # The estimate allows for the samples and columns of a drift in hundreds of detectors.
     has_no_drift: bool = False
 
 

@@ -76,7 +76,7 @@ class CubeSampler:
     def peak_bytes(self) -> int:
         """Estimate the memory that the samples of spectra and scalers take while in use."""
         ny, nx = self.field.map_shape
-        pixels = min(ny * nx, _WHOLE_MAP_PIXELS, self._room)
+        pixels = min(ny * nx if ny * nx <= _WHOLE_MAP_PIXELS else _WANTED_PIXELS, self._room)
         in_a_row = min(self._run, nx) if self.slow_axis == "y" else 1
         # The sample, more rows in parts and joined, and the float64 sums of the rows of both.
         spectra = pixels * self._pixel_values * (3 * self.field.dtype.itemsize + 16 / in_a_row)
