@@ -182,3 +182,12 @@ def test_everything_is_flushed_before_a_job_is_done(run_cpu, tmp_path, monkeypat
         assert (
             status.st_ino in inodes if path.is_dir() else (status.st_ino, status.st_size) in flushed
         )
+
+
+def test_opening_a_zarr_scan_does_not_walk_the_folders_around_it(tmp_path, monkeypatch):
+    zarr.create_array(tmp_path / "scan.zarr", data=CUBE)
+    (tmp_path / "other/visit").mkdir(parents=True)
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    np.testing.assert_array_equal(xrfmap.open_scan(tmp_path / "scan.zarr").to_xarray(), CUBE)
+    assert str(tmp_path / "other") not in listed

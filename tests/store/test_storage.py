@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xrfmap.store.storage import names_in, storage_at
+from xrfmap.store.storage import storage_at
 
 FOLDERS = ["a", "a/b", "ab"]
 KEYS = ["zarr.json", *(f"{folder}/{name}" for folder in FOLDERS for name in ("c.0", "c.1"))]
@@ -30,7 +30,7 @@ def test_a_folder_behaves_as_a_dictionary(changes):
         assert {key: storage.get(key) for key in KEYS} == dict.fromkeys(KEYS) | expected
         assert sorted(storage.list()) == sorted(expected)
         assert set(storage.list("a")) == {key for key in expected if key.startswith("a/")}
-        assert names_in(storage) == {key.split("/")[0] for key in expected}
+        assert storage.names() == {key.split("/")[0] for key in expected}
 
 
 def test_a_conditional_put_loses_no_update(tmp_path):

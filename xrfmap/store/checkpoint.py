@@ -13,7 +13,7 @@ import numpy as np
 from xrfmap.errors import RunError
 from xrfmap.grid import Shape
 from xrfmap.store.record import parsed, with_checksum
-from xrfmap.store.storage import Storage, names_in
+from xrfmap.store.storage import Storage
 
 FOLDER = "_progress"
 RUN, BLOCKS = f"{FOLDER}/run", f"{FOLDER}/blocks.json"
@@ -69,7 +69,7 @@ class Checkpoint:
 
     def done(self, pass_number: int) -> set[int]:
         """Return the numbers of the blocks of a pass that have a marker."""
-        markers = names_in(self.storage, f"{FOLDER}/{pass_number}")
+        markers = self.storage.names(f"{FOLDER}/{pass_number}")
         return {int(name) for name in markers if name.isdecimal()}
 
     def mark(self, pass_number: int, block: int, partials: dict[str, dict]) -> None:

@@ -13,7 +13,7 @@ from xrfmap.grid import ceil_div
 from xrfmap.store.checkpoint import FOLDER
 from xrfmap.store.chunks import chunk_key, is_intact
 from xrfmap.store.record import METADATA, parsed, read_metadata, unchecked_record
-from xrfmap.store.storage import Storage, names_in
+from xrfmap.store.storage import Storage
 
 REPAIR = "Run its job again to repair it"
 _ADDED_BY_ZARR = ("consolidated_metadata", "storage_transformers", "attributes")
@@ -26,7 +26,7 @@ def has_damaged_record(storage: Storage) -> bool:
     if root:
         return unchecked_record(root) is not None
     # Anything else may be the user's own zarr, so every member must look like a step.
-    steps = names_in(storage) - {FOLDER, METADATA}
+    steps = storage.names() - {FOLDER, METADATA}
     return bool(steps) and all(_is_ours(read_metadata(storage, f"{s}/data")) for s in steps)
 
 

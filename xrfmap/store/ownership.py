@@ -18,7 +18,7 @@ from xrfmap.store.reading import damaged_record
 from xrfmap.store.record import METADATA, record_in, write_record
 from xrfmap.store.replacement import SUCCESSOR, finish_replacement
 from xrfmap.store.same_job import check_same_job, is_same_job
-from xrfmap.store.storage import Storage, names_in, storage_at
+from xrfmap.store.storage import Storage, storage_at
 
 # "others" replaces a store only if it is of another job or release.
 Overwrite = bool | Literal["others"]
@@ -159,7 +159,7 @@ def _begin(
     # In this order, a kill at any point leaves an unfinished store that starts afresh.
     target.delete(BLOCKS)
     write_record(target, record)
-    for name in names_in(target) - {FOLDER, METADATA}:
+    for name in target.names() - {FOLDER, METADATA}:
         target.delete(name)
     _delete_checkpoint(target, keep=RUN)
     return checkpoint
@@ -179,6 +179,6 @@ def _tidy(storage: Storage, successor: Storage, lock: Lock, is_new: bool) -> Non
 
 
 def _delete_checkpoint(storage: Storage, keep: str) -> None:
-    for name in names_in(storage, FOLDER):
+    for name in storage.names(FOLDER):
         if not (key := f"{FOLDER}/{name}").startswith(OWNER) and key != keep:
             storage.delete(key)

@@ -5,7 +5,7 @@ The successor is a store of its own, inside the checkpoint folder of the old one
 
 from xrfmap.store.checkpoint import FOLDER
 from xrfmap.store.record import METADATA, record_in, write_record
-from xrfmap.store.storage import Storage, names_in
+from xrfmap.store.storage import Storage
 
 SUCCESSOR = f"{FOLDER}/new"
 
@@ -15,7 +15,7 @@ def finish_replacement(storage: Storage, successor: Storage) -> None:
     new, root = record_in(successor), successor.get(METADATA)
     if not (new and new.get("complete") and root):
         return
-    outdated = names_in(storage) - {FOLDER, METADATA}
+    outdated = storage.names() - {FOLDER, METADATA}
     if (old := record_in(storage)) and "workflow" in old:
         # Meanwhile nobody must take the mixture for a result.
         write_record(storage, old | {"complete": False})
@@ -24,7 +24,7 @@ def finish_replacement(storage: Storage, successor: Storage) -> None:
     steps = new["workflow"]["steps"].keys()
     for name in outdated - steps:
         storage.delete(name)
-    for name in names_in(successor) & steps:
+    for name in successor.names() & steps:
         storage.move(f"{SUCCESSOR}/{name}", name)
     storage.flush([METADATA])
     storage.put(METADATA, root, flush=True)

@@ -43,6 +43,10 @@ class Storage(ABC):
         """Yield the keys below `prefix`, at any depth. An empty folder's key ends with a slash."""
 
     @abstractmethod
+    def names(self, prefix: str = "") -> set[str]:
+        """Return the names of the objects and folders that lie directly below `prefix`."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
         """Delete an object, or all objects below `key`. It is no error if there are none."""
 
@@ -96,6 +100,12 @@ class Folder(Storage):
             if is_empty and prefix:
                 yield start
 
+    def names(self, prefix: str = "") -> set[str]:
+        try:
+            return {path.name for path in (self.root / prefix).iterdir()}
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
     def delete(self, key: str) -> None:
         path = self.root / key
         if path.is_dir() and not path.is_symlink():
@@ -122,9 +132,3 @@ class Folder(Storage):
 def storage_at(location: str | os.PathLike) -> Storage:
     """Return the storage of the result at `location`, which need not exist yet."""
     return Folder(Path(location))
-
-
-def names_in(storage: Storage, prefix: str = "") -> set[str]:
-    """Return the names of the objects and folders that lie directly below `prefix`."""
-    start = len(prefix) + 1 if prefix else 0
-    return {key[start:].partition("/")[0] for key in storage.list(prefix)} - {""}

@@ -16,7 +16,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from xrfmap.errors import RunError
 from xrfmap.store.chunks import is_intact
 from xrfmap.store.damage import REPAIR
-from xrfmap.store.storage import Storage, names_in
+from xrfmap.store.storage import Storage
 
 _CHUNK = re.compile(r".+/c(\.\d+)*")
 
@@ -77,7 +77,7 @@ class ZarrStore(Store):
             yield key
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in names_in(self.storage, prefix.rstrip("/")):
+        for name in self.storage.names(prefix.rstrip("/")):
             yield name
 
     def list(self) -> AsyncIterator[str]:

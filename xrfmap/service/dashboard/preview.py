@@ -19,7 +19,7 @@ from xrfmap.service.records import Record
 from xrfmap.store.checkpoint import RUN
 from xrfmap.store.record import METADATA, read_metadata
 from xrfmap.store.replacement import SUCCESSOR
-from xrfmap.store.storage import Storage, names_in, storage_at
+from xrfmap.store.storage import Storage, storage_at
 from xrfmap.store.verdicts import (
     DETECTED,
     NOT_DETECTED,
@@ -107,7 +107,7 @@ class _Canvas:
         deadline, before = time.monotonic() + _SECONDS_OF_READING_A_REQUEST, len(self._missing)
         # A block's chunks along the components land in any order.
         layers = list(np.ndindex(self._array.cdata_shape[:-2]))
-        written = names_in(self._storage, self._array.path) if self._missing else set()
+        written = self._storage.names(self._array.path) if self._missing else set()
         for place in list(self._missing):
             if time.monotonic() > deadline and len(self._missing) < before:
                 break
