@@ -90,6 +90,8 @@ def test_nexus_adds_before_it_multiplies(tmp_path, prefix):
         {"e/d/counts@offset": -0.02, "e/d/counts@gain": 0.01},
         {"e/d/offset": 3.0, "e/d/offset@units": "mm"},
         {"e/d/offset": np.arange(4.0)},
+        {"e/d/offset": -0.02, "e/d/gain": 0.01},
+        {"e/d/counts_offset": -0.02, "e/d/counts_slope": 0.01},
         {"e/offset": 3.0},
         {"e/d/counts@scale_factor": 1.0, "e/d/counts@add_offset": 0.0},
         {"e/d/counts@_FillValue": np.nan},

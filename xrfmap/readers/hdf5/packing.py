@@ -48,6 +48,11 @@ def _fields(dataset: h5py.Dataset, group: h5py.Group, name: str, is_signal: bool
             terms.append(None)
         else:
             terms.append(field[()] if field.nbytes <= limits.MAX_METADATA_BYTES else np.nan)
+    if terms[0] is None and terms[1] is not None:
+        # An offset with a gain is the zero of the energy scale.
+        prefix = f"{name}_" if f"{name}_offset" in group else ""
+        if any(prefix + gain in group for gain in ("gain", "slope", "scale")):
+            return [None, None]
     return terms
 
 
