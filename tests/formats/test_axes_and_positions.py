@@ -33,6 +33,9 @@ def path(tmp_path):
         {"data": POINTS.transpose(1, 0, 2)} | FLAT,
         {"data": POINTS, "motors/samz": Y.ravel(), "motors/samy": X.ravel()},
         {"data": POINTS, "positions": np.stack([Y.ravel(), X.ravel()], axis=1)},
+        {"data": POINTS, "positions": np.stack([X.ravel(), Y.ravel()])},
+        {"data": POINTS, "x": X.reshape(20, 1), "y": Y.reshape(20, 1)},
+        {"data": POINTS, "clock": np.arange(20.0), "enc1": X.ravel(), "enc2": Y.ravel()},
         {"data": snaked(POINTS.reshape(4, 5, 2, 16)), "x": snaked(X), "y": snaked(Y)},
         {"det1/data": POINTS[:, 0], "det2/data": POINTS[:, 1]} | FLAT,
         nxdata(POINTS, [".", ".", "energy"]) | {f"entry/data/{k}": v for k, v in FLAT.items()},
@@ -64,6 +67,32 @@ def test_a_stopped_list_keeps_its_times_and_calibrations(path):
 def test_as_many_detectors_as_points_are_still_no_map(path):
     contents = {"data": counts(4, 4, 16), "x": [0.0, 1, 0, 1], "y": [0.0, 0, 1, 1]}
     assert opened(write(path, contents)).field.shape == (2, 2, 16)
+
+
+@pytest.mark.parametrize(("x", "y"), [(X, Y), (X[0], Y[:, 0])])
+def test_a_list_beside_the_positions_of_a_grid_is_asked_about(path, x, y):
+    with pytest.raises(InputError, match=r"raster of 4x5.*--shape"):
+        opened(write(path, {"data": POINTS, "x": x, "y": y}))
+    assert_array_equal(by_detector(opened(path, shape=(4, 5))), [A, B])
+
+
+def test_a_map_with_the_positions_of_its_first_rows_is_asked_about(path):
+    with pytest.raises(InputError, match="--axes y,x,channel"):
+        opened(write(path, {"data": A, "x": X[:2].ravel(), "y": Y[:2].ravel()}))
+
+
+@pytest.mark.parametrize(
+    ("shape", "lists"),
+    [
+        ((12, 5), {"y_set": np.arange(12.0), "y_rbv": np.arange(12.0)}),
+        ((12, 80), {"sample_y": np.arange(12.0), "sample_z": np.zeros(12)}),
+        ((12, 5), {"clock": np.arange(12.0), "current": 100 - np.arange(12.0) % 4}),
+        ((2, 5), {"x_range": [0.0, 1.0], "y_range": [0.0, 1.0]}),
+    ],
+)
+def test_a_map_with_values_for_each_row_stays_a_map(path, shape, lists):
+    cube = counts(*shape, 16)
+    assert_array_equal(summed(opened(write(path, {"data": cube} | lists))), cube)
 
 
 def test_positions_that_fit_both_readings_are_asked_about(path):
