@@ -39,6 +39,10 @@ def place_rows(
         rows = [(number - numbers[0]) // step for number in numbers]
     else:
         rows = _by_heights(heights)
+    # A detector's count of files may skip a number where the slow motor skips no step.
+    rises = np.diff(heights)
+    if len(rises) > 1 and np.ptp(rises) < 0.2 * abs(rises).min():
+        rows = list(range(len(numbers)))
     if ny == len(rows) and step != 1:
         rows = list(range(ny))
     elif ny and step not in (0, *_USUAL_STEPS) and ny > rows[-1] + 1:
@@ -60,6 +64,9 @@ def place_rows(
     lost, warning = 0, ""
     if scans[numbers[0]] is not None:
         first = numbers[0] // step if step and numbers[0] % step == 0 else _TIME_STAMP
+        # Files in other steps, as 200, 300, 400, are named for something else than a count.
+        if ny is None and (step not in (1, 10) or len(numbers) == 1):
+            first = _TIME_STAMP
         spare = None if ny is None else ny - rows[-1] - 1
         backwards = bool(turned[0] < 0) if snake else None
         lost, warning = _lost_before(label, first, spare, backwards, ends_early)
