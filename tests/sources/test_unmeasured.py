@@ -238,3 +238,9 @@ def test_little_of_a_whole_map_is_read(tmp_path, monkeypatch, chunks):
     monkeypatch.setattr(probe, "COSTLY_BYTES", cube.size // 2)
     opened(path)
     assert sum(touched) <= max(cube.size // 4, np.prod(chunks or 1))
+
+
+def test_a_sparse_map_in_counts_a_second_keeps_its_zeros():
+    for seed in range(8):
+        cube = 100.0 * np.random.default_rng(seed).poisson(1.5 / CHANNELS, (40, 3, CHANNELS))
+        assert_array_equal(xrfmap.open_scan(cube).to_xarray(), cube)

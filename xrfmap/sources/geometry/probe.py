@@ -17,6 +17,7 @@ from xrfmap.sources.geometry.placement import Raster
 
 _BYTES_A_READ = 2**23
 _VALUES_A_ROW = 4096
+_LARGEST = np.finfo(float).max
 # Rows are not probed one by one if that decodes more bytes than this, and this share of the cube.
 COSTLY_BYTES, _COSTLY_SHARE = 2**28, 0.25
 
@@ -128,6 +129,9 @@ class Probe:
         total, channels = np.zeros(window.shape), np.zeros(window.shape)
         for part, _, values in self._parts(window):
             above = np.abs(values.astype(np.float64) - self._blank)
+            if values.dtype.kind == "f":
+                # In a sparse spectrum that was scaled up, the smallest value is one count.
+                above /= above.min(axis=2, keepdims=True, initial=_LARGEST, where=above > 0).clip(1)
             total[part.within(window).slices] += above.sum(axis=2)
             channels[part.within(window).slices] += np.count_nonzero(above, axis=2)
         # Spectra may have been divided by something, but a channel holds one count at least.
