@@ -1,4 +1,4 @@
-"""Read mutated spectrum files under a cap on memory and time: each gives values or an InputError.
+"""Read mutated spectra and masks under a cap on memory and time: each gives values or a refusal.
 
 python -m tests.formats.fuzz_spectra FOLDER ROUNDS [FILE...]
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.formats.spectrum_files import ABSORPTION, FORMATS
 from xrfmap.errors import InputError
-from xrfmap.formats import spectra, xdi
+from xrfmap.formats import masks, spectra, xdi
 from xrfmap.formats.options import ReadOptions
 
 TABLES = (
@@ -23,6 +23,7 @@ TABLES = (
     "channel energy det1 det2\n" + "".join(f"{i} {10 * i} {i % 3} 7\n" for i in range(30)),
     "counts\n5\n3\n8\n",
 )
+MASKS = ("1,0,1\n0,0,1\n" * 9, "0,5;0;1\n0;0,0;1", "# a\n255\t0\tTRUE\n0\t0\t1", '"1" 0\n1e0 0')
 PIECES = (
     *"\n\t ,;.-\"'#\\:$<>@0", "1e99", "1e-999", "1e999", "nan", "-1", "9" * 30, "9" * 5000,
     " " * 5000, "\n" * 5000, "\N{SUPERSCRIPT TWO}", "\N{ARABIC-INDIC DIGIT THREE}", "angle deg",
@@ -52,6 +53,9 @@ def main(folder: str, rounds: str, *files: str) -> None:
                     assert np.isfinite(array.take(tuple(slice(0, n) for n in array.shape))).all()
             except xdi.AbsorptionFile:
                 assert np.isfinite(xdi.read_absorption(path).energies).all()
+        path.write_text(mutated(rng.choice(MASKS), rng), "utf-8")
+        with contextlib.suppress(InputError):
+            assert masks.read_mask(path).ndim == 2
 
 
 if __name__ == "__main__":

@@ -253,3 +253,8 @@ def test_mutated_files_give_values_or_a_refusal(tmp_path):
     command = [sys.executable, "-m", "tests.formats.fuzz_spectra", tmp_path, "400"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
+
+
+def test_the_number_of_channels_on_the_first_line_is_no_count(read):
+    found = read(typed("{c}", "256\n", range(256)))
+    assert found.counts[0].tolist() == COUNTS[:256].tolist()

@@ -31,6 +31,10 @@ def test_a_mask_that_was_drawn(tmp_path, mode):
         '"1", "0", "1"\n"0", "0", "1"',
         "255\t0\t1\n0\t0\t1",
         " 1  0 1\n\n0 0 1 ",
+        "1,0,1,\n0,0,1,",
+        "TRUE,FALSE,TRUE\nFALSE,FALSE,TRUE",
+        "# from savetxt\n1.0e+00 0 1\n0 0 1",
+        "1,0 0,0 1,0\n0,0 0,0 1,0",
     ],
 )
 def test_a_mask_that_was_typed(tmp_path, text):

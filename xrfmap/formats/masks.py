@@ -9,6 +9,8 @@ from xrfmap.errors import InputError
 from xrfmap.settings import read_text
 
 _PICTURES, _TABLES = (".png", ".bmp"), (".csv", ".tsv", ".txt")
+_TRUTHS = {"true": "1", "false": "0"}
+_ADVICE = "a mask must have a number for each pixel, a line for each row and no titles"
 
 
 def read_mask(path: Path) -> np.ndarray | None:
@@ -36,14 +38,26 @@ def _picture(path: Path) -> np.ndarray:
 
 
 def _table(path: Path) -> np.ndarray:
-    lines = [line.replace('"', "") for line in read_text(path, "mask").splitlines()]
-    lines = [line.strip() for line in lines if line.strip(" \t,;")]
-    # Beside another separator, a comma is a decimal mark.
-    if any(re.search(r"[;\t]", line) for line in lines):
-        lines = [line.replace(",", ".") for line in lines]
-    try:
-        return np.array([re.split(r" *[,;\t] *| +", line) for line in lines], float, ndmin=2)
-    except ValueError as error:
-        raise InputError(
-            f"{path} must have a number for each pixel, a line for each row and no titles: {error}"
-        ) from None
+    text = read_text(path, "mask").replace('"', "")
+    lines = {
+        number: line.strip().rstrip(",;")
+        for number, line in enumerate(text.splitlines(), 1)
+        if line.strip(" \t,;") and not line.startswith("# ")
+    }
+    # Beside another separator, a comma between digits is a decimal mark.
+    has_other = any(re.search(r"[;\t]|\d \d", line) for line in lines.values())
+    rows: list[list[float]] = []
+    for number, line in lines.items():
+        words = (re.sub(r"(?<=\d),(?=\d)", ".", line) if has_other else line).split()
+        cells = re.split(" ?[,;] ?| ", " ".join(words).lower())
+        try:
+            rows.append([float(_TRUTHS.get(cell, cell)) for cell in cells])
+        except ValueError:
+            raise InputError(
+                f"{path}, line {number}: it is not all numbers, but {_ADVICE}"
+            ) from None
+        if len(cells) != len(rows[0]) or "\t\t" in line:
+            raise InputError(f"{path}, line {number}: it is ragged, but {_ADVICE}")
+    if not rows:
+        raise InputError(f"{path} is empty, but {_ADVICE}")
+    return np.array(rows)

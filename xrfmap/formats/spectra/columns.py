@@ -10,7 +10,7 @@ from xrfmap.formats.spectra.axis import CHANNELS, placed
 from xrfmap.formats.spectra.measurement import Measurement
 from xrfmap.formats.spectra.table import Table, is_ordered, read_table
 
-_LONGEST_RISE = 16
+_LONGEST_RISE, _FEWEST_STATED = 16, 256
 _UNIT = re.compile(r"(?<![a-z])k?ev(?![a-z])", re.IGNORECASE)
 _CHANNEL = re.compile(r"(ch|chn|chan|channels?|kanal|canal)\W*", re.IGNORECASE)
 _COUNTS = re.compile(r"(counts?|cts|intensity|impulse|data|y)\W*(\(.*\))?", re.IGNORECASE)
@@ -37,6 +37,9 @@ def read(text: str, column: str | None = None) -> Measurement:
             "`dataset` (--dataset)"
         )
     counts = table.columns[chosen]
+    # Some programs write the number of channels on the first line.
+    if len(places) == 1 and counts[0, 0] == counts.size - 1 and counts.size % _FEWEST_STATED == 1:
+        counts = counts[:, 1:]
     if counts.shape[1] >= _LONGEST_RISE and (np.diff(counts) > 0).all():
         raise InputError("its numbers only rise, like channels or energies: it has no counts")
     # Every axis is checked. Channels say where the counts start, and energies give the scale.
