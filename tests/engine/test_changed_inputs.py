@@ -447,3 +447,15 @@ def test_a_memory_map_that_is_written_midway_fails_the_job(by_rows):
     EVENTS[2] = overwrite
     with pytest.raises(RunError, match="was rewritten"):
         by_rows(np.load("scan.npy", mmap_mode="r"))
+
+
+@pytest.mark.parametrize("layout", [npy, compressed, rows])
+def test_a_file_may_get_other_permissions_and_links_midway(by_rows, layout, tmp_path):
+    source, file, other = written_twice(layout, tmp_path)
+    EVENTS[2] = lambda: (file.chmod(0o400), os.link(file, "archived"))
+    result = by_rows(source, **KEYS.get(layout, {}))
+    np.testing.assert_array_equal(result["counts"], CUBE.sum(axis=2))
+    shutil.rmtree(result.path)
+    EVENTS[2] = lambda: (file.chmod(0o600), swap(file, other))
+    with pytest.raises(RunError, match="was replaced"):
+        by_rows(source, **KEYS.get(layout, {}))

@@ -16,12 +16,14 @@ class Stamp(NamedTuple):
 
     `changed_ns` moves when the file is renamed or its time is set, so it shows that a file was
     taken away and put back. Only a running job uses it and `inode`, which a restore would change.
+    It also moves with `access`: the mode, the owner, the group and the number of links.
     """
 
     size: int
     modified_ns: int
     changed_ns: int
     inode: int
+    access: tuple[int, ...]
 
 
 class Chunks(NamedTuple):
@@ -37,7 +39,8 @@ def stamp_of(file: Path) -> Stamp:
     own = os.lstat(file)
     status = file.stat() if stat.S_ISLNK(own.st_mode) else own
     changed_ns = max(own.st_ctime_ns, status.st_ctime_ns)
-    return Stamp(status.st_size, status.st_mtime_ns, changed_ns, status.st_ino)
+    access = (status.st_mode, status.st_uid, status.st_gid, status.st_nlink)
+    return Stamp(status.st_size, status.st_mtime_ns, changed_ns, status.st_ino, access)
 
 
 def chunks_beside(metadata: Path) -> Chunks:

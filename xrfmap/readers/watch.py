@@ -32,7 +32,7 @@ class _Seen:
     """What one process has found out about the files."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    grown: dict[Path, Stamp] = field(default_factory=dict)
+    accepted: dict[Path, Stamp] = field(default_factory=dict)
     trusted_until: dict[Path, float] = field(default_factory=dict)
     failure: str = ""
 
@@ -98,12 +98,16 @@ class Watch:
                 now = stamp_of(file)
             except OSError as error:
                 return f"can no longer be read ({error.strerror})"
-            if now in (before, seen.grown.get(file)):
+            if now in (before, last := seen.accepted.get(file, before)):
                 return ""
             if now.inode != before.inode:
                 return "was replaced"
             if (now.size, now.modified_ns) == (before.size, before.modified_ns):
-                return "was moved and put back, or its owner, permissions or times were set"
+                if now.access == last.access:
+                    return "was moved and put back, or its attributes were set"
+                # Facilities hand new files to their users, and link them into archives.
+                seen.accepted[file] = now
+                return ""
             if file not in self._digests:
                 return "was rewritten"
             with seen.lock:
@@ -117,7 +121,9 @@ class Watch:
         from xrfmap.readers.hdf5.digests import UNREADABLE, compare
 
         start, is_larger = time.monotonic(), now.size > self._stamps[file].size
-        if now == seen.grown.get(file) or (is_larger and start < seen.trusted_until.get(file, 0)):
+        if now == seen.accepted.get(file) or (
+            is_larger and start < seen.trusted_until.get(file, 0)
+        ):
             return "", False
         try:
             changed, is_longer = compare(file, self._digests[file])
@@ -127,7 +133,7 @@ class Watch:
             return f"had its dataset {changed[0]} rewritten", stamp_of(file) != now
         if not (is_larger or is_longer):
             return "was rewritten", True
-        seen.grown[file] = now
+        seen.accepted[file] = now
         if (seconds := time.monotonic() - start) > _QUICK_SECONDS:
             seen.trusted_until[file] = start + _REST * seconds
         return "", False
