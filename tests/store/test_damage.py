@@ -191,3 +191,44 @@ def test_opening_a_zarr_scan_does_not_walk_the_folders_around_it(tmp_path, monke
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
     np.testing.assert_array_equal(xrfmap.open_scan(tmp_path / "scan.zarr").to_xarray(), CUBE)
     assert str(tmp_path / "other") not in listed
+
+
+def test_a_half_copied_result_with_other_files_is_known_as_one(finished, run_cpu, tmp_path):
+    store = finished.path
+    for name in ("zarr.json", "flipped/data/zarr.json", "counts/data/c.1.0"):
+        (store / name).unlink()
+    for name in (".DS_Store", "notes.txt"):
+        (store / name).write_text("mine")
+    assert xrfmap.verify(store) == ["zarr.json is missing or damaged"]
+    with pytest.raises(InputError, match="has lost its record"):
+        xrfmap.open_scan(store / "counts")
+    run_cpu(CUBE, {"flipped": ops.Flip("x")}, store, overwrite=True)
+    assert {p.name for p in store.iterdir()} == {".DS_Store", "notes.txt", "flipped", "zarr.json"}
+
+
+def test_a_folder_with_a_copy_of_one_step_is_no_result(finished, run_cpu, tmp_path):
+    step = shutil.copytree(finished.path / "counts", tmp_path / "paper/counts")
+    (step.parent / "draft.tex").touch()
+    np.testing.assert_array_equal(xrfmap.open_scan(step).to_xarray(), CUBE.sum(axis=2))
+    with pytest.raises(InputError, match="never replaced"):
+        run_cpu(CUBE, steps_in(tmp_path), step.parent, overwrite=True)
+
+
+def test_a_corrupt_result_as_an_input_says_how_to_repair_it(finished, run_cpu):
+    (finished.path / "counts/data/c.1.0").write_bytes(b"corrupt")
+    with pytest.raises(RunError, match="run that result's job again"):
+        run_cpu(f"{finished.path}::/counts", {"flipped": ops.Flip("x")})
+
+
+def test_showing_a_damaged_result_names_the_damage(run_cpu):
+    result = run_cpu(CUBE, {"counts": ops.Reduce("sum", over="channel")}, pixel_size="1 um")
+    (result.path / "counts/x/c.0").unlink()
+    assert "counts/x/c.0 is missing" in repr(result)
+    assert result._repr_html_() is None
+
+
+def test_an_output_that_links_to_nothing_is_refused(run_cpu, tmp_path):
+    (tmp_path / "scratch").symlink_to(tmp_path / "unmounted")
+    for output in ("scratch", "scratch/out.zarr"):
+        with pytest.raises(InputError, match="unmounted, which is missing"):
+            run_cpu(CUBE, steps_in(tmp_path), tmp_path / output)

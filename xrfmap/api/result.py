@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xrfmap.errors import InputError, unknown
+from xrfmap.errors import InputError, XrfmapError, unknown
 from xrfmap.settings import absolute_path
 from xrfmap.store.damage import damage
 from xrfmap.store.reading import DamagedRecord, finished_record, open_group, read_record
@@ -136,13 +136,17 @@ class Result(Mapping[str, "xarray.DataArray"]):
 
         try:
             return as_text(self.path)
-        except InputError as error:
+        except XrfmapError as error:
             return f"<xrfmap.Result: {error}>"
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         from xrfmap.report.contents import as_html
 
-        return as_html(self.path)
+        try:
+            return as_html(self.path)
+        except XrfmapError:
+            # A notebook then shows the repr, which has the cause.
+            return None
 
 
 def open(path: str | os.PathLike) -> Result:

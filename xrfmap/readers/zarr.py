@@ -15,7 +15,14 @@ import zarr
 from xrfmap.boxes import Box, whole
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
-from xrfmap.readers.base import Array, Packing, PerProcess, native_dtype, read_through_library
+from xrfmap.readers.base import (
+    Array,
+    DamagedChunks,
+    Packing,
+    PerProcess,
+    native_dtype,
+    read_through_library,
+)
 from xrfmap.readers.packing import cf_packing
 from xrfmap.readers.written import MOST_CHUNKS, Written
 from xrfmap.readers.zarr_files import Archive, Folder, ZarrFiles
@@ -139,6 +146,10 @@ class ZarrArray(Array):
         try:
             # Each codec has an error class of its own.
             read_through_library(box, out, array.chunks, read, Exception)
+        except DamagedChunks as error:
+            if not self._complete:
+                raise
+            raise DamagedChunks(error.boxes, f"{error}; run that result's job again") from None
         finally:
             # zarr takes any chunk that it does not find for one that holds the fill value.
             if not self._root.has(self._metadata):

@@ -25,9 +25,15 @@ def has_damaged_record(storage: Storage) -> bool:
     root = parsed(storage.get(METADATA))
     if root:
         return unchecked_record(root) is not None
-    # Anything else may be the user's own zarr, so every member must look like a step.
-    steps = storage.names() - {FOLDER, METADATA}
-    return bool(steps) and all(_is_ours(read_metadata(storage, f"{s}/data")) for s in steps)
+    names = [name for name in storage.names() - {FOLDER, METADATA} if not name.startswith(".")]
+    # A store may be half copied, or hold a report. Any other folder may hold a copy of one step.
+    enough = any if str(storage).endswith(".zarr") else all
+    return bool(names) and enough(is_step(storage, name) for name in names)
+
+
+def is_step(storage: Storage, name: str) -> bool:
+    """Return whether a member of a store looks like a step that xrfmap wrote."""
+    return _is_ours(read_metadata(storage, f"{name}/data"))
 
 
 def _is_ours(array: dict[str, Any]) -> bool:

@@ -103,7 +103,9 @@ def _is_left_by_a_killed_job(key: str) -> bool:
 
 
 def _check_writable(path: Path) -> None:
-    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not nearest.exists():
+        raise InputError(f"cannot write {path}: it leads to {nearest.resolve()}, which is missing")
     if not nearest.is_dir():
         raise InputError(f"cannot write {path}: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):

@@ -4,6 +4,7 @@ The successor is a store of its own, inside the checkpoint folder of the old one
 """
 
 from xrfmap.store.checkpoint import FOLDER
+from xrfmap.store.damage import is_step
 from xrfmap.store.record import METADATA, record_in, write_record
 from xrfmap.store.storage import Storage
 
@@ -15,12 +16,13 @@ def finish_replacement(storage: Storage, successor: Storage) -> None:
     new, root = record_in(successor), successor.get(METADATA)
     if not (new and new.get("complete") and root):
         return
-    outdated = storage.names() - {FOLDER, METADATA}
     if (old := record_in(storage)) and "workflow" in old:
         # Meanwhile nobody must take the mixture for a result.
         write_record(storage, old | {"complete": False})
         storage.flush([METADATA])
-        outdated &= old["workflow"]["steps"].keys()
+        outdated = old["workflow"]["steps"].keys()
+    else:
+        outdated = {name for name in storage.names() if is_step(storage, name)}
     steps = new["workflow"]["steps"].keys()
     for name in outdated - steps:
         storage.delete(name)
