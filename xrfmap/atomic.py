@@ -1,13 +1,17 @@
 """Write a file so that it appears whole or not at all."""
 
+# ruff: noqa: PTH
 import contextlib
 import errno
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+BINARY = getattr(os, "O_BINARY", 0)
+_THIS_PROGRAM, _numbers = uuid.uuid4().hex[:16], itertools.count()
 
 
 @contextlib.contextmanager
@@ -40,10 +44,25 @@ def flush(path: Path) -> None:
             raise
 
 
-def write_atomically(path: Path, content: bytes, flush: bool = False) -> None:
-    """Replace the file at `path`. With `flush`, its content reaches the disk before its name."""
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(content)
-        if flush:
-            file.flush()
-            os.fsync(file.fileno())
+def write_atomically(path: Path | str, content: bytes, flush: bool = False) -> None:
+    """Replace the file at `path`. With `flush`, its content reaches the disk before its name.
+
+    This avoids pathlib and `open`. Every block writes several files, and with 16 threads their
+    extra system calls and time under the GIL would add a tenth to a job.
+    """
+    name = f".{_THIS_PROGRAM}{os.getpid():08x}{next(_numbers):08x}{PARTIAL_SUFFIX}"
+    partial, left = os.path.join(os.path.dirname(path), name), memoryview(content)
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | BINARY, 0o666)
+    try:
+        try:
+            while left:
+                left = left[os.write(descriptor, left) :]
+            if flush:
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise

@@ -181,7 +181,8 @@ def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
     Its workers are spawned, and a spawned process imports its parent's main module again. From
     here, that would run a script that has no `__main__` guard a second time.
     """
-    command = [sys.executable, "-m", "xrfmap.engine.gpu_cluster"]
+    # Without -P, a module in the working folder would come before the caller's own of that name.
+    command = [sys.executable, "-P", "-m", "xrfmap.engine.gpu_cluster"]
     command += [str(capacity.workers), str(capacity.threads_a_worker)]
     # Workers must be able to import whatever the caller can, such as a function for `apply`.
     search_path = os.pathsep.join(folder or "." for folder in sys.path)

@@ -16,7 +16,7 @@ from xrfmap.boxes import Box, chunks_in, extent, within
 from xrfmap.errors import RunError
 from xrfmap.store.storage import Storage
 
-_MAPS_AT_ONCE = 8
+_BYTES_WORTH_A_THREAD = 2**21
 
 
 def _zstd_level(dtype: np.dtype) -> int:
@@ -126,7 +126,13 @@ class ChunkedArray:
 
 
 def write_all(writes: Sequence[tuple[ChunkedArray, tuple[slice, ...], np.ndarray]]) -> None:
-    """Write a block's maps side by side, since each waits for the disk."""
-    with ThreadPoolExecutor(_MAPS_AT_ONCE) as pool:
-        for written in [pool.submit(array.write, index, values) for array, index, values in writes]:
-            written.result()
+    """Write a block's maps, the large ones side by side, since a job ends with its last block's."""
+    with ThreadPoolExecutor() as pool:
+        large = [
+            pool.submit(a.write, i, v) for a, i, v in writes if v.nbytes >= _BYTES_WORTH_A_THREAD
+        ]
+        for array, index, values in writes:
+            if values.nbytes < _BYTES_WORTH_A_THREAD:
+                array.write(index, values)
+    for written in large:
+        written.result()

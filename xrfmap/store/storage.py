@@ -1,6 +1,7 @@
 """The few operations through which every result is written and read."""
 
 import contextlib
+import io
 import os
 import shutil
 from abc import ABC, abstractmethod
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import filelock
 
-from xrfmap.atomic import flush, write_atomically
+from xrfmap.atomic import BINARY, flush, write_atomically
 
 _FLUSHES_AT_ONCE = 16
+_SMALL_BYTES = 512
 
 
 class Storage(ABC):
@@ -69,13 +71,21 @@ class Folder(Storage):
 
     def get(self, key: str) -> bytes | None:
         try:
-            return (self.root / key).read_bytes()
+            descriptor = os.open(f"{self.root}/{key}", os.O_RDONLY | BINARY)
+            try:
+                # Every piece checks the run's id, so a small object takes few system calls.
+                if len(start := os.read(descriptor, _SMALL_BYTES)) < _SMALL_BYTES:
+                    return start
+                os.lseek(descriptor, 0, os.SEEK_SET)
+                return io.FileIO(descriptor, closefd=False).readall()
+            finally:
+                os.close(descriptor)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def put(self, key: str, content: bytes, flush: bool = False) -> None:
         try:
-            write_atomically(self.root / key, content, flush)
+            write_atomically(f"{self.root}/{key}", content, flush)
         except FileNotFoundError:
             # Not the root: a task that outlived its job must not bring a deleted result back.
             for folder in reversed(Path(key).parents[:-1]):
