@@ -121,6 +121,28 @@ def test_nexus_x_may_come_first(path, x, rest):
     assert_placed(source)
 
 
+def test_a_nexus_image_may_have_x_first(path):
+    image = A.sum(axis=2)
+    source = opened(write(path, nxdata(image.T, ["sample_x", "sample_y"])))
+    assert_array_equal(summed(source), image)
+
+
+def test_indices_alone_may_say_that_x_comes_first(path):
+    motors = {"sample_x": X[0], "sample_y": Y[:, 0]}
+    contents = nxdata(A.swapaxes(0, 1), [".", ".", "."])
+    for index, (name, values) in enumerate(motors.items()):
+        contents |= {f"entry/data/{name}": values, f"entry/data@{name}_indices": index}
+    source = opened(write(path, contents))
+    assert_array_equal(summed(source), A)
+    assert_placed(source)
+
+
+def test_angles_beside_an_unlabelled_sinogram_show_it(path):
+    write(path, {"exchange/data": counts(6, 1, 16), "exchange/theta": np.arange(6.0)})
+    with pytest.raises(InputError, match=r"sinogram.*--axes y,detector,x\)"):
+        opened(path)
+
+
 @pytest.mark.parametrize("holder", [in_hdf5, in_nexus, in_zarr, in_memory])
 def test_z_above_y_is_not_transposed(tmp_path, holder):
     assert_array_equal(summed(holder(tmp_path, A, ["sample_z", "sample_y", "energy"])), A)

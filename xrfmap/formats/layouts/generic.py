@@ -12,7 +12,7 @@ from xrfmap.formats.description import ScanDescription
 from xrfmap.formats.layouts.channels import channels_of
 from xrfmap.formats.layouts.detectors import one_detector
 from xrfmap.formats.layouts.neighbours import is_result, with_metadata
-from xrfmap.formats.layouts.tree import Tree, is_under, leaf, natural, parent
+from xrfmap.formats.layouts.tree import Tree, is_under, join, leaf, natural, parent
 from xrfmap.formats.roles import role_named
 from xrfmap.readers.attributes import text
 from xrfmap.readers.base import DamagedChunks
@@ -131,16 +131,24 @@ def _scans(tree: Tree, names: list[str]) -> list[ScanDescription]:
 def _without_metadata(tree: Tree, names: list[str]) -> ScanDescription:
     """A scan of these datasets alone, without scalers, positions or calibration."""
     arrays = tuple(map(tree.array, sorted(names, key=natural)))
-    labels = tree.attr(names[0], "DIMENSION_LABELS")
-    if labels is None:
-        labels = tree.attr(names[0], "axes")
-    words = (
-        [text(w) for w in labels] if np.ndim(labels) == 1 else re.split(r"[:,\s]+", text(labels))
-    )
+    words = _labels(tree, names[0])
     axes, doubt = guess_axes(arrays[0].shape, tree.options.shape, tree.is_row, words)
     matches = [_DETECTOR.search(array.name) for array in arrays if len(arrays) > 1]
     detectors = tuple(Detector(match[0]) for match in matches if match)
     return ScanDescription(LAYOUT, arrays, axes, doubt, detectors=detectors)
+
+
+def _labels(tree: Tree, name: str) -> list[str]:
+    """The names of a dataset's axes, as far as the file gives them."""
+    group, shape = parent(name), tree.shape(name) or ()
+    stated = [tree.attr(name, "DIMENSION_LABELS"), tree.attr(name, "axes")]
+    if len(shape) == 2 and text(tree.attr(group, "signal")) == leaf(name):
+        stated.append(tree.attr(group, "axes"))
+    labels = next((each for each in stated if each is not None), None)
+    # Data Exchange keeps a sinogram's angles beside it, and need not name the axes.
+    if labels is None and shape[1:-1] == (1,) and tree.shape(join(group, "theta")) == shape[:1]:
+        return ["theta", "y", "x" if leaf(group) == "exchange" else ""]
+    return [text(w) for w in labels] if np.ndim(labels) == 1 else re.split(r"[:,\s]+", text(labels))
 
 
 def _as_parts_of(

@@ -73,6 +73,12 @@ def _scan(tree: Tree, group: str, signal: str) -> ScanDescription | None:
     names = _words(tree.attr(group, "axes")) or _words(tree.attr(signal, "axes"))
     names = [name.strip(".") for name in (names + [""] * len(shape))[: len(shape)]]
     spans = _spans(tree, group, names)
+    # The two motors may be tied to their axes by `_indices` alone.
+    motors = {
+        span[0]: name for name, span in spans.items() if len(span) == 1 and motor_letter(name)
+    }
+    if len(motors) == 2:
+        names = [name or motors.get(axis, "") for axis, name in enumerate(names)]
     # A coordinate that runs along several axes names none of them.
     labels = [name if len(spans.get(name, ())) == 1 else "" for name in names]
     axes, doubt = None, rotation_doubt(shape, labels, _rotation(tree, group, spans, len(shape)))
