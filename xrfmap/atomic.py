@@ -1,6 +1,6 @@
 """Write a file so that it appears whole or not at all."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH105, PTH108, PTH118, PTH120
 import contextlib
 import errno
 import itertools
