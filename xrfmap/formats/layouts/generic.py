@@ -144,9 +144,10 @@ def _labels(tree: Tree, name: str) -> list[str]:
     stated = [tree.attr(name, "DIMENSION_LABELS"), tree.attr(name, "axes")]
     if len(shape) == 2 and text(tree.attr(group, "signal")) == leaf(name):
         stated.append(tree.attr(group, "axes"))
-    labels = next((each for each in stated if each is not None), None)
+    labels = next((each for each in stated if each is not None), "")
     # Data Exchange keeps a sinogram's angles beside it, and need not name the axes.
-    if labels is None and shape[1:-1] == (1,) and tree.shape(join(group, "theta")) == shape[:1]:
+    has_angles = shape[1:-1] == (1,) and tree.shape(join(group, "theta")) == shape[:1]
+    if has_angles and all(each is None for each in stated):
         return ["theta", "y", "x" if leaf(group) == "exchange" else ""]
     return [text(w) for w in labels] if np.ndim(labels) == 1 else re.split(r"[:,\s]+", text(labels))
 
