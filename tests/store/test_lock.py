@@ -1,7 +1,9 @@
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -13,7 +15,7 @@ from xrfmap.store.storage import storage_at
 HOLDER = """
 import errno, fcntl, socket, sys
 def unsupported(*_):
-    raise OSError(errno.ENOSYS, "no locks on this mount")
+    raise OSError(errno.ENOLCK, "no locks on this mount")
 if sys.argv[2] == "no flock":
     fcntl.flock = unsupported
 elif sys.argv[2]:
@@ -27,7 +29,8 @@ with lock.Lock(storage.storage_at(sys.argv[1])).held():
 
 
 @pytest.fixture
-def holder(tmp_path):
+def holder(tmp_path, monkeypatch):
+    monkeypatch.setattr("xrfmap.store.storage.TURN_SECONDS", 0.3)
     processes = []
 
     def start(where=""):
@@ -68,9 +71,14 @@ def test_a_suspended_job_keeps_its_store_but_not_a_copy_of_it(tmp_path, holder, 
 
 def test_an_owner_that_was_taken_for_dead_leaves_the_new_one_alone(tmp_path, holder, monkeypatch):
     (process := holder("another machine")).send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    # Not in the instant of a renewal, which would take the lock back.
+    while (tmp_path / "out/_progress/owner.lock").exists():
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.005)
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.3)
-    # It may have been stopped in the instant of a renewal.
-    (tmp_path / "out/_progress/owner.lock").unlink(missing_ok=True)
     with (ours := Lock(storage_at(tmp_path / "out"))).held():
         process.send_signal(signal.SIGCONT)
         process.communicate()
@@ -82,4 +90,12 @@ def test_a_garbled_lock_is_free_and_a_released_one_leaves_nothing(tmp_path, cont
     (storage := storage_at(tmp_path)).put("_progress/owner", content)
     with Lock(storage).held():
         pass
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_kill_in_the_instant_of_a_renewal_keeps_nobody_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("xrfmap.store.storage.TURN_SECONDS", 0.05)
+    (storage := storage_at(tmp_path)).put("_progress/owner.lock", b"")
+    with (ours := Lock(storage)).held():
+        assert ours.is_ours()
     assert not list(tmp_path.iterdir())

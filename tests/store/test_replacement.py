@@ -114,3 +114,17 @@ def test_a_batch_with_overwrite_resumes(cli, tmp_path):
     assert (status, "1 done, 1 skipped (already done)" in err) == (0, True)
     for name in "ab":
         np.testing.assert_array_equal(xrfmap.open(out / f"{name}.npy.zarr")["n"], CUBE.sum(axis=2))
+
+
+def test_an_overwrite_that_lost_its_lock_does_not_pass_the_old_result_off(run_cpu, tmp_path):
+    image, store = np.arange(12.0).reshape(3, 4), tmp_path / "out.zarr"
+    run_cpu(image, {"image": ops.Flip("x")}, store)
+
+    def unlocking(values):
+        (store / "_progress/owner").unlink(missing_ok=True)
+        return values
+
+    steps = {"image": ops.Apply(unlocking)}
+    with pytest.raises(RunError, match="has not replaced the old one"):
+        run_cpu(image, steps, store, overwrite=True)
+    np.testing.assert_array_equal(run_cpu(image, steps, store)["image"], image)

@@ -60,7 +60,6 @@ class Lock:
             renewing.join()
             with contextlib.suppress(OSError):
                 if self.is_ours():
-                    self._storage.delete(f"{OWNER}.lock")
                     self._storage.delete(OWNER)
 
     def is_ours(self) -> bool:

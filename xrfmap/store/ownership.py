@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xrfmap.atomic import PARTIAL_SUFFIX
-from xrfmap.errors import InputError
+from xrfmap.errors import InputError, RunError
 from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint, begun_job
 from xrfmap.store.damage import damage, has_damaged_record
 from xrfmap.store.lock import OWNER, Lock
@@ -142,6 +142,11 @@ def locked(path: Path, record: dict[str, Any], overwrite: Overwrite) -> Iterator
         yield checkpoint
         if lock.is_ours():
             finish_replacement(storage, successor)
+        elif checkpoint and checkpoint.storage is successor:
+            raise RunError(
+                f"the lock of {path} was taken or removed, so the new result has not replaced the "
+                "old one; run the job again without --overwrite"
+            )
 
 
 def _begin(

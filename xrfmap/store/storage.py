@@ -4,18 +4,18 @@ import contextlib
 import io
 import os
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from xrfmap.atomic import BINARY, flush, write_atomically
 
 _FLUSHES_AT_ONCE = 16
 _SMALL_BYTES = 512
+TURN_SECONDS = 5.0
 
 
 class Storage(ABC):
@@ -95,8 +95,7 @@ class Folder(Storage):
     def put_if_unchanged(self, key: str, content: bytes, expected: bytes | None) -> bool:
         path = self.root / key
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Colleagues who share the folder must be able to open the lock too.
-        with filelock.FileLock(f"{path}.lock", timeout=10, mode=0o666):
+        with _turn(path.with_name(f"{path.name}.lock")):
             if unchanged := self.get(key) == expected:
                 self.put(key, content)
         return unchanged
@@ -137,6 +136,24 @@ class Folder(Storage):
         with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
             for _ in pool.map(flush, filter(Path.exists, paths | {self.root.parent})):
                 pass
+
+
+@contextlib.contextmanager
+def _turn(mark: Path) -> Iterator[None]:
+    """Keep others out for a moment by creating a file. One that stays was left by a kill.
+
+    Many mounts have no `flock`, and filelock's soft lock stays if its owner was on another machine.
+    """
+    deadline = time.monotonic() + TURN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(FileExistsError):
+            mark.touch(exist_ok=False)
+            break
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
 
 
 def storage_at(location: str | os.PathLike) -> Storage:
