@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import platform
+import re
 
 import h5py
 import numpy as np
@@ -47,7 +49,7 @@ def by_detector(source, block=(2, 3)):
         out = np.full(source.buffer_shape(window), 111, source.field.dtype)
         measured = source.read(window, out)
         if has_gpu() and source.route != "host":
-            _assert_same_on_gpu(source, window, out, measured)
+            _assert_same_on_card(source, window, out, measured)
         if measured is not None:
             assert source.field.gaps
             out = np.where(
@@ -57,7 +59,7 @@ def by_detector(source, block=(2, 3)):
     return values
 
 
-def _assert_same_on_gpu(source, window, expected, measured):
+def _assert_same_on_card(source, window, expected, measured):
     """So on a machine with a GPU, every layout and format is read onto it as well."""
     out = GPU.xp.full(expected.shape, 111, expected.dtype)
     np.testing.assert_array_equal(source.read(window, out), measured)
@@ -92,3 +94,9 @@ def skip_unless_mapped(path):
     with io.FileIO(path) as file:
         if not (mapped.POSSIBLE and mapped._is_local(file)):
             pytest.skip("files are not mapped here")
+
+
+def skip_unless_mapped_for_the_card(path):
+    skip_unless_mapped(path)
+    if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
+        pytest.skip("this Linux cannot map pages ahead")

@@ -1,4 +1,6 @@
-"""Reading onto the GPU. `tests.reading` adds every layout and format."""
+"""Reading onto the GPU. `tests.io.reading` adds every layout and format."""
+
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -11,6 +13,7 @@ from tests.reading import (
     by_detector,
     corrupt_chunk,
     opened,
+    skip_unless_mapped_for_the_card,
     snaked,
     write,
 )
@@ -57,13 +60,21 @@ def test_the_route_follows_the_storage(tmp_path, keys, route):
 
 @needs_gpu
 @pytest.mark.parametrize("keys", [{}, {"chunks": (1, 64, 4096)}, {"chunks": (1, 4, 4096), **GZIP}])
-def test_large_gpu_reads_equal_h5py(tmp_path, never_via_host, keys):
+def test_gpu_reads_through_a_mapping_equal_h5py(tmp_path, monkeypatch, never_via_host, keys):
+    from xrfmap.readers.native import upload, upload_threads
+
+    monkeypatch.setenv("XRFMAP_MAP_FILES", "1")
+    monkeypatch.setattr(upload, "LEAST_MAPPED_BYTES", 0)
     cube = np.random.default_rng(0).integers(0, 2**32, (24, 200, 4096), np.uint32)
-    source = opened(write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
+    source = opened(path := write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
+    skip_unless_mapped_for_the_card(path)
+    monkeypatch.setattr(upload_threads, "request", request := Mock(wraps=upload_threads.request))
     for window in (Window(0, 24, 0, 200), Window(3, 21, 7, 190)):
         out = GPU.xp.zeros(source.buffer_shape(window), cube.dtype)
         source.read(window, out)
         assert_array_equal(out.get()[0], cube[window.slices])
+        _queue, _stream, _file, mapped, *_ = request.call_args.args
+        assert mapped
 
 
 @needs_gpu

@@ -24,6 +24,7 @@ from xrfmap.engine.tls import secured
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 from xrfmap.physics.blas import one_blas_thread
+from xrfmap.readers.native import mapped
 
 LOOPBACK = "127.0.0.1"
 WORKER_CONFIG = {
@@ -186,7 +187,9 @@ def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
     command += [str(capacity.workers), str(capacity.threads_a_worker)]
     # Workers must be able to import whatever the caller can, such as a function for `apply`.
     search_path = os.pathsep.join(folder or "." for folder in sys.path)
-    environment = os.environ | ONE_BLAS_THREAD | {"PYTHONPATH": search_path}
+    environment = (
+        {mapped.VARIABLE: "1"} | dict(os.environ) | ONE_BLAS_THREAD | {"PYTHONPATH": search_path}
+    )
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

@@ -1,9 +1,7 @@
 """Use a file's bytes where they lie in the page cache, by mapping it into memory.
 
-A job on an uncompressed file takes 15 % longer without this, on two cores.
-
-Mapping needs a handler for SIGBUS, which a library must not set in its caller's process. So files
-are mapped only where XRFMAP_MAP_FILES is 1. The command line sets that for itself and its workers.
+That needs a handler for SIGBUS, which a library must not set in its caller's process. So files are
+mapped only where XRFMAP_MAP_FILES is 1. The command line sets it, for itself and its workers.
 """
 
 import ctypes
@@ -42,19 +40,21 @@ def mapped(path: Path, offset: int, size: int, held: ExitStack) -> np.ndarray | 
     if not is_allowed() or size < LEAST_BYTES:
         return None
     with ExitStack() as trial:
-        stored = _mapping(trial.enter_context(io.FileIO(path)), offset, size, trial)
-        if stored is None or not _is_cached(stored):
+        stored = mapping(trial.enter_context(io.FileIO(path)), offset, size, trial)
+        if stored is None or not is_cached(stored):
             return None
         held.push(trial.pop_all())
     return stored
 
 
-def _mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
+def mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.ndarray | None:
     """Return bytes that are safe to read until `held` closes, or None if they cannot be mapped.
 
     Closing raises RunError if they were lost meanwhile, in which case some read as zeros.
     """
-    if not (_tells_what_is_cached(file) and _is_local(file)):
+    if not (
+        is_allowed() and size >= LEAST_BYTES and _tells_what_is_cached(file) and _is_local(file)
+    ):
         return None
     from xrfmap.readers.native.bus_errors import watched
 
@@ -76,7 +76,7 @@ def _mapping(file: io.FileIO, offset: int, size: int, held: ExitStack) -> np.nda
     return pages[lead:]
 
 
-def _is_cached(stored: np.ndarray) -> bool:
+def is_cached(stored: np.ndarray) -> bool:
     lead = stored.ctypes.data % mmap.PAGESIZE
     start, size = ctypes.c_void_p(stored.ctypes.data - lead), ctypes.c_size_t(lead + stored.size)
     states = np.zeros(ceil_div(size.value, mmap.PAGESIZE), np.uint8)

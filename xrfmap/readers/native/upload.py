@@ -1,26 +1,30 @@
-"""Send a file's bytes to the GPU while they are being read.
+"""Moving a file's bytes to the GPU while they are being read.
 
-A process has a pool of threads for each GPU. All of them work on the oldest request, so pieces
-arrive in turn, and each is computed while the next is read.
+A process has a pool of reader threads for each GPU, and another for mapped files. All of a pool
+work on the oldest request, so pieces arrive in turn, and each is computed while the next is read.
 """
 
 import functools
 import io
 import os
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 
 from xrfmap.grid import ceil_div, rounded_up
 from xrfmap.kernels.device import GPU, Array
 from xrfmap.readers.native import upload_threads
+from xrfmap.readers.native.page_copy import mapped_start
 
 # This many saturate PCIe 5. More only take cores and memory bandwidth from the other threads.
-MOST_READERS = 14
+MOST_READERS, MOST_READERS_OF_A_MAPPING = 14, 10
+# A smaller request is over before the readers' rate matters.
+LEAST_MAPPED_BYTES = 2**27
 # Bytes that were read should still be in the core's cache when the GPU fetches them, but each copy
 # has a fixed cost in the driver.
 SLOTS, SLOT_BYTES = 2, 2**21
-_LARGEST_PART_BYTES = 2**23
+_LARGEST_SHARE_BYTES = 2**23
 _starting = threading.Lock()
 
 
@@ -32,26 +36,28 @@ def gather(file: io.FileIO, offsets: np.ndarray, sizes: np.ndarray, target: Arra
     total = int(sizes.sum())
     assert target.flags.c_contiguous
     assert total <= target.nbytes
-    stream, count = GPU.xp.cuda.get_current_stream().ptr, _reader_count()
-    with _starting:
-        readers = _readers_of(target.device.id, count)
-    part = min(rounded_up(ceil_div(total, count), SLOT_BYTES), _LARGEST_PART_BYTES)
-    status = upload_threads.request(
-        readers.queue, stream, file, offsets, sizes, part, target.data.ptr
-    )
+    stream, large = GPU.xp.cuda.get_current_stream().ptr, total >= LEAST_MAPPED_BYTES
+    with mapped_start(file, offsets, sizes) if large else nullcontext(0) as mapped:
+        count = _reader_count(MOST_READERS_OF_A_MAPPING if mapped else MOST_READERS)
+        with _starting:
+            readers = _readers_of(target.device.id, count)
+        share = min(rounded_up(ceil_div(total, count), SLOT_BYTES), _LARGEST_SHARE_BYTES)
+        status = upload_threads.request(
+            readers.queue, stream, file, mapped, offsets, sizes, share, target.data.ptr
+        )
     if status > 0:
         raise RuntimeError(f"CUDA error {status} while copying to the GPU")
     return status != upload_threads.UNREADABLE
 
 
-def _reader_count() -> int:
-    # With a reader on every core, the thread that holds the GIL would wait for one.
+def _reader_count(most: int) -> int:
+    """With a reader on every core, the thread that holds the GIL would wait for one."""
     cores = len(os.sched_getaffinity(0))
-    return min(cores - cores // 8, MOST_READERS)
+    return min(cores - cores // 8, most)
 
 
 class _Readers:
-    """The threads of one GPU, which live as long as the process. `queue` takes their requests."""
+    """They stay for the life of the process. `queue` is the pipe that takes their requests."""
 
     def __init__(self, count: int) -> None:
         cuda = GPU.xp.cuda

@@ -1,30 +1,40 @@
-"""The threads that read a file into pinned buffers and send those to the GPU.
+"""The loops that carry bytes from a file through pinned buffers to the GPU.
 
 They never take the GIL, which a worker's other threads would make them wait for. So they call the
-C library and the CUDA driver themselves. A request is cut into parts, and the address of each
-part's description, a `_PART`, goes to them through a pipe.
+C library and the CUDA driver themselves, and pass work through a pipe, as addresses of `_SHARE`s.
+
+Bytes that were read lie in the core's cache, from where some hosts send them faster. Copying them
+from a mapping takes less of the core. So a reader copies unless the bus is behind.
 """
 
 import ctypes
 import functools
 import io
+from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
-from xrfmap.readers.native.calls import address_of, call, compiled, pointer, read_whole
+from xrfmap.kernels.caching import cached_with
+from xrfmap.readers.native import calls, page_copy
+from xrfmap.readers.native.calls import address_of, call, pointer, read_whole
+from xrfmap.readers.native.page_copy import copy_if_cached, release
 
 UNREADABLE = -1
-_PART = np.dtype(
+_SHARE = np.dtype(
     [
         (name, np.int64)
         # `runs` is the address of the first (offset, size) to read, less `skip` bytes of it.
-        for name in ("file", "runs", "skip", "size", "target", "done", "status")
+        # `mapped` is from `page_copy.mapped_start`.
+        for name in ("file", "mapped", "runs", "skip", "size", "target", "done", "status")
     ]
 )
-_PART_BYTES, _WORD = _PART.itemsize, 8
+# `first` and `last` span the addresses that the present share has used of its mapping.
+_READER = np.dtype([(name, np.int64) for name in ("first", "last", "bus_is_behind")])
+_SHARE_BYTES, _WORD = _SHARE.itemsize, 8
+compiled = cached_with([Path(calls.__file__), Path(page_copy.__file__)])
 
 
 class Functions(NamedTuple):
@@ -36,13 +46,15 @@ class Functions(NamedTuple):
     set_context: int
     await_stream: int
     await_event: int
+    is_pending: int
     record: int
     send: int
+    paging: page_copy.Paging
 
 
 def _driver() -> tuple[int, ...]:
     library = ctypes.CDLL("libcuda.so.1")
-    names = ("CtxSetCurrent", "StreamSynchronize", "EventSynchronize", "EventRecord")
+    names = ("CtxSetCurrent", "StreamSynchronize", "EventSynchronize", "EventQuery", "EventRecord")
     return tuple(address_of(getattr(library, f"cu{n}")) for n in (*names, "MemcpyHtoDAsync_v2"))
 
 
@@ -50,30 +62,31 @@ def _driver() -> tuple[int, ...]:
 def _functions() -> Functions:
     library = ctypes.CDLL(None)
     system = (address_of(getattr(library, name)) for name in Functions._fields[:5])
-    return Functions._make([*system, *_driver()])
+    return Functions._make([*system, *_driver(), page_copy.paging()])
 
 
 def request(
     queue: int,
     stream: int,
     file: io.FileIO,
+    mapped: int,
     offsets: np.ndarray,
     sizes: np.ndarray,
-    part_bytes: int,
+    share_bytes: int,
     target: int,
 ) -> int:
     """Have the runs sent to `target`, and wait. Returns 0, UNREADABLE or a CUDA error code."""
     runs = np.column_stack([offsets, sizes]).astype(np.int64, copy=False)
     ends = np.cumsum(sizes)
-    starts = np.arange(0, ends[-1], part_bytes)
+    starts = np.arange(0, ends[-1], share_bytes)
     first = np.searchsorted(ends, starts, side="right")
-    parts = np.zeros(len(starts), _PART)
-    parts["file"] = file.fileno()
-    parts["runs"] = runs.ctypes.data + first * runs.strides[0]
-    parts["skip"] = starts - (ends - sizes)[first]
-    parts["size"] = np.minimum(ends[-1] - starts, part_bytes)
-    parts["target"] = target + starts
-    return _request(_functions(), queue, stream, parts)
+    shares = np.zeros(len(starts), _SHARE)
+    shares["file"], shares["mapped"] = file.fileno(), mapped
+    shares["runs"] = runs.ctypes.data + first * runs.strides[0]
+    shares["skip"] = starts - (ends - sizes)[first]
+    shares["size"] = np.minimum(ends[-1] - starts, share_bytes)
+    shares["target"] = target + starts
+    return _request(_functions(), queue, stream, shares)
 
 
 def reader(waiting: int, context: int, stream: int, ring: np.ndarray, slot_bytes: int) -> Thread:
@@ -87,64 +100,78 @@ def reader(waiting: int, context: int, stream: int, ring: np.ndarray, slot_bytes
 
 
 @compiled
-def _request(c: Any, queue: int, stream: int, parts: Any) -> int:
+def _request(c: Any, queue: int, stream: int, shares: Any) -> int:
     status = call(c.await_stream, (stream,))
     if status:
         return status
     ends, word = np.empty(2, np.int32), np.empty(1, np.int64)
     if call(c.pipe, (_at(ends),)):
         return UNREADABLE
-    for number in range(len(parts)):
-        parts[number].done = ends[1]
-        word[0] = _at(parts) + number * parts.itemsize
+    for number in range(len(shares)):
+        shares[number].done = ends[1]
+        word[0] = _at(shares) + number * shares.itemsize
         _pass(c.write, queue, word)
-    for _ in range(len(parts)):
+    for _ in range(len(shares)):
         _pass(c.read, ends[0], word)
     for end in ends:
         call(c.close, (np.int64(end),))
-    for part in parts:
-        status = status or part.status
+    for share in shares:
+        status = status or share.status
     return status
 
 
 @compiled
 def _serve(c: Any, waiting: int, context: int, stream: int, ring: Any, slot_bytes: int) -> None:
     call(c.set_context, (context,))
-    word = np.empty(1, np.int64)
+    word, own = np.empty(1, np.int64), np.zeros(1, _READER)
     while _pass(c.read, waiting, word):
-        part = numba.carray(pointer(word[0]), _PART_BYTES).view(_PART)[0]
-        status = _send(c, part, stream, ring, slot_bytes)
+        share = numba.carray(pointer(word[0]), _SHARE_BYTES).view(_SHARE)[0]
+        own[0].first = own[0].last = 0
+        status = _send(c, share, stream, ring, slot_bytes, own[0])
+        # Once a share, since it interrupts every core of the process.
+        if own[0].last:
+            release(c.paging, own[0].first, own[0].last)
         for slot in range(len(ring)):
             failure = call(c.await_event, (ring[slot, 1],))
             status = status or failure
-        part.status = status
-        _pass(c.write, part.done, word)
+        share.status = status
+        _pass(c.write, share.done, word)
 
 
 @numba.njit(nogil=True)
-def _send(c: Any, part: Any, stream: int, ring: Any, slot_bytes: int) -> int:
-    run, skip, sent, turn = part.runs, part.skip, 0, 0
-    while sent < part.size:
+def _send(c: Any, share: Any, stream: int, ring: Any, slot_bytes: int, own: Any) -> int:
+    run, skip, sent, turn = share.runs, share.skip, 0, 0
+    while sent < share.size:
         address, event = ring[turn % len(ring), 0], ring[turn % len(ring), 1]
         if turn >= len(ring):
-            status = call(c.await_event, (event,))
+            own.bus_is_behind = call(c.is_pending, (event,))
+            status = call(c.await_event, (event,)) if own.bus_is_behind else 0
             if status:
                 return status
-        filled, wanted = 0, min(slot_bytes, part.size - sent)
+        filled, wanted = 0, min(slot_bytes, share.size - sent)
         while filled < wanted:
             offset, length = numba.carray(pointer(run), 2 * _WORD).view(np.int64)
             size = min(length - skip, wanted - filled)
-            if not read_whole(c.pread, part.file, offset + skip, size, address + filled):
+            if not _fetch(c, share, offset + skip, size, address + filled, own):
                 return UNREADABLE
             filled, skip = filled + size, skip + size
             if skip == length:
                 run, skip = run + 2 * _WORD, 0
-        status = call(c.send, (part.target + sent, address, filled, stream))
+        status = call(c.send, (share.target + sent, address, filled, stream))
         status = max(status, call(c.record, (event, stream)))
         if status:
             return status
         sent, turn = sent + filled, turn + 1
     return 0
+
+
+@numba.njit(nogil=True)
+def _fetch(c: Any, share: Any, offset: int, size: int, address: int, own: Any) -> bool:
+    source = share.mapped + offset
+    if own.bus_is_behind or not (share.mapped and copy_if_cached(c.paging, address, source, size)):
+        return read_whole(c.pread, share.file, offset, size, address)
+    own.first, own.last = min(own.first or source, source), max(own.last, source + size)
+    return True
 
 
 @numba.njit(nogil=True)
