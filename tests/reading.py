@@ -96,7 +96,7 @@ def skip_unless_mapped(path):
             pytest.skip("files are not mapped here")
 
 
-def skip_unless_mapped_for_the_card(path):
+def skip_unless_mapped_for_the_gpu(path):
     skip_unless_mapped(path)
     if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (5, 14):
         pytest.skip("this Linux cannot map pages ahead")

@@ -35,7 +35,7 @@ def scan(tmp_path):
 
 
 def marked_corners(store):
-    markers = (store / "_progress" / "0").iterdir()
+    markers = store.glob("_progress/0/*")
     return {(int(m.name) // 2 * 2, int(m.name) % 2 * 5) for m in markers if m.name.isdigit()}
 
 

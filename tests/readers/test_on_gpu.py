@@ -1,4 +1,4 @@
-"""Reading onto the GPU. `tests.io.reading` adds every layout and format."""
+"""Reading onto the GPU. `tests.reading` adds every layout and format."""
 
 from unittest.mock import Mock
 
@@ -13,7 +13,7 @@ from tests.reading import (
     by_detector,
     corrupt_chunk,
     opened,
-    skip_unless_mapped_for_the_card,
+    skip_unless_mapped_for_the_gpu,
     snaked,
     write,
 )
@@ -67,7 +67,7 @@ def test_gpu_reads_through_a_mapping_equal_h5py(tmp_path, monkeypatch, never_via
     monkeypatch.setattr(upload, "LEAST_MAPPED_BYTES", 0)
     cube = np.random.default_rng(0).integers(0, 2**32, (24, 200, 4096), np.uint32)
     source = opened(path := write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
-    skip_unless_mapped_for_the_card(path)
+    skip_unless_mapped_for_the_gpu(path)
     monkeypatch.setattr(upload_threads, "request", request := Mock(wraps=upload_threads.request))
     for window in (Window(0, 24, 0, 200), Window(3, 21, 7, 190)):
         out = GPU.xp.zeros(source.buffer_shape(window), cube.dtype)

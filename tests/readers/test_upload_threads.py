@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.reading import skip_unless_mapped_for_the_card
+from tests.reading import skip_unless_mapped_for_the_gpu
 from xrfmap import RunError
 from xrfmap.readers.native.calls import address_of
 
@@ -77,7 +77,7 @@ def path(tmp_path):
 @pytest.fixture
 def mappable(path, monkeypatch):
     monkeypatch.setenv("XRFMAP_MAP_FILES", "1")
-    skip_unless_mapped_for_the_card(path)
+    skip_unless_mapped_for_the_gpu(path)
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
-"""Copying from a mapped file to memory that only the GPU will read, without the GIL.
+"""Copy from a mapped file to memory that only the GPU will read, without the GIL.
 
 A read fetches every line of its target into the core's cache before it overwrites it. Stores that
-go around the cache spare that traffic, which is what limits the readers.
+go around the cache spare that traffic, which is what limits the readers. With plain reads, the
+standard job on a contiguous file took a quarter longer on one H100 host, and as long on another.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""Moving a file's bytes to the GPU while they are being read.
+"""Send a file's bytes to the GPU while they are being read.
 
 A process has a pool of reader threads for each GPU, and another for mapped files. All of a pool
 work on the oldest request, so pieces arrive in turn, and each is computed while the next is read.

@@ -1,7 +1,8 @@
-"""The loops that carry bytes from a file through pinned buffers to the GPU.
+"""The threads that read a file into pinned buffers and send those to the GPU.
 
 They never take the GIL, which a worker's other threads would make them wait for. So they call the
-C library and the CUDA driver themselves, and pass work through a pipe, as addresses of `_SHARE`s.
+C library and the CUDA driver themselves. A request is cut into shares, and the address of each
+share's description, a `_SHARE`, goes to them through a pipe.
 
 Bytes that were read lie in the core's cache, from where some hosts send them faster. Copying them
 from a mapping takes less of the core. So a reader copies unless the bus is behind.
