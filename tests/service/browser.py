@@ -5,7 +5,12 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
+
+import pytest
+
+from tests.service.harness import until
 
 _FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync --no-proxy-server
 --disable-background-networking --disable-component-update --remote-debugging-pipe""".split()  # noqa: SIM905
@@ -52,7 +57,9 @@ class Tab:
 
 
 @contextlib.contextmanager
-def opened(chromium, profile):
+def opened(profile):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
     command = [chromium, *_FLAGS, _ONLY_LOOPBACK, f"--user-data-dir={profile}"]
     command += ["--no-sandbox"] if os.geteuid() == 0 else []
     # The pipe is on descriptors 3 and 4.
@@ -62,3 +69,26 @@ def opened(chromium, profile):
             yield Tab(process)
         finally:
             process.terminate()
+
+
+def assert_the_token_opens_dasks_pages(link, folder):
+    """Without the token a browser is refused. After `link`, links and websockets work."""
+    page = link.partition("?")[0]
+    workers = page.rpartition("/")[0] + "/workers"
+    with opened(folder / "profile") as tab:
+        tab.call("Page.navigate", url=page)
+        until(lambda: "needs a token" in tab.text("body"))
+        tab.evaluate(
+            f"Object.assign(new WebSocket('{workers.replace('http', 'ws', 1)}/ws', 'bokeh'),"
+            "{onerror: () => document.title = 'refused'})"
+        )
+        until(lambda: tab.evaluate("document.title") == "refused")
+        assert "response code: 403" in json.dumps(tab.events)
+
+        tab.call("Page.navigate", url=link)
+        until(lambda: tab.evaluate("document.title") not in (None, "refused", ""))
+        assert (tab.evaluate("location.href"), tab.evaluate("document.cookie")) == (page, "")
+        tab.call("Page.navigate", url=workers)
+        # A Bokeh document arrives over the page's websocket.
+        arrived = "Bokeh.documents[0].roots().length && location.href"
+        until(lambda: tab.evaluate(arrived) == workers)

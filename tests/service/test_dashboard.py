@@ -1,7 +1,6 @@
 import base64
 import io
 import re
-import shutil
 import urllib.error
 
 import dask.utils
@@ -32,8 +31,6 @@ def rows_drawn(data_url):
 
 
 def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
     name = "<img src=x onerror=document.title=1>.zarr"
     failed = service.client.submit(scan, calling("failing", row=0), tmp_path / name)
     with pytest.raises(RunError):
@@ -42,7 +39,7 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
     job = service.client.submit(scan, steps, tmp_path / "held.zarr", block=ROW_BLOCKS)
     row = f'tr:has(a[href="#{job.id}"])'
 
-    with opened(chromium, tmp_path / "profile") as tab:
+    with opened(tmp_path / "profile") as tab:
 
         def picture():
             return tab.evaluate("preview.naturalWidth && preview.src")

@@ -60,6 +60,8 @@ def fit(
     workers: int | None = None,
     client: distributed.Client | None = None,
     scheduler: str | None = None,
+    dashboard: bool = True,
+    dashboard_port: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
     **input: Unpack[InputKeys],
@@ -94,7 +96,7 @@ def fit(
     correct
         True, False, or some of "live_time", "i0", "drift" and "diffraction". By default all that
         the scan calls for, but none with "nnls".
-    device, block, workers, client, scheduler
+    device, block, workers, client, scheduler, dashboard, dashboard_port
         Where and how the job runs, as for `xrfmap.run`.
     overwrite
         Replace an xrfmap store at `output`, and the model and plot beside it. A model that you have
@@ -141,6 +143,8 @@ def fit(
             workers=workers,
             client=client,
             scheduler=scheduler,
+            dashboard=dashboard,
+            dashboard_port=dashboard_port,
             overwrite=overwrite,
             progress=progress,
             **keys,

@@ -39,6 +39,8 @@ def run(
     workers: int | None = None,
     client: distributed.Client | None = None,
     scheduler: str | None = None,
+    dashboard: bool = True,
+    dashboard_port: int | None = None,
     overwrite: Overwrite = False,
     progress: bool = True,
     **input: Unpack[InputKeys],
@@ -64,6 +66,10 @@ def run(
         GPUs or CPU threads of the local cluster; by default all.
     client, scheduler
         A Dask client, or a scheduler's address, to use in place of a local cluster.
+    dashboard
+        Give the local cluster a dashboard. Its address, which `progress` shows, has a token.
+    dashboard_port
+        The dashboard's port; 0 picks a free one. By default 8787, or a free one if that is taken.
     overwrite
         Replace an xrfmap store at `output`, once the new one is complete. Nothing else is ever
         replaced. "others" keeps or resumes a store of this very job and release, as a batch does.
@@ -108,8 +114,9 @@ def run(
             say(f"{output} already holds this job's result")
     else:
         chosen_here = device == "auto" and client is None and scheduler is None
+        cluster = connected(client or scheduler, device, workers, dashboard, dashboard_port)
         with (
-            connected(client or scheduler, device, workers) as (client, capacity),
+            cluster as (client, capacity),
             ProgressBar(path.name) as bar,
         ):
             if progress:

@@ -27,6 +27,8 @@ def demo(
         Path, Option("--output", "-o", metavar="DIR", help="Where to put the files.")
     ] = Path("xrfmap-demo"),
     device: options.Device = "auto",
+    dashboard: options.Dashboard = True,
+    dashboard_port: options.DashboardPort = None,
     verbose: Verbose = False,
 ) -> None:
     """Simulate a map of a rock section, fit it, and write a report."""
@@ -51,7 +53,15 @@ def demo(
     with new_file(workflow, overwrite=repeated) as temporary:
         temporary.write_bytes(_WORKFLOW.encode())
     _show("run", workflow, scan, "-o", store)
-    result = run(scan, workflow, store, device=device, overwrite=True)
+    result = run(
+        scan,
+        workflow,
+        store,
+        device=device,
+        dashboard=dashboard,
+        dashboard_port=dashboard_port,
+        overwrite=True,
+    )
     _show("report", store, "-o", report, "--rgb", ",".join(_RGB))
     result.report(report, rgb=_RGB, overwrite=repeated)
     print(f"Open {report.absolute().as_uri()}")

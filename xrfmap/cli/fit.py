@@ -38,6 +38,8 @@ def fit(
     block: options.Block = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
+    dashboard: options.Dashboard = True,
+    dashboard_port: options.DashboardPort = None,
     overwrite: options.Overwrite = False,
     shard: options.Shard = None,
     *,
@@ -58,6 +60,7 @@ def fit(
 
     job: dict[str, Any] = {"device": device, "block": block, "workers": workers}
     job |= {"scheduler": scheduler, "overwrite": overwrite, "shard": shard}
+    job |= {"dashboard": dashboard, "dashboard_port": dashboard_port}
     settings = {"method": method, "correct": correct}
     recipe = FitRecipe(model, options.listed(lines), energy, tube, range, settings, keys)
     calibrated: dict[str, CalibratedModel | Model | None] = {}

@@ -29,6 +29,11 @@ Workers = Annotated[
     int | None, Option(metavar="N", help="GPUs or, on the CPU, threads to use; all by default.")
 ]
 Scheduler = Annotated[str | None, Option(metavar="ADDR", help="Use this Dask scheduler.")]
+Dashboard = Annotated[bool, Option("--dashboard/--no-dashboard", help="Serve the dashboard.")]
+DashboardPort = Annotated[
+    int | None,
+    Option(metavar="N", min=0, max=65535, help="By default 8787 if it is free; 0 picks any."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
 
 InputFlags = dict[str, Any]

@@ -25,6 +25,8 @@ def run(
     block: options.Block = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
+    dashboard: options.Dashboard = True,
+    dashboard_port: options.DashboardPort = None,
     overwrite: options.Overwrite = False,
     shard: options.Shard = None,
     *,
@@ -37,6 +39,8 @@ def run(
         "block": block,
         "workers": workers,
         "scheduler": scheduler,
+        "dashboard": dashboard,
+        "dashboard_port": dashboard_port,
     }
     run_jobs(workflow, inputs, output, shard=shard, overwrite=overwrite, **job, **keys)
 
@@ -51,6 +55,8 @@ def run_jobs(
     block: str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
+    dashboard: bool = True,
+    dashboard_port: int | None = None,
     overwrite: bool = False,
     **keys: Any,
 ) -> "Batch":
@@ -83,13 +89,14 @@ def run_jobs(
 
     batch = list_batch(inputs, output, shard, common)
     describe(batch)
+    cluster: dict[str, Any] = {"device": device, "workers": workers, "scheduler": scheduler}
+    cluster |= {"dashboard": dashboard, "dashboard_port": dashboard_port}
     if batch.jobs and batch.single:
-        cluster: dict[str, Any] = {"device": device, "workers": workers, "scheduler": scheduler}
         workflow = workflow_of(inputs[0])
         result = run(inputs[0], workflow, output, block=block_shape, overwrite=overwrite, **cluster)
         print(f"Done: {output} holds {', '.join(result)}", file=sys.stderr)
     elif batch.jobs:
-        with connected(scheduler, device, workers) as (client, capacity):
+        with connected(**cluster) as (client, capacity):
             announce(client, capacity)
             replacing = batch_overwrite(overwrite)
             _follow(batch, BatchRun(workflow_of, client, capacity, block_shape, replacing))

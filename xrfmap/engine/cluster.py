@@ -15,12 +15,14 @@ from typing import Any
 import dask.config
 import distributed
 from distributed.utils import format_dashboard_link, silence_logging_cmgr
+from tornado.httputil import url_concat
 
 from xrfmap.engine import forks
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
-from xrfmap.engine.dashboard import DashboardOnDemand
+from xrfmap.engine.dashboard import NO_PAGES, DashboardOnDemand, NoDashboard, WorkerWithoutPages
 from xrfmap.engine.sharing import Slots
 from xrfmap.engine.tls import secured
+from xrfmap.engine.token_check import TOKEN_KEY
 from xrfmap.errors import InputError, RunError
 from xrfmap.kernels.device import GPU
 from xrfmap.physics.blas import one_blas_thread
@@ -57,22 +59,34 @@ _capacities: "weakref.WeakKeyDictionary[distributed.Client, tuple[Any, float, Ca
 
 @contextlib.contextmanager
 def connected(
-    scheduler: Any = None, device: str = "auto", workers: int | None = None
+    scheduler: Any = None,
+    device: str = "auto",
+    workers: int | None = None,
+    dashboard: bool = True,
+    dashboard_port: int | None = None,
 ) -> Iterator[tuple[distributed.Client, Capacity]]:
     """Yield a Dask client and what its workers have.
 
-    `scheduler` is a Dask client, a cluster or an address; None starts a local cluster.
+    `scheduler` is a Dask client, a cluster or an address; None starts a local cluster, which the
+    other arguments describe, as they do for `xrfmap.run`.
     """
     with contextlib.ExitStack() as stack:
         if scheduler is None:
             capacity = local_capacity(device, workers)
+            port = _dashboard_port(dashboard, dashboard_port)
             # The workers' threads have every core; idle BLAS threads would spin on them.
             stack.enter_context(one_blas_thread())
             start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
-            client = stack.enter_context(connect(stack.enter_context(start(capacity)), own=True))
+            client = stack.enter_context(
+                connect(stack.enter_context(start(capacity, port)), own=True)
+            )
             device = capacity.device.name
         elif workers is not None:
             raise InputError("workers sizes a local cluster; a given scheduler has its own")
+        elif dashboard_port is not None:
+            raise InputError(
+                "the dashboard port is a local cluster's; a given scheduler has its own"
+            )
         elif isinstance(scheduler, distributed.Client):
             if scheduler in forks.inherited_clients:
                 raise InputError(
@@ -118,11 +132,14 @@ def connect(scheduler: Any, own: bool = False) -> Iterator[distributed.Client]:
 
 
 def dashboard_link(client: distributed.Client) -> str | None:
-    port = client.scheduler_info().get("services", {}).get("dashboard")
-    if port and client.scheduler.address.startswith("inproc:"):
-        # Dask would name this machine's public address, where nothing listens.
-        return format_dashboard_link(LOOPBACK, port)
-    return client.dashboard_link if port else None
+    """Return the address of the cluster's dashboard, with its token if it needs one."""
+    if not (port := client.scheduler_info().get("services", {}).get("dashboard")):
+        return None
+    # For a cluster in this process, Dask would name the public address, where nothing listens.
+    in_process = client.scheduler.address.startswith("inproc:")
+    link = format_dashboard_link(LOOPBACK, port) if in_process else client.dashboard_link
+    token = client.get_metadata(TOKEN_KEY, None)
+    return url_concat(link, {"token": token}) if token else link
 
 
 def _wait_for_workers(client: distributed.Client) -> dict[str, int]:
@@ -138,13 +155,29 @@ def _wait_for_workers(client: distributed.Client) -> dict[str, int]:
     return slots.threads
 
 
-def local_cluster_options() -> dict[str, Any]:
-    """Return Dask's options for a local cluster, whose web pages stay on loopback."""
-    with socket.socket() as probe:
-        taken = probe.connect_ex((LOOPBACK, _USUAL_DASHBOARD_PORT)) == 0
+def _dashboard_port(wanted: bool, port: int | None) -> int | None:
+    """Return the port of a local cluster's dashboard: 0 for any, None for no dashboard."""
+    if port is not None and not (type(port) is int and 0 <= port < 2**16):
+        raise InputError(f"the dashboard port is a number from 0 to 65535, not {port!r}")
+    if not wanted:
+        return None
+    choice = _USUAL_DASHBOARD_PORT if port is None else port
+    try:
+        socket.create_server((LOOPBACK, choice)).close()
+    except OSError as error:
+        if port is None:
+            return 0
+        cause = os.strerror(error.errno or 0)
+        raise InputError(f"the dashboard cannot listen at port {port}: {cause}") from None
+    return choice
+
+
+def local_cluster_options(dashboard_port: int | None) -> dict[str, Any]:
+    """Return Dask's options for a local cluster, to be started with `NO_PAGES` configured."""
+    plugin = NoDashboard() if dashboard_port is None else DashboardOnDemand()
     return {
-        "dashboard_address": f"{LOOPBACK}:{0 if taken else _USUAL_DASHBOARD_PORT}",
-        "scheduler_kwargs": {"dashboard": False, "plugins": [DashboardOnDemand()]},
+        "dashboard_address": f"{LOOPBACK}:{dashboard_port or 0}",
+        "scheduler_kwargs": {"dashboard": False, "plugins": [plugin]},
         # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
         "memory_limit": 0,
         "silence_logs": logging.CRITICAL,
@@ -152,31 +185,26 @@ def local_cluster_options() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _cpu_cluster(capacity: Capacity) -> Iterator[distributed.LocalCluster]:
+def _cpu_cluster(
+    capacity: Capacity, dashboard_port: int | None
+) -> Iterator[distributed.LocalCluster]:
     # Threads start at once and share one copy of the libraries; the kernels release the GIL.
-    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG | _FEW_TICKS):
+    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG | NO_PAGES | _FEW_TICKS):
         # Dask looks for this machine's address even when nothing leaves the process.
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
         cluster = distributed.LocalCluster(
             n_workers=1,
             threads_per_worker=capacity.threads,
             processes=False,
-            worker_class=_WorkerOnLoopback,
-            **local_cluster_options(),
+            worker_class=WorkerWithoutPages,
+            **local_cluster_options(dashboard_port),
         )
     with cluster:
         yield cluster
 
 
-class _WorkerOnLoopback(distributed.Worker):
-    """A worker whose HTTP server is on loopback, which LocalCluster has no option for."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"dashboard_address": f"{LOOPBACK}:0"})
-
-
 @contextlib.contextmanager
-def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
+def _gpu_cluster(capacity: Capacity, dashboard_port: int | None) -> Iterator[str]:
     """Start LocalCUDACluster from a process of its own.
 
     Its workers are spawned, and a spawned process imports its parent's main module again. From
@@ -185,6 +213,7 @@ def _gpu_cluster(capacity: Capacity) -> Iterator[str]:
     # Without -P, a module in the working folder would come before the caller's own of that name.
     command = [sys.executable, "-P", "-m", "xrfmap.engine.gpu_cluster"]
     command += [str(capacity.workers), str(capacity.threads_a_worker)]
+    command += [] if dashboard_port is None else [str(dashboard_port)]
     # Workers must be able to import whatever the caller can, such as a function for `apply`.
     search_path = os.pathsep.join(folder or "." for folder in sys.path)
     environment = (

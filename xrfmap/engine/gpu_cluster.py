@@ -1,13 +1,14 @@
 """Run a LocalCUDACluster until standard input closes, as it does when the caller dies.
 
-Usage: python -m xrfmap.engine.gpu_cluster GPUS THREADS_A_GPU. Prints the scheduler's address.
+Usage: python -m xrfmap.engine.gpu_cluster GPUS THREADS_A_GPU [DASHBOARD_PORT]
+Prints the scheduler's address.
 """
 
 import os
 import sys
 
 
-def main(gpus: int, threads: int) -> None:
+def main(gpus: int, threads: int, dashboard_port: int | None = None) -> None:
     # Whatever else is printed, here or by a user's function, must not fill the caller's pipe.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_caller:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -16,14 +17,15 @@ def main(gpus: int, threads: int) -> None:
 
         from xrfmap.engine.capacity import first_gpus
         from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, local_cluster_options
+        from xrfmap.engine.dashboard import NO_PAGES
 
-        dask.config.set(GPU_WORKER_CONFIG)
+        dask.config.set(GPU_WORKER_CONFIG | NO_PAGES)
         cluster = LocalCUDACluster(
             # Given only their number, dask-cuda takes the GPUs whose names sort first.
             CUDA_VISIBLE_DEVICES=first_gpus(gpus),
             threads_per_worker=threads,
             host=LOOPBACK,
-            **local_cluster_options(),
+            **local_cluster_options(dashboard_port),
         )
         print(cluster.scheduler_address, file=to_caller)
     with cluster:
@@ -31,4 +33,4 @@ def main(gpus: int, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))
