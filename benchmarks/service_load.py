@@ -16,7 +16,6 @@ import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
-import distributed
 import h5py
 import numpy as np
 import psutil
@@ -24,6 +23,7 @@ from measuring import print_table, processor
 
 import xrfmap
 from xrfmap import ops
+from xrfmap.engine.cluster import connect
 
 STEPS = {"counts": ops.Reduce("sum", over="channel"), "spectrum": ops.Reduce("sum", over="pixels")}
 
@@ -57,7 +57,7 @@ def is_right(folder: Path, number: int) -> bool:
 def watch(address: str, job: xrfmap.Job, scheduler: psutil.Process, clients: list[Future]) -> list:
     """The median and slowest answers, in ms, and the most open files, until the clients end."""
     ours, dasks, files = [], [], []
-    with distributed.Client(address, set_as_default=False) as peer:
+    with connect(address) as peer:
         while not all(client.done() for client in clients):
             for times, question in ((ours, job.status), (dasks, peer.nthreads)):
                 start = time.perf_counter()

@@ -29,6 +29,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="session", autouse=True)
+def configuration_folder(tmp_path_factory):
+    """Keeps the tests' services apart from the certificates of whoever runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("XRFMAP_TEST_DATA")

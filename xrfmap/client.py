@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from xrfmap.engine.own_service import discovered
 from xrfmap.engine.tls import secured
 from xrfmap.errors import RunError, XrfmapError, XrfmapWarning
 from xrfmap.service.protocol import ACTIVE, Connection, ServiceLost, Unreachable
@@ -32,7 +33,8 @@ class Client:
     address
         The scheduler's address. By default XRFMAP_SCHEDULER, or else port 8786 of this machine.
     tls_dir
-        The folder that `xrfmap certs` wrote. By default XRFMAP_TLS_DIR, if that is set.
+        The folder that `xrfmap certs` wrote. By default XRFMAP_TLS_DIR, if that is set. A service
+        that this account started without one needs none.
 
     Raises
     ------
@@ -48,7 +50,7 @@ class Client:
 
     def __init__(self, address: str | None = None, *, tls_dir: str | os.PathLike | None = None):
         address = address or os.environ.get("XRFMAP_SCHEDULER") or DEFAULT_ADDRESS
-        self._connection = Connection(*secured(address, tls_dir))
+        self._connection = Connection(*discovered(*secured(address, tls_dir)))
         self.address = self._connection.address
         self._connection.call("hello")
 

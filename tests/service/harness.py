@@ -9,11 +9,14 @@ import time
 import urllib.request
 from pathlib import Path
 
+import distributed
 import numpy as np
 import psutil
 
 import xrfmap
+from tests.ports import listening
 from xrfmap import ops
+from xrfmap.engine.tls import load_security, own_folder
 
 REPOSITORY = Path(__file__).parents[2]
 ROWS = 12
@@ -103,8 +106,7 @@ class Command:
 
     def listening(self):
         """Every address that it or a child listens on."""
-        sockets = [found for member in self.family() for found in member.net_connections()]
-        return [found.laddr for found in sockets if found.status == psutil.CONN_LISTEN]
+        return listening(*self.family())
 
     def stop(self):
         """Its exit status after SIGTERM."""
@@ -120,8 +122,8 @@ class Command:
 class Service:
     """`xrfmap serve` or `xrfmap scheduler`. Started again, it keeps its address."""
 
-    def __init__(self, folder, command, *flags, tls_dir=None):
-        self.state, self.tls_dir, self._port = folder / "state", tls_dir, 0
+    def __init__(self, folder, command, *flags, tls_dir=None, port=0):
+        self.state, self.tls_dir, self._port = folder / "state", tls_dir, port
         self._arguments = [command, "--state-dir", self.state, "--dashboard-port", 0, *flags]
         self._arguments += ["--tls-dir", tls_dir] if tls_dir else []
         self.start()
@@ -134,15 +136,22 @@ class Service:
         until(lambda: announced.exists() or self.command.process.poll() is not None)
         assert announced.exists(), log.read_text()
         addresses = json.loads(announced.read_text())
-        self.address, self.page = addresses["scheduler"], addresses["dashboard"]
+        self.address, self.token = addresses["scheduler"], addresses["token"]
+        self.link = addresses.get("dashboard", "")
+        self.page = self.link.partition("?")[0]
         self._port = self.address.rpartition(":")[2]
         self.client = xrfmap.Client(self.address, tls_dir=self.tls_dir)
 
     def fetch(self, path):
         """A page beside /jobs."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.addheaders = [("Authorization", f"Bearer {self.token}")]
         with opener.open(self.page.removesuffix("jobs") + path) as response:
             return response.read().decode()
+
+    def dask_client(self):
+        security = load_security(self.tls_dir or own_folder())
+        return distributed.Client(self.address, security=security, set_as_default=False)
 
     def wait_for_workers(self):
         until(lambda: json.loads(self.fetch("jobs.json"))["workers"])

@@ -35,7 +35,7 @@ def test_a_job_is_found_again_by_another_client(service, scan, cube, tmp_path, m
     monkeypatch.chdir(tmp_path)
     with xrfmap.Client(service.address) as client:
         job = client.submit("scan.npy", SUMS, "out.zarr", block=(5, 4))
-    again = xrfmap.Client(service.address.removeprefix("tcp://"))
+    again = xrfmap.Client(service.address.removeprefix("tls://"))
     status = again.job(job.id).wait()
     assert_sums(xrfmap.open(tmp_path / "out.zarr"), cube)
     assert (status["state"], status["progress"], status["device"]) == ("done", 1, "cpu")
@@ -292,8 +292,9 @@ def test_an_unreachable_scheduler_is_reported_as_such(seconds_to_connect, monkey
             xrfmap.Client(f"tcp://127.0.0.1:{unused.getsockname()[1]}")
 
 
-def test_the_dashboard_s_port_is_not_taken_for_the_scheduler_s(service, monkeypatch):
+def test_the_dashboard_s_port_is_not_taken_for_the_scheduler_s(service, monkeypatch, tmp_path):
     monkeypatch.setattr("xrfmap.service.protocol._HELLO_SECONDS", 0.3)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with pytest.raises(
         InputError, match=r"does not answer\. Is that the scheduler's host and port"
     ):
@@ -323,7 +324,7 @@ def test_the_scheduler_keeps_the_statistics_of_the_last_job_only(service, scan, 
         groups = [one for one in gc.get_objects() if type(one) is distributed.scheduler.TaskGroup]
         return [name for name in names if any(name in group.name for group in groups)]
 
-    with distributed.Client(service.address, set_as_default=False) as client:
+    with service.dask_client() as client:
         for name in sorted(names):
             service.client.submit(scan, {name: SUMS["counts"]}, tmp_path / name).wait()
             until(lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.tasks))

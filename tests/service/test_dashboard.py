@@ -4,7 +4,6 @@ import re
 import urllib.error
 
 import dask.utils
-import distributed
 import matplotlib
 import matplotlib.image
 import numpy as np
@@ -44,7 +43,7 @@ def test_the_page_follows_a_job_in_a_browser(service, scan, gate, tmp_path):
         def picture():
             return tab.evaluate("preview.naturalWidth && preview.src")
 
-        tab.call("Page.navigate", url=f"{service.page}#{job.id}")
+        tab.call("Page.navigate", url=f"{service.link}#{job.id}")
         until(lambda: "25%" in tab.text(row) and rows_drawn(picture()) == 3)
         for word in ("held.zarr", "running", "px/s", "left", "CPU"):
             assert word in tab.text(row)
@@ -88,7 +87,7 @@ def test_metrics_and_task_names_tell_of_a_running_job(service, scan, gate, tmp_p
     assert samples["xrfmap_jobs", "running"] == 1
     assert samples["xrfmap_job_progress_ratio", job.id] == 0.25
     assert any(key[0] == "dask_scheduler_workers" for key in samples)
-    with distributed.Client(service.address, set_as_default=False) as client:
+    with service.dask_client() as client:
         (keys,) = client.processing().values()
     assert {dask.utils.key_split(key) for key in keys} == {"counts+spectrum"}
     gate.touch()

@@ -3,7 +3,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import distributed
 import psutil
 import pytest
 import yaml
@@ -66,12 +65,8 @@ def assert_finished_without_redoing(job, cube, gate):
     assert sorted(row for row in rows_computed(gate) if row < HELD_AT) == [*range(HELD_AT)]
 
 
-def dask_client(service):
-    return distributed.Client(service.address, set_as_default=False)
-
-
 def worker_of(service):
-    with dask_client(service) as client:
+    with service.dask_client() as client:
         (pid,) = client.run(os.getpid).values()
     return psutil.Process(pid)
 
@@ -97,7 +92,7 @@ def test_a_killed_worker_and_the_pixels_that_it_held(service, held, big_cube, ga
 
 def test_a_restart_by_a_dask_client(service, held, scan, cube, gate):
     job, before = held(scan), worker_of(service)
-    with dask_client(service) as client:
+    with service.dask_client() as client:
         client.restart(timeout=90)
     assert not is_alive(before)
     assert_finished_without_redoing(job, cube, gate)

@@ -31,7 +31,7 @@ def scheduler(tmp_path_factory, certificates):
 
 def test_every_port_is_on_loopback(service):
     addresses = service.command.listening()
-    assert len(addresses) >= 5  # scheduler, dashboard, nanny, worker and the worker's HTTP
+    assert len(addresses) == 4  # scheduler, dashboard, nanny and worker
     assert {address.ip for address in addresses} == {"127.0.0.1"}
 
 
@@ -72,7 +72,8 @@ def test_certs_keeps_the_key_private_and_replaces_nothing(cli, tmp_path):
     assert (cli("certs", tmp_path / "tls")[0], key.read_bytes()) == (2, before)
 
 
-def test_addresses(certificates, tmp_path):
+def test_addresses(certificates, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert secured(" localhost ") == ("tcp://localhost:8786", None)
     assert secured("[::1]:99/", certificates)[0] == "tls://[::1]:99"
     for address, folder, cause in (

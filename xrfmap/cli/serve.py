@@ -16,11 +16,15 @@ _LOOPBACK = "127.0.0.1"
 StateDir = Annotated[Path, Option(metavar="DIR", help="Keeps job records and uploaded arrays.")]
 Host = Annotated[str, Option(metavar="ADDR", help="Where the scheduler listens.")]
 Port = Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free port.")]
-DashboardHost = Annotated[str, Option(metavar="ADDR", help="The dashboard has no login.")]
+DashboardHost = Annotated[str, Option(metavar="ADDR", help="Where the dashboard listens.")]
+TokenFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Holds the dashboard's token; by default one is made."),
+]
 Prefix = Annotated[str, Option(metavar="/PATH", help="Serve the dashboard under this path.")]
 Insecure = Annotated[
     bool,
-    Option("--insecure", help="Listen beyond loopback without TLS: anyone there can run code."),
+    Option("--insecure", help="Do without TLS: whoever reaches a port can run code."),
 ]
 InputRoots = Annotated[
     list[Path] | None, Option(metavar="DIR", help="Read inputs only from here; may be repeated.")
@@ -53,9 +57,11 @@ def serve(
     state_dir: StateDir,
     host: Host = _LOOPBACK,
     port: Port = 8786,
+    dashboard: options.Dashboard = True,
     dashboard_host: DashboardHost = _LOOPBACK,
     dashboard_port: Port = 8787,
     dashboard_prefix: Prefix = "",
+    token_file: TokenFile = None,
     tls_dir: TlsDir = None,
     insecure: Insecure = False,
     input_root: InputRoots = None,
@@ -68,10 +74,8 @@ def serve(
     from xrfmap.service.processes import run_scheduler
     from xrfmap.service.workers import WorkerPool
 
-    dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
-    settings = _settings(
-        state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root
-    )
+    pages = (dashboard, dashboard_host, dashboard_port, dashboard_prefix, token_file)
+    settings = _settings(state_dir, host, port, pages, tls_dir, insecure, input_root, output_root)
     run_scheduler(settings, WorkerPool.sized(device, workers, threads))
 
 
@@ -79,9 +83,11 @@ def scheduler(
     state_dir: StateDir,
     host: Host = _LOOPBACK,
     port: Port = 8786,
+    dashboard: options.Dashboard = True,
     dashboard_host: DashboardHost = _LOOPBACK,
     dashboard_port: Port = 8787,
     dashboard_prefix: Prefix = "",
+    token_file: TokenFile = None,
     tls_dir: TlsDir = None,
     insecure: Insecure = False,
     input_root: InputRoots = None,
@@ -90,9 +96,9 @@ def scheduler(
     """Start the service's scheduler and dashboard, for workers to join."""
     from xrfmap.service.processes import run_scheduler
 
-    dashboard = (dashboard_host, dashboard_port, dashboard_prefix)
+    pages = (dashboard, dashboard_host, dashboard_port, dashboard_prefix, token_file)
     run_scheduler(
-        _settings(state_dir, host, port, dashboard, tls_dir, insecure, input_root, output_root)
+        _settings(state_dir, host, port, pages, tls_dir, insecure, input_root, output_root)
     )
 
 
@@ -100,7 +106,7 @@ def _settings(
     state_dir: Path,
     host: str,
     port: int,
-    dashboard: tuple[str, int, str],
+    dashboard: tuple[bool, str, int, str, Path | None],
     tls_dir: Path | None,
     insecure: bool,
     input_roots: list[Path] | None,
@@ -108,7 +114,7 @@ def _settings(
 ) -> "SchedulerSettings":
     from xrfmap.engine.tls import load_security
     from xrfmap.service.roots import Roots
-    from xrfmap.service.scheduler import SchedulerSettings
+    from xrfmap.service.scheduler import DashboardSettings, SchedulerSettings
     from xrfmap.settings import absolute_path
 
     inputs, outputs = (
@@ -116,7 +122,9 @@ def _settings(
     )
     security, roots = load_security(tls_dir), Roots(inputs, outputs)
     state = absolute_path(state_dir)
-    return SchedulerSettings(state, host, port, *dashboard, security, insecure, roots)
+    return SchedulerSettings(
+        state, host, port, DashboardSettings(*dashboard), security, insecure, roots
+    )
 
 
 def worker(

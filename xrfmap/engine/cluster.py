@@ -20,6 +20,7 @@ from tornado.httputil import url_concat
 from xrfmap.engine import forks
 from xrfmap.engine.capacity import Capacity, cluster_capacity, local_capacity
 from xrfmap.engine.dashboard import NO_PAGES, DashboardOnDemand, NoDashboard, WorkerWithoutPages
+from xrfmap.engine.own_service import discovered
 from xrfmap.engine.sharing import Slots
 from xrfmap.engine.tls import secured
 from xrfmap.engine.token_check import TOKEN_KEY
@@ -115,7 +116,7 @@ def connect(scheduler: Any, own: bool = False) -> Iterator[distributed.Client]:
     """Yield a client of `scheduler`. A job's `own` local cluster ignores the TLS setting."""
     security = None
     if isinstance(scheduler, str) and not own:
-        scheduler, security = secured(scheduler)
+        scheduler, security = discovered(*secured(scheduler), patience=_CONNECT_SECONDS)
     try:
         client = distributed.Client(
             scheduler, security=security, timeout=_CONNECT_SECONDS, set_as_default=False

@@ -12,7 +12,7 @@ from distributed.http.routing import RoutingApplication
 from distributed.http.utils import get_handlers
 from tornado import routing
 
-from xrfmap.engine.token_check import require_token
+from xrfmap.engine.token_check import require_token, tell_clients
 
 # Dask answers requests before it starts its plugins, so the scheduler must be made without pages.
 NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": []}
@@ -25,7 +25,9 @@ class DashboardOnDemand(distributed.SchedulerPlugin):
     name = "xrfmap-dashboard"
 
     async def start(self, scheduler: distributed.Scheduler) -> None:
-        require_token(scheduler, _LoadedAtFirstVisit(scheduler), secrets.token_hex(24))
+        token = secrets.token_hex(24)
+        require_token(scheduler, _LoadedAtFirstVisit(scheduler), token)
+        tell_clients(scheduler, token)
 
 
 class NoDashboard(distributed.SchedulerPlugin):

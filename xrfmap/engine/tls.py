@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from pathlib import Path
 
 from distributed.comm import get_address_host_port
 from distributed.security import Security
@@ -12,6 +13,12 @@ from xrfmap.settings import absolute_path
 # As in a Kubernetes TLS secret.
 AUTHORITY, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"
 _USUAL_PORT = 8786
+
+
+def own_folder() -> Path:
+    """Where this account's services keep their certificates, if they are given none."""
+    usual = os.path.expanduser("~/.config")  # noqa: PTH111, as Path's raises without a home
+    return Path(os.environ.get("XDG_CONFIG_HOME") or usual, "xrfmap", "tls")
 
 
 def load_security(tls_dir: str | os.PathLike | None = None) -> Security | None:
@@ -48,7 +55,9 @@ def secured(address: str, tls_dir: str | os.PathLike | None = None) -> tuple[str
         return address, None
     if scheme == "tls" and security is None:
         security = Security()
-        if not security.tls_client_cert:
+        if not security.tls_client_cert and os.access(own_folder(), os.F_OK):
+            security = load_security(own_folder())
+        elif not security.tls_client_cert:
             raise InputError(
                 f"{address} needs certificates: name their folder with --tls-dir or XRFMAP_TLS_DIR"
             )

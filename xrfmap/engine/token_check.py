@@ -9,7 +9,6 @@ import distributed
 from distributed.http.health import HealthHandler
 from tornado import httputil, routing, web
 
-# Where a client finds the token in the scheduler's metadata. It could run code there anyway.
 TOKEN_KEY = "xrfmap-dashboard-token"
 
 
@@ -18,6 +17,10 @@ def require_token(
 ) -> None:
     """Have the scheduler's HTTP server answer with `pages`, but only requests with the token."""
     scheduler.http_server.request_callback = _TokenCheck(pages, token, prefix)
+
+
+def tell_clients(scheduler: distributed.Scheduler, token: str) -> None:
+    """Let the clients of a running scheduler, which could run code there anyway, have the token."""
     scheduler.set_metadata([TOKEN_KEY], token)
 
 

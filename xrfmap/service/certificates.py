@@ -13,7 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from xrfmap.engine.tls import AUTHORITY, CERTIFICATE, KEY
 from xrfmap.errors import InputError
 
-_LONGEST_DAYS = 36500
+LONGEST_DAYS = 36500
 
 
 def make_certificates(folder: Path, days: int) -> None:
@@ -22,8 +22,8 @@ def make_certificates(folder: Path, days: int) -> None:
     Scheduler, workers and clients share that key, since each can run code as the others anyway. The
     authority's own key is never written, so nothing else can be signed with it.
     """
-    if not 1 <= days <= _LONGEST_DAYS:
-        raise InputError(f"--days must be from 1 to {_LONGEST_DAYS}, not {days}")
+    if not 1 <= days <= LONGEST_DAYS:
+        raise InputError(f"--days must be from 1 to {LONGEST_DAYS}, not {days}")
     for name in (AUTHORITY, CERTIFICATE, KEY):
         if os.path.lexists(folder / name):
             raise InputError(f"{folder / name} exists, and a cluster may be using it")

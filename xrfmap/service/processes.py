@@ -6,6 +6,7 @@ Each worker is a child that watches a pipe to this process, so none outlives it.
 import asyncio
 import contextlib
 import logging
+import re
 import signal
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from xrfmap.service.workers import WorkerPool, WorkerSettings, keep_workers
 
 if TYPE_CHECKING:
     from xrfmap.service.scheduler import SchedulerSettings
+
+_HUNG_UP = re.compile("TLS handshake failed.*(EOF|Stream is closed)")
 
 
 def run_workers(settings: WorkerSettings) -> None:
@@ -29,14 +32,13 @@ def run_workers(settings: WorkerSettings) -> None:
 
 def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
     """Run the scheduler, and the workers of `pool` if given, until SIGINT or SIGTERM."""
-    from xrfmap.service.scheduler import announce, running_scheduler
+    from xrfmap.service.scheduler import running_scheduler
 
     _log_to_standard_error()
 
     async def main() -> None:
         signalled = _signalled()
         async with running_scheduler(settings) as scheduler:
-            announce(scheduler, settings)
 
             async def end() -> None:
                 await _until_first(signalled.wait(), scheduler.finished())
@@ -48,7 +50,8 @@ def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None)
                 return
             address = reachable(scheduler.listen_address)
             # Workers on other machines fetch from these, so they listen where the scheduler does.
-            own = WorkerSettings(address, pool, settings.host, None, settings.security, True)
+            security = scheduler.security if address.startswith("tls:") else None
+            own = WorkerSettings(address, pool, settings.host, None, security, True)
             await _until_first(end(), keep_workers(own))
 
     asyncio.run(main())
@@ -82,3 +85,7 @@ def _log_to_standard_error() -> None:
     ours.setLevel(logging.INFO)
     ours.propagate = False
     logging.getLogger("distributed").setLevel(logging.WARNING)
+    # Clients learn whether the scheduler uses TLS by connecting and hanging up.
+    logging.getLogger("distributed.comm.tcp").addFilter(
+        lambda record: not _HUNG_UP.search(record.getMessage())
+    )

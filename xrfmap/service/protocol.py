@@ -117,7 +117,10 @@ class Connection:
             return "it does not answer. Is that the scheduler's host and port?"
         if isinstance(error, CommClosedError) or "SSL" in f"{root!r}{error.__cause__}":
             if self.address.startswith("tls:"):
-                return "it closed the connection. Does it use TLS, with these certificates?"
+                return (
+                    "it closed the connection. Does it use TLS, with these certificates? "
+                    "For another account's service, give its own with --tls-dir"
+                )
             return "it closed the connection. If it uses TLS, give --tls-dir and a tls:// address"
         return str(error.__cause__ or error) or type(error).__name__
 

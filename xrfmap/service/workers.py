@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -17,6 +17,8 @@ from distributed.security import Security
 
 from xrfmap.engine.capacity import first_gpus, local_capacity
 from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, ONE_BLAS_THREAD, WORKER_CONFIG
+from xrfmap.engine.dashboard import WorkerWithoutPages
+from xrfmap.engine.own_service import discovered, is_another_accounts, plain_scheduler
 from xrfmap.errors import InputError
 from xrfmap.grid import ceil_div
 from xrfmap.kernels.device import GPU
@@ -89,11 +91,11 @@ async def keep_workers(settings: WorkerSettings) -> None:
     os.environ.update(ONE_BLAS_THREAD)
     dask.config.set(GPU_WORKER_CONFIG if settings.pool.on_gpu else WORKER_CONFIG)
     while True:
-        await _wait_for_scheduler(settings)
-        nannies = _nannies(settings)
+        found = await _wait_for_scheduler(settings)
+        nannies = _nannies(found)
         try:
             await asyncio.gather(*nannies)
-            logger.info("Workers have joined %s: %s", settings.scheduler, settings.pool)
+            logger.info("Workers have joined %s: %s", found.scheduler, found.pool)
             await _until_one_is_gone(nannies)
             logger.warning("A worker has closed; starting the workers again")
         except (OSError, RuntimeError) as error:
@@ -111,15 +113,31 @@ def _choose_gpus(pool: WorkerPool) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = first_gpus(pool.workers if pool.on_gpu else 0)
 
 
-async def _wait_for_scheduler(settings: WorkerSettings) -> None:
-    arguments = (settings.security or Security()).get_connection_args("worker")
+def _with_certificates(settings: WorkerSettings) -> WorkerSettings:
+    """The settings for the scheduler that listens now, which may not be the one that last did."""
+    address, security = discovered(settings.scheduler, settings.security)
+    # A worker runs whatever its scheduler sends.
+    if security is None and not settings.insecure:
+        if (peer := plain_scheduler(address)) is None:
+            raise ConnectionError(f"nothing listens at {address}, or it needs --tls-dir")
+        if is_another_accounts(peer):
+            raise InputError(
+                f"another account listens at {address}, without TLS. Give --insecure to let it "
+                "run code as you"
+            )
+    return replace(settings, scheduler=address, security=security)
+
+
+async def _wait_for_scheduler(settings: WorkerSettings) -> WorkerSettings:
     said = None
     while True:
         try:
+            found = await asyncio.to_thread(_with_certificates, settings)
+            arguments = (found.security or Security()).get_connection_args("worker")
             async with asyncio.timeout(10):
-                comm = await connect(settings.scheduler, _SECONDS_BETWEEN_TRIES, **arguments)
+                comm = await connect(found.scheduler, _SECONDS_BETWEEN_TRIES, **arguments)
             comm.abort()
-            return
+            return found
         except Exception as error:
             if said is not type(error):
                 logger.warning("Waiting for the scheduler: %s", error)
@@ -138,7 +156,7 @@ def _nannies(settings: WorkerSettings) -> list[distributed.Nanny]:
         "protocol": "tls" if settings.security else "tcp",
         "security": settings.security,
         "dashboard": False,
-        "dashboard_address": f"{LOOPBACK}:0",
+        "worker_class": WorkerWithoutPages,
         # Blocks are sized to fit, and tasks leave nothing that Dask could spill.
         "memory_limit": 0,
         "preload": [_IGNORE_CTRL_C],
