@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -40,6 +41,14 @@ def test_a_cpu_cluster_opens_only_its_dashboard_s_port(cpu_client):
         assert urlsplit(dashboard_link(client)).port == link.port
     with connected(device="cpu", workers=1, dashboard=False) as (client, _):
         assert (listening(psutil.Process()) - before, dashboard_link(client)) == (set(), None)
+
+
+def test_no_other_account_can_put_a_module_where_dask_imports_from(client):
+    folders = [*client.run(lambda dask_worker: dask_worker.local_directory).values()]
+    folders += [client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.local_directory)]
+    for folder in folders:
+        (above,) = (path.parent for path in Path(folder).parents if "scratch-space" in path.name)
+        assert (above.name[:7], above.stat().st_mode & 0o777) == ("xrfmap-", 0o700)
 
 
 @pytest.mark.parametrize("command", ["run", "batch", "fit"])

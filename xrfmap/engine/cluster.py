@@ -6,10 +6,12 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import dask.config
@@ -173,6 +175,18 @@ def _dashboard_port(wanted: bool, port: int | None) -> int | None:
     return choice
 
 
+@contextlib.contextmanager
+def private_scratch() -> Iterator[dict[str, Any]]:
+    """Yield the configuration that gives Dask a scratch folder which no other account can enter.
+
+    Dask imports from its scratch folder, and would use one that another account made in /tmp.
+    """
+    if parent := dask.config.get("temporary-directory", None):
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory("", "xrfmap-", parent, ignore_cleanup_errors=True) as folder:
+        yield {"temporary-directory": folder}
+
+
 def local_cluster_options(dashboard_port: int | None) -> dict[str, Any]:
     """Return Dask's options for a local cluster, to be started with `NO_PAGES` configured."""
     plugin = NoDashboard() if dashboard_port is None else DashboardOnDemand()
@@ -189,19 +203,23 @@ def local_cluster_options(dashboard_port: int | None) -> dict[str, Any]:
 def _cpu_cluster(
     capacity: Capacity, dashboard_port: int | None
 ) -> Iterator[distributed.LocalCluster]:
-    # Threads start at once and share one copy of the libraries; the kernels release the GIL.
-    with warnings.catch_warnings(), dask.config.set(WORKER_CONFIG | NO_PAGES | _FEW_TICKS):
-        # Dask looks for this machine's address even when nothing leaves the process.
-        warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
-        cluster = distributed.LocalCluster(
-            n_workers=1,
-            threads_per_worker=capacity.threads,
-            processes=False,
-            worker_class=WorkerWithoutPages,
-            **local_cluster_options(dashboard_port),
-        )
-    with cluster:
-        yield cluster
+    with private_scratch() as scratch:
+        # Threads start at once and share one copy of the libraries; the kernels release the GIL.
+        with (
+            warnings.catch_warnings(),
+            dask.config.set(WORKER_CONFIG | NO_PAGES | _FEW_TICKS | scratch),
+        ):
+            # Dask looks for this machine's address even when nothing leaves the process.
+            warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")
+            cluster = distributed.LocalCluster(
+                n_workers=1,
+                threads_per_worker=capacity.threads,
+                processes=False,
+                worker_class=WorkerWithoutPages,
+                **local_cluster_options(dashboard_port),
+            )
+        with cluster:
+            yield cluster
 
 
 @contextlib.contextmanager

@@ -4,22 +4,28 @@ Usage: python -m xrfmap.engine.gpu_cluster GPUS THREADS_A_GPU [DASHBOARD_PORT]
 Prints the scheduler's address.
 """
 
+import contextlib
 import os
 import sys
 
 
 def main(gpus: int, threads: int, dashboard_port: int | None = None) -> None:
     # Whatever else is printed, here or by a user's function, must not fill the caller's pipe.
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_caller:
+    with contextlib.ExitStack() as stack, os.fdopen(os.dup(sys.stdout.fileno()), "w") as to_caller:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         import dask.config
         from dask_cuda import LocalCUDACluster
 
         from xrfmap.engine.capacity import first_gpus
-        from xrfmap.engine.cluster import GPU_WORKER_CONFIG, LOOPBACK, local_cluster_options
+        from xrfmap.engine.cluster import (
+            GPU_WORKER_CONFIG,
+            LOOPBACK,
+            local_cluster_options,
+            private_scratch,
+        )
         from xrfmap.engine.dashboard import NO_PAGES
 
-        dask.config.set(GPU_WORKER_CONFIG | NO_PAGES)
+        dask.config.set(GPU_WORKER_CONFIG | NO_PAGES | stack.enter_context(private_scratch()))
         cluster = LocalCUDACluster(
             # Given only their number, dask-cuda takes the GPUs whose names sort first.
             CUDA_VISIBLE_DEVICES=first_gpus(gpus),
@@ -27,9 +33,9 @@ def main(gpus: int, threads: int, dashboard_port: int | None = None) -> None:
             host=LOOPBACK,
             **local_cluster_options(dashboard_port),
         )
-        print(cluster.scheduler_address, file=to_caller)
-    with cluster:
-        sys.stdin.read()
+        with cluster:
+            print(cluster.scheduler_address, file=to_caller, flush=True)
+            sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ import signal
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
+import dask.config
+
+from xrfmap.engine.cluster import private_scratch
 from xrfmap.service.addresses import reachable
 from xrfmap.service.workers import WorkerPool, WorkerSettings, keep_workers
 
@@ -27,7 +30,8 @@ def run_workers(settings: WorkerSettings) -> None:
     async def main() -> None:
         await _until_first(_signalled().wait(), keep_workers(settings))
 
-    asyncio.run(main())
+    with private_scratch() as scratch, dask.config.set(scratch):
+        asyncio.run(main())
 
 
 def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None) -> None:
@@ -54,7 +58,8 @@ def run_scheduler(settings: "SchedulerSettings", pool: WorkerPool | None = None)
             own = WorkerSettings(address, pool, settings.host, None, security, True)
             await _until_first(end(), keep_workers(own))
 
-    asyncio.run(main())
+    with private_scratch() as scratch, dask.config.set(scratch):
+        asyncio.run(main())
 
 
 def _signalled() -> asyncio.Event:
