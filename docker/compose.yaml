@@ -48,7 +48,7 @@ services:
       - --output-root=${XRFMAP_DATA}
     ports:
       - ${XRFMAP_BIND:-127.0.0.1}:8786:8786
-      # The dashboard has no login.
+      # Plain HTTP. `docker compose logs scheduler` has its address, with the token.
       - 127.0.0.1:8787:8787
     volumes: [*data, "state:/var/lib/xrfmap", "tls:/etc/xrfmap:ro"]
     healthcheck:

@@ -99,15 +99,18 @@ worker:
   topologySpreadConstraints: []
   priorityClassName: ""
 
-# The dashboard has no login. Unless it is exposed, only kubectl port-forward reaches it.
+# The dashboard needs a token. Unless it is exposed, only kubectl port-forward reaches it.
 dashboard:
   port: 8787
   # Such as /xrfmap.
   prefix: ""
+  # A Secret with the key `token`, for example to share with Prometheus. By default the scheduler
+  # makes a token and keeps it with its state.
+  tokenSecret: ""
   # Give it, and /metrics, a Service. Name who may connect in networkPolicy.dashboard.
   expose: false
   ingress:
-    # Needs `expose`. Have the ingress controller ask for a login.
+    # Needs `expose`. Give it tlsSecretName, or the token travels in the clear.
     enabled: false
     className: ""
     host: ""

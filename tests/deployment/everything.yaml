@@ -40,6 +40,7 @@ worker:
     - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
 dashboard:
   prefix: /xrfmap
+  tokenSecret: viewers
   expose: true
   ingress:
     enabled: true

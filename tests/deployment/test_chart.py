@@ -51,6 +51,16 @@ def test_an_exposed_dashboard_admits_only_those_who_are_named():
     assert rules(EVERYTHING) == [EVERYTHING["networkPolicy"]["dashboard"]]
 
 
+def test_a_secret_may_hold_the_dashboard_s_token():
+    objects = render({"dashboard": {"tokenSecret": "viewers"}})
+    scheduler = container(objects, "scheduler")
+    (mount,) = (mount for mount in scheduler["volumeMounts"] if mount["name"] == "token")
+    assert f"--token-file={mount['mountPath']}/token" in scheduler["args"]
+    volume = {"name": "token", "secret": {"secretName": "viewers"}}
+    assert volume in pod(objects, "scheduler")["volumes"]
+    assert volume not in pod(objects, "worker")["volumes"]
+
+
 def test_selectors_pick_their_own_pods():
     objects = render(EVERYTHING)
     labels = {

@@ -23,6 +23,7 @@ from tests.deployment.programs import (
     started,
     wait_until,
 )
+from tests.ports import get
 
 pytestmark = pytest.mark.deployment
 
@@ -65,6 +66,12 @@ def assert_a_job_runs(client, scans, results):
     result = xrfmap.open(client.local(f"{results}/scan.zarr"))
     np.testing.assert_array_equal(result["counts"], cube.sum(axis=2))
     return done.stdout.strip()
+
+
+def assert_the_jobs_page_needs_its_token(scheduler):
+    announced = Path(scheduler.local("/var/lib/xrfmap/service.json"))
+    link = json.loads(announced.read_text())["dashboard"]
+    assert (get(link)[0], get(link.partition("?")[0])[0]) == (200, 403)
 
 
 def pod_container(objects, component, folder):
@@ -127,6 +134,7 @@ def test_the_charts_pods_run_a_job_over_tls(tmp_path):
         wait_until(lambda: ready("worker"), worker)
         client = pods["scheduler"][0]
         job = assert_a_job_runs(client, "/data/raw scans", "/data/results")
+        assert_the_jobs_page_needs_its_token(client)
 
         workflow, scan = "/data/raw scans/workflow.yaml", "/data/raw scans/scan.npy"
         astray = client.run("xrfmap", "submit", workflow, scan, "-o", "/data/raw scans/scan.zarr")
@@ -170,5 +178,6 @@ def test_the_compose_services_run_a_job_over_tls(tmp_path):
     ):
         wait_until(lambda: container.succeeds(*scheduler["healthcheck"]["test"][1:]), process)
         assert_a_job_runs(container, "/shared", "/shared")
+        assert_the_jobs_page_needs_its_token(container)
         supervisor.terminate()
         assert supervisor.wait(30) == 0

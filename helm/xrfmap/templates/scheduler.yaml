@@ -34,6 +34,9 @@ spec:
             {{- with $dashboard.prefix }}
             - --dashboard-prefix={{ . }}
             {{- end }}
+            {{- if $dashboard.tokenSecret }}
+            - --token-file=/etc/xrfmap/dashboard/token
+            {{- end }}
             {{- if not .Values.tls.enabled }}
             - --insecure
             {{- end }}
@@ -79,6 +82,11 @@ spec:
           volumeMounts:
             - name: state
               mountPath: /var/lib/xrfmap
+            {{- if $dashboard.tokenSecret }}
+            - name: token
+              mountPath: /etc/xrfmap/dashboard
+              readOnly: true
+            {{- end }}
             {{- include "xrfmap.mounts" . | nindent 12 }}
             {{- include "xrfmap.dataMounts" . | trim | nindent 12 }}
       volumes:
@@ -90,5 +98,10 @@ spec:
           emptyDir:
             sizeLimit: {{ $scheduler.state.size }}
           {{- end }}
+        {{- with $dashboard.tokenSecret }}
+        - name: token
+          secret:
+            secretName: {{ . | quote }}
+        {{- end }}
         {{- include "xrfmap.volumes" . | nindent 8 }}
         {{- include "xrfmap.dataVolumes" . | trim | nindent 8 }}
