@@ -87,7 +87,10 @@ def test_addresses(certificates, tmp_path, monkeypatch):
             secured(address, folder)
 
 
-def test_a_tls_cluster_refuses_a_client_without_its_certificate(scheduler, certificates, tmp_path):
+def test_a_tls_cluster_refuses_a_client_without_its_certificate(
+    scheduler, certificates, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     host, port = scheduler.address.removeprefix("tls://").split(":")
     with pytest.raises(InputError, match="If it uses TLS, give --tls-dir"):
         xrfmap.Client(f"tcp://{host}:{port}")
