@@ -1,6 +1,7 @@
 """Connect a job to a Dask cluster, or start a local one for it."""
 
 import contextlib
+import json
 import logging
 import os
 import socket
@@ -16,6 +17,7 @@ from typing import Any
 
 import dask.config
 import distributed
+from distributed.security import Security
 from distributed.utils import format_dashboard_link, silence_logging_cmgr
 from tornado.httputil import url_concat
 
@@ -80,9 +82,7 @@ def connected(
             # The workers' threads have every core; idle BLAS threads would spin on them.
             stack.enter_context(one_blas_thread())
             start = _gpu_cluster if capacity.device == GPU else _cpu_cluster
-            client = stack.enter_context(
-                connect(stack.enter_context(start(capacity, port)), own=True)
-            )
+            client = stack.enter_context(connect(*stack.enter_context(start(capacity, port))))
             device = capacity.device.name
         elif workers is not None:
             raise InputError("workers sizes a local cluster; a given scheduler has its own")
@@ -114,10 +114,9 @@ def _recent_capacity(client: distributed.Client, workers: dict[str, int], device
 
 
 @contextlib.contextmanager
-def connect(scheduler: Any, own: bool = False) -> Iterator[distributed.Client]:
-    """Yield a client of `scheduler`. A job's `own` local cluster ignores the TLS setting."""
-    security = None
-    if isinstance(scheduler, str) and not own:
+def connect(scheduler: Any, security: Security | None = None) -> Iterator[distributed.Client]:
+    """Yield a client of `scheduler`. Without `security`, the user's certificates are used."""
+    if isinstance(scheduler, str) and security is None:
         scheduler, security = discovered(*secured(scheduler), patience=_CONNECT_SECONDS)
     try:
         client = distributed.Client(
@@ -202,7 +201,7 @@ def local_cluster_options(dashboard_port: int | None) -> dict[str, Any]:
 @contextlib.contextmanager
 def _cpu_cluster(
     capacity: Capacity, dashboard_port: int | None
-) -> Iterator[distributed.LocalCluster]:
+) -> Iterator[tuple[distributed.LocalCluster, None]]:
     with private_scratch() as scratch:
         # Threads start at once and share one copy of the libraries; the kernels release the GIL.
         with (
@@ -219,12 +218,12 @@ def _cpu_cluster(
                 **local_cluster_options(dashboard_port),
             )
         with cluster:
-            yield cluster
+            yield cluster, None
 
 
 @contextlib.contextmanager
-def _gpu_cluster(capacity: Capacity, dashboard_port: int | None) -> Iterator[str]:
-    """Start LocalCUDACluster from a process of its own.
+def _gpu_cluster(capacity: Capacity, dashboard_port: int | None) -> Iterator[tuple[str, Security]]:
+    """Start LocalCUDACluster from a process of its own, and yield its address and credentials.
 
     Its workers are spawned, and a spawned process imports its parent's main module again. From
     here, that would run a script that has no `__main__` guard a second time.
@@ -247,6 +246,7 @@ def _gpu_cluster(capacity: Capacity, dashboard_port: int | None) -> Iterator[str
         start_new_session=True,
     ) as host:
         assert host.stdout is not None
-        if not (address := host.stdout.readline().strip()):
+        if not (line := host.stdout.readline().strip()):
             raise RunError("the GPU cluster did not start; its messages are above")
-        yield address
+        found = json.loads(line)
+        yield found["address"], Security(require_encryption=True, **found["credentials"])
