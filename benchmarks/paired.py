@@ -18,11 +18,9 @@ from pathlib import Path
 from measuring import print_table, processor
 from workload import ROWS, standard_map
 
-# It maps files, as the command line does.
 TIMER = """
 import os, sys
 from pathlib import Path
-os.environ["XRFMAP_MAP_FILES"] = "1"
 from workload import standard_steps, time_job
 from xrfmap.engine.cluster import connected
 

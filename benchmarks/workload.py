@@ -21,6 +21,8 @@ from xrfmap.physics.phantom import standard_model
 ROWS, COLUMNS, CHANNELS, COUNTS = 512, 1024, 4096, 2400
 DATASET = "/entry/data/data"
 PEER_ROWS_A_CORE = 4
+# As the command line does.
+os.environ.setdefault("XRFMAP_MAP_FILES", "1")
 
 
 def standard_map(folder: Path, storage: str, rows: int = ROWS) -> Path:
