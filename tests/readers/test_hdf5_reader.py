@@ -25,7 +25,7 @@ from xrfmap.readers.native import libdeflate
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 FILTERS = ("deflate", "shuffle", "fletcher32")
-PIPELINES = [p for n in range(4) for p in itertools.permutations(FILTERS, n) if p != ("shuffle",)]
+PIPELINES = [p for n in range(4) for p in itertools.permutations(FILTERS, n)]
 
 
 def create(file, shape, dtype, chunks, pipeline, fill=0, maxshape=None):
@@ -188,9 +188,7 @@ def with_keys(dtype="u2", **keys):
     [
         twelve_bits,
         compact,
-        with_keys(compression="lzf"),
         with_keys(scaleoffset=0),
-        with_keys(shuffle=True),
         with_keys(np.longdouble),
         with_keys(bool),
         with_keys(chunks=(2, 2, 3), maxshape=(4, None, 6), compression="gzip"),
@@ -236,7 +234,7 @@ def test_a_chunk_that_inflates_to_another_size_is_damaged(tmp_path, size):
         summed(opened(tmp_path / "f.h5"))
 
 
-@pytest.mark.parametrize("keys", [{}, {"compression": "gzip"}, {"compression": "lzf"}])
+@pytest.mark.parametrize("keys", [{}, {"compression": "gzip"}, {"scaleoffset": 0}])
 def test_many_threads_share_a_source(tmp_path, keys):
     cube = counts(32, 16, 64)
     source = opened(write(tmp_path / "f.h5", {"data": {"data": cube, **keys}}))
@@ -281,7 +279,7 @@ def test_a_damaged_chunk_among_joined_ones(tmp_path, monkeypatch):
 
 def test_very_many_chunks_through_h5py(tmp_path):
     cube = counts(9, 11, 70)
-    keys = {"data": cube, "chunks": (1, 1, 2), "compression": "lzf", "fletcher32": True}
+    keys = {"data": cube, "chunks": (1, 1, 2), "compression": "gzip", "scaleoffset": 0}
     path = write(tmp_path / "f.h5", {"data": keys})
     corrupt_chunk(path, "data", (8, 3, 10))
     expected = cube.astype(float)

@@ -25,7 +25,11 @@ from xrfmap.readers.base import (
 )
 from xrfmap.readers.packing import cf_packing
 from xrfmap.readers.written import MOST_CHUNKS, Written
+from xrfmap.readers.zarr_chunks import direct_chunks
 from xrfmap.readers.zarr_files import Archive, Folder, ZarrFiles
+
+# zarr reads scalers and positions up to this size, which saves loading the decoder.
+_SMALL_VALUES = 2**17
 
 
 def open_node(root: ZarrFiles, name: str) -> Any:
@@ -64,8 +68,6 @@ def _codec_names(value: Any) -> list[str]:
 class ZarrArray(Array):
     """The array `name` of a store. In one that is `complete`, a missing chunk has been lost."""
 
-    reader = "the zarr library"
-
     def __init__(
         self, root: ZarrFiles, name: str, array: zarr.Array, complete: bool = False
     ) -> None:
@@ -91,10 +93,20 @@ class ZarrArray(Array):
         if self.dtype.kind in "iuf":
             self.fill = np.asarray(array.fill_value or 0).item()
         self._array: PerProcess[zarr.Array] = PerProcess()
+        self._direct = None
+        if not isinstance(root, Folder):
+            self.reader = "the zarr library, since it lies in a .zip"
+        elif array.ndim < 3 and array.size <= _SMALL_VALUES:
+            self.reader = "the zarr library, since it is small"
+        else:
+            self._direct = direct_chunks(inside[0].parent, array, document)
+            if self._direct is None:
+                self.reader = "the zarr library, since xrfmap does not decode such chunks"
 
     def _reopen(self) -> zarr.Array:
         array = open_node(self._root, self.name)
-        if ZarrArray(self._root, self.name, array).shape != self.shape:
+        now = ZarrArray(self._root, self.name, array)
+        if (now.shape, now._direct) != (self.shape, self._direct):
             raise OSError("the array has changed since the job began")
         return array
 
@@ -144,8 +156,11 @@ class ZarrArray(Array):
             target[...] = array[part]
 
         try:
-            # Each codec has an error class of its own.
-            read_through_library(box, out, array.chunks, read, Exception)
+            if self._direct:
+                self._direct.read(box, out)
+            else:
+                # Each codec has an error class of its own.
+                read_through_library(box, out, array.chunks, read, Exception)
         except DamagedChunks as error:
             if not self._complete:
                 raise

@@ -26,7 +26,7 @@ from xrfmap.readers.hdf5.chunks import Chunked, ChunkIndex, StoredChunks
 from xrfmap.readers.hdf5.files import open_file, reach
 from xrfmap.readers.hdf5.filters import can_list_chunks, direct_filters, filter_names
 from xrfmap.readers.hdf5.on_gpu import decode_on_gpu, why_not_to_gpu, worth_sending
-from xrfmap.readers.hdf5.streaming import CorruptStream, stream_chunk
+from xrfmap.readers.hdf5.streaming import CorruptStream, can_stream, stream_chunk
 from xrfmap.readers.hdf5.virtual import (
     as_mosaic,
     files_behind,
@@ -98,8 +98,10 @@ class Hdf5Array(Array):
                 self.warnings = self._unwritten(dataset)
                 if why := _why_not_direct(dataset):
                     self.reader = f"h5py, one thread at a time, since {why}"
-            if self.chunk_bytes > _STREAMED_CHUNK_BYTES and self.storage() is None:
-                super().check()
+            if self.chunk_bytes > _STREAMED_CHUNK_BYTES:
+                storage = self.storage()
+                if not (isinstance(storage, Chunked) and can_stream(storage.filters)):
+                    super().check()
         except (OSError, RuntimeError) as error:
             raise InputError(f"cannot read {self.label}: {error}") from None
 
@@ -189,7 +191,7 @@ class Hdf5Array(Array):
             yield from super().pieces(chunk)
         elif not stored.complete:
             yield chunk, np.broadcast_to(self.dtype.type(storage.fill), extent(chunk))
-        elif self.chunk_bytes <= _STREAMED_CHUNK_BYTES:
+        elif self.chunk_bytes <= _STREAMED_CHUNK_BYTES or not can_stream(storage.filters):
             yield from super().pieces(chunk)
         else:
             yield from self._streamed(storage, stored, chunk)

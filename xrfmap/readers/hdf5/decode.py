@@ -1,18 +1,20 @@
-"""Undo gzip, shuffle and Fletcher-32 for a whole selection, in one call without the GIL.
+"""Undo the filters of all the chunks of a selection, in one call without the GIL.
 
 Threads that take the GIL for each chunk queue up behind one another, and a map stored one chunk
 a pixel has millions. So this module works on addresses, as the C that it stands in for would.
 """
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numba
 import numpy as np
 
 from xrfmap.boxes import Box
+from xrfmap.readers.filters import FLETCHER32, GZIP, SHUFFLE, compressors
 from xrfmap.readers.hdf5.chunks import StoredChunks
-from xrfmap.readers.hdf5.filters import FLETCHER32, GZIP, MAX_DIRECT_RANK
+from xrfmap.readers.hdf5.filters import MAX_DIRECT_RANK
 from xrfmap.readers.native.calls import call, compiled, copy, pointer
 from xrfmap.readers.native.libdeflate import inflater
 
@@ -43,7 +45,7 @@ def decode(
     chunk_bytes = math.prod(chunks) * out.itemsize
     scratch = np.empty((2, max(chunk_bytes + _CHECKSUM_BYTES, stored.sizes.max())), np.uint8)
     outcomes = np.zeros(len(starts), np.int64)
-    with inflater() as (inflate, decompressor):
+    with _decompressor(filters, out.itemsize, scratch.shape[1]) as decompressor:
         _decode(
             table,
             corners,
@@ -51,10 +53,21 @@ def decode(
             np.array(filters, np.int64),
             (out.ctypes.data, out.itemsize, chunk_bytes),
             (scratch[0].ctypes.data, scratch[1].ctypes.data, scratch.shape[1]),
-            (inflate, decompressor),
+            decompressor,
             outcomes,
         )
     return outcomes
+
+
+def _decompressor(
+    filters: tuple[int, ...], itemsize: int, room: int
+) -> AbstractContextManager[tuple[int, int]]:
+    (code,) = compressors(filters) or [GZIP]
+    if code == GZIP:
+        return inflater()
+    from xrfmap.readers.native.decompress import decompressor
+
+    return decompressor(code, itemsize, room)
 
 
 @compiled
@@ -65,11 +78,12 @@ def _decode(
     filters: Any,
     output: Any,
     scratch: Any,
-    zlib: Any,
+    decompressor: Any,
     outcomes: Any,
 ) -> None:
     out, itemsize, chunk_bytes = output
     spare, other_spare, room = scratch
+    decompress, context = decompressor
     for chunk in range(len(table)):
         source, size, skipped = table[chunk, 0], table[chunk, 1], table[chunk, 2]
         home = _home(corners[chunk], geometry, out)
@@ -85,12 +99,13 @@ def _decode(
                     break
                 continue
             target, limit = other_spare if source == spare else spare, room
-            if stage == 0 and home and (filters[0] == GZIP or size == chunk_bytes):
+            if stage == 0 and home and (filters[0] != SHUFFLE or size == chunk_bytes):
                 target, limit = home, chunk_bytes
-            if filters[stage] == GZIP:
+            if filters[stage] != SHUFFLE:
                 size_address = np.int64(written.ctypes.data)
-                if call(zlib[0], (zlib[1], source, size, target, limit, size_address)):
-                    outcome = DOUBTFUL if table[chunk, 1] == chunk_bytes else DAMAGED
+                if call(decompress, (context, source, size, target, limit, size_address)):
+                    unfiltered = filters[stage] == GZIP and table[chunk, 1] == chunk_bytes
+                    outcome = DOUBTFUL if unfiltered else DAMAGED
                     break
                 size = written[0]
             else:

@@ -1,8 +1,23 @@
 """A dataset's filters: their names, whether HDF5 can undo them, and whether xrfmap can."""
 
+import ctypes
+
 import h5py
 
-GZIP, SHUFFLE, FLETCHER32 = 1, 2, 3
+from xrfmap.readers.filters import (
+    BITSHUFFLE,
+    BITSHUFFLE_LZ4,
+    BITSHUFFLE_ZSTD,
+    BLOSC,
+    FLETCHER32,
+    GZIP,
+    LZ4,
+    LZF,
+    SHUFFLE,
+    ZSTD,
+    can_undo,
+)
+
 MAX_DIRECT_RANK = 4
 
 _NAMES = {
@@ -13,11 +28,11 @@ _NAMES = {
     5: "nbit",
     6: "scaleoffset",
     307: "bzip2",
-    32000: "lzf",
-    32001: "blosc",
-    32004: "lz4",
-    32008: "bitshuffle",
-    32015: "zstd",
+    LZF: "lzf",
+    BLOSC: "blosc",
+    LZ4: "lz4",
+    BITSHUFFLE: "bitshuffle",
+    ZSTD: "zstd",
     32026: "blosc2",
 }
 
@@ -57,15 +72,37 @@ def can_list_chunks(dataset: h5py.Dataset) -> bool:
 
 def direct_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
     """The filters in the order applied, if the chunks can be read without HDF5."""
-    pipeline = _pipeline(dataset)
-    codes = tuple(code for code, *_ in pipeline)
+    itemsize = dataset.dtype.itemsize
+    codes = tuple(_variant(code, values, itemsize) for code, _, values, _ in _pipeline(dataset))
+    # A writer may leave edge chunks unfiltered, which only gzip and Fletcher-32 are sure to reveal.
+    reveals = set(codes) <= {GZIP, SHUFFLE, FLETCHER32} and codes != (SHUFFLE,)
     understood = (
-        set(codes) <= {GZIP, SHUFFLE, FLETCHER32}
-        and len(set(codes)) == len(codes)
-        and all(v == (dataset.dtype.itemsize,) for code, _, v, _ in pipeline if code == SHUFFLE)
-        # A writer may leave edge chunks unfiltered, which shuffle alone would not reveal.
-        and codes != (SHUFFLE,)
+        can_undo(codes)
+        and (reveals or _filters_edge_chunks(dataset))
         and dataset.ndim <= MAX_DIRECT_RANK
         and can_list_chunks(dataset)
     )
     return codes if understood else None
+
+
+def _variant(code: int, values: tuple[int, ...], itemsize: int) -> int:
+    """Return the code for a filter with these settings, or 0 if they are unusual."""
+    if code == SHUFFLE:
+        return code if values == (itemsize,) else 0
+    if code != BITSHUFFLE:
+        return code
+    _, _, width, block, compression, *_ = (*values, 0, 0, 0, 0, 0)
+    # Only a compressed chunk says how large its blocks are.
+    variants = {0: 0 if block else BITSHUFFLE, 2: BITSHUFFLE_LZ4, 3: BITSHUFFLE_ZSTD}
+    return variants.get(compression, 0) if width == itemsize else 0
+
+
+def _filters_edge_chunks(dataset: h5py.Dataset) -> bool:
+    """Ask HDF5 for an option that h5py does not show. False if it cannot be called directly."""
+    properties, options = dataset.id.get_create_plist(), ctypes.c_uint()
+    try:
+        ask, lock = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts, h5py._objects.phil
+    except (OSError, AttributeError):
+        return False
+    with lock:
+        return ask(ctypes.c_int64(properties.id), ctypes.byref(options)) >= 0 and not options.value

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from xrfmap.boxes import Box, chunks_in, extent, slab_shape, whole
-from xrfmap.readers.hdf5.filters import FLETCHER32, GZIP
+from xrfmap.readers.filters import FLETCHER32, GZIP, SHUFFLE
 
 Blocks = Iterator[bytes]
 _BLOCK_BYTES = 2**22
@@ -17,6 +17,10 @@ _BLOCK_BYTES = 2**22
 
 class CorruptStream(Exception):
     pass
+
+
+def can_stream(filters: tuple[int, ...]) -> bool:
+    return set(filters) <= {GZIP, SHUFFLE, FLETCHER32}
 
 
 def stream_chunk(

@@ -1,0 +1,217 @@
+"""Read a zarr array's chunks without zarr, whose event loop takes them one at a time."""
+
+import io
+import itertools
+import math
+import operator
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import zarr
+
+from xrfmap.boxes import Box, box_at, chunks_in, overlap, slab_shape, within
+from xrfmap.grid import ceil_div
+from xrfmap.readers import filters
+from xrfmap.readers.base import DamagedChunks
+from xrfmap.readers.hdf5.chunks import StoredChunks
+from xrfmap.readers.hdf5.filters import MAX_DIRECT_RANK
+from xrfmap.readers.raw import HAS_PREAD
+
+_COMPRESSORS = {
+    "blosc": filters.BLOSC,
+    "zstd": filters.ZSTD,
+    "lz4": filters.ZARR_LZ4,
+    "zlib": filters.GZIP,
+    "gzip": filters.ZARR_GZIP,
+}
+_BYTES_AT_ONCE = 2**24
+_CHUNKS_AT_ONCE = 4096
+_CRC_BYTES = 4
+# Sizes that stand for a chunk that was never written, and for one that cannot be right.
+_ABSENT, _DAMAGED = -1, -2
+
+
+@dataclass(frozen=True)
+class ZarrChunks:
+    """How an array in a folder is stored.
+
+    `pattern` gives a file's name from its indices. `checked` is set if chunks end in a CRC-32C.
+    """
+
+    folder: Path
+    pattern: str
+    chunks: tuple[int, ...]
+    shards: tuple[int, ...] | None
+    stored: np.dtype
+    # NaN is not equal to itself.
+    fill: Any = field(compare=False)
+    filters: tuple[int, ...]
+    checked: bool
+    index_at_end: bool
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.stored.itemsize
+
+    @property
+    def _most_bytes(self) -> int:
+        """More than any compressor makes of a chunk."""
+        return self._chunk_bytes * 5 // 4 + 1024
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        """As `Array.read`."""
+        if not out.size:
+            return
+        damaged = []
+        if self.shards:
+            parts, fetch = chunks_in(box, self.shards), self._from_shard
+        else:
+            counts = tuple(len(each) + 1 for each in self._indices(box))
+            most = min(_BYTES_AT_ONCE // self._chunk_bytes, _CHUNKS_AT_ONCE)
+            batch = tuple(map(operator.mul, self.chunks, slab_shape(counts, most)))
+            fits = math.prod(map(len, self._indices(box))) <= most
+            parts, fetch = iter([box]) if fits else chunks_in(box, batch), self._from_files
+        for part in parts:
+            indices = np.stack(np.meshgrid(*self._indices(part), indexing="ij"), -1)
+            origins = indices.reshape(-1, len(box)) * self.chunks
+            bad = self._decode(origins, *fetch(part), part, out[within(part, box)])
+            damaged += [overlap(box_at(origin, self.chunks), part) or part for origin in bad]
+        if damaged:
+            raise DamagedChunks(damaged, "a chunk is corrupt")
+
+    def _indices(self, box: Box) -> list[range]:
+        sides = zip(box, self.chunks, strict=True)
+        return [range(part.start // size, ceil_div(part.stop, size)) for part, size in sides]
+
+    def _from_files(self, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the stored bytes of a box's chunks, and each one's start in them and size."""
+        from xrfmap.readers.native.small_files import read_files
+
+        folder = f"{self.folder}/"
+        paths = [folder + self.pattern % index for index in itertools.product(*self._indices(box))]
+        packed, sizes = read_files(paths, self._most_bytes)
+        starts = np.cumsum(sizes.clip(0)) - sizes.clip(0)
+        for number in np.flatnonzero(sizes < 0):
+            # This raises the system's error, if there was one.
+            if file := _opened(paths[number]):
+                with file:
+                    if len(file.read(self._most_bytes)) < self._most_bytes:
+                        raise OSError(f"the chunk {paths[number]} could not be read, or changed")
+                sizes[number] = _DAMAGED
+        return packed, starts, sizes
+
+    def _from_shard(self, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `_from_files`, for a box within one shard."""
+        assert self.shards
+        shard = tuple(part.start // size for part, size in zip(box, self.shards, strict=True))
+        counts = tuple(map(operator.floordiv, self.shards, self.chunks))
+        wanted = np.ix_(*map(np.mod, self._indices(box), counts))
+        count, packed = math.prod(map(np.size, wanted)), np.empty(0, np.uint8)
+        starts, index_bytes = np.zeros(count, np.int64), 16 * math.prod(counts) + _CRC_BYTES
+        if not (file := _opened(f"{self.folder}/{self.pattern % shard}")):
+            return packed, starts, np.full(count, _ABSENT)
+        with file:
+            length = os.fstat(file.fileno()).st_size
+            at = length - index_bytes if self.index_at_end else 0
+            if length < index_bytes or not _crc_holds(
+                index := os.pread(file.fileno(), index_bytes, at)
+            ):
+                return packed, starts, np.full(count, _DAMAGED)
+            table = np.frombuffer(index, "<i8", 2 * math.prod(counts)).reshape(*counts, 2)
+            offsets, sizes = table[wanted].reshape(-1, 2).T
+            good = (sizes > 0) & (sizes < self._most_bytes)
+            good &= (offsets >= 0) & (offsets <= length - sizes)
+            sizes[~good & ((offsets != _ABSENT) | (sizes != _ABSENT))] = _DAMAGED
+            if len(rows := np.flatnonzero(good)[offsets[good].argsort()]):
+                stored = StoredChunks(rows, offsets[rows], sizes[rows], rows * 0, True)
+                packed, starts[rows] = stored.fetch(file)
+        return packed, starts, sizes
+
+    def _decode(
+        self,
+        origins: np.ndarray,
+        packed: np.ndarray,
+        starts: np.ndarray,
+        sizes: np.ndarray,
+        box: Box,
+        out: np.ndarray,
+    ) -> np.ndarray:
+        """Fill `out`, and return the origins of the damaged chunks."""
+        from xrfmap.readers.hdf5.decode import decode
+
+        if self.checked:
+            for row in np.flatnonzero(sizes >= 0):
+                holds = _crc_holds(packed[starts[row] : starts[row] + sizes[row]].tobytes())
+                sizes[row] = sizes[row] - _CRC_BYTES if holds else _DAMAGED
+        if (sizes == _ABSENT).any():
+            out.view(self.stored)[...] = self.fill
+        if len(rows := np.flatnonzero(sizes >= 0)):
+            stored = StoredChunks(origins[rows], starts[rows], sizes[rows], rows * 0, True)
+            outcomes = decode(stored, packed, starts[rows], self.chunks, self.filters, box, out)
+            sizes[rows[outcomes != 0]] = _DAMAGED
+        if not self.stored.isnative:
+            out.byteswap(inplace=True)
+        return origins[sizes == _DAMAGED]
+
+
+def _opened(path: str) -> io.FileIO | None:
+    try:
+        return io.FileIO(path)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return None
+
+
+def _crc_holds(data: bytes) -> bool:
+    return google_crc32c.value(data[:-_CRC_BYTES]).to_bytes(4, "little") == data[-_CRC_BYTES:]
+
+
+def direct_chunks(folder: Path, array: zarr.Array, document: dict[str, Any]) -> ZarrChunks | None:
+    """Describe an array from it and its metadata `document`. None if only zarr can read it."""
+    stored, sharding, checked = np.dtype(array.dtype), {}, False
+    if stored.kind not in "iuf" or not HAS_PREAD or not 0 < array.ndim <= MAX_DIRECT_RANK:
+        return None
+    if array.metadata.zarr_format == 2:
+        if document["order"] != "C":
+            return None
+        codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
+        known = {"id": "shuffle", "elementsize": stored.itemsize}
+        codes = [filters.SHUFFLE if c == known else _COMPRESSORS.get(c["id"], 0) for c in codecs]
+    else:
+        # zarr's own reading of the metadata has all defaults filled in.
+        codecs = list(array.metadata.to_dict()["codecs"])  # type: ignore[arg-type]
+        if _names(codecs) == ["sharding_indexed"]:
+            sharding = codecs[0]["configuration"]
+            codecs, index = sharding["codecs"], sharding["index_codecs"]
+            if _names(index) != ["bytes", "crc32c"] or _byte_order(index[0]) != "<":
+                return None
+        first, *names = _names(codecs)
+        if first != "bytes":
+            return None
+        stored, checked = stored.newbyteorder(_byte_order(codecs[0])), names[-1:] == ["crc32c"]
+        names = [name.removeprefix("numcodecs.") for name in names[: len(names) - checked]]
+        codes = [_COMPRESSORS.get(name, 0) for name in names]
+    if not filters.can_undo(tuple(codes)):
+        return None
+    return ZarrChunks(
+        folder,
+        array.metadata.encode_chunk_key((0,) * array.ndim).replace("0", "%d"),
+        array.chunks,
+        array.shards,
+        stored,
+        0 if array.fill_value is None else array.fill_value,
+        tuple(codes),
+        checked,
+        sharding.get("index_location") != "start",
+    )
+
+
+def _names(codecs: list[dict[str, Any]]) -> list[str]:
+    return [codec["name"] for codec in codecs]
+
+
+def _byte_order(codec: dict[str, Any]) -> Any:
+    return ">" if codec.get("configuration", {}).get("endian") == "big" else "<"
