@@ -11,10 +11,10 @@ import shlex
 import sys
 from importlib import metadata
 
-from xrfmap.kernels.gpu import cuda
+from xrfmap.kernels.gpu import cuda, inflate
 
-# The oldest cards that both CUDA 12 and 13 support: what compiles for them runs on all.
-ARCHITECTURE = "sm_75"
+# The oldest compute capability that a kernel must compile for. What does so runs on later cards.
+OLDEST, EXCEPTIONS = 60, {"inflate": inflate.OLDEST_GPU}
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -25,11 +25,11 @@ def load_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(str(files["libnvrtc.so.12"].locate()))
 
 
-def complaints(nvrtc: ctypes.CDLL, source: str) -> tuple[bool, str]:
+def complaints(nvrtc: ctypes.CDLL, source: str, capability: int) -> tuple[bool, str]:
     """Whether the compilation failed, and the compiler's log."""
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"macros", 0, None, None)
-    options = [option.encode() for option in (*cuda.OPTIONS, f"-arch={ARCHITECTURE}")]
+    options = [option.encode() for option in (*cuda.OPTIONS, f"-arch=sm_{capability}")]
     status = nvrtc.nvrtcCompileProgram(
         program, len(options), (ctypes.c_char_p * len(options))(*options)
     )
@@ -38,7 +38,7 @@ def complaints(nvrtc: ctypes.CDLL, source: str) -> tuple[bool, str]:
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return status != 0, log.value.decode()
+    return status != 0, re.sub(r".*Architectures prior to.*\n?", "", log.value.decode())
 
 
 def main(names: list[str]) -> int:
@@ -55,7 +55,7 @@ def main(names: list[str]) -> int:
             failures += 1
         for check in checks:
             macros = dict(word.split("=", 1) for word in shlex.split(check))
-            failed, log = complaints(nvrtc, cuda.source(name, macros))
+            failed, log = complaints(nvrtc, cuda.source(name, macros), EXCEPTIONS.get(name, OLDEST))
             print(f"{'FAILED' if failed else 'ok'} {name}.cu{check}\n{log}".strip())
             failures += failed
     return 1 if failures else 0

@@ -53,10 +53,21 @@ def printed_plan(scan, *flags, steps=COUNTS):
     )
 
 
-def plan_for(scan, device, threads=16, thread_bytes=4 * GB, block=None, steps=COUNTS, **input):
+def plan_for(
+    scan,
+    device,
+    threads=16,
+    thread_bytes=4 * GB,
+    block=None,
+    steps=COUNTS,
+    capability=None,
+    **input,
+):
     """The first pass and the memory for one worker, which this machine need not be like."""
     plan = make_plan(scan, as_workflow(steps).with_input(**input))
-    capacity = Capacity({"cpu": CPU, "gpu": GPU}[device], 1, threads, thread_bytes)
+    capacity = Capacity(
+        {"cpu": CPU, "gpu": GPU}[device], 1, threads, thread_bytes, None, capability
+    )
     tilings = tile_passes(plan, capacity, block)
     memory, gpu_memory = dataclasses.astuple(worker_memory(plan, tilings, capacity))
     return SimpleNamespace(

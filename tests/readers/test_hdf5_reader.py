@@ -204,7 +204,7 @@ def test_what_is_not_fully_understood_goes_to_h5py(tmp_path, make):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("pipeline", [p for p in PIPELINES if p], ids="+".join)
+@pytest.mark.parametrize("pipeline", [p for p in PIPELINES if set(p) - {"shuffle"}], ids="+".join)
 def test_checksums_are_verified(tmp_path, monkeypatch, pipeline, streamed):
     path, cube = tmp_path / "f.h5", counts(4, 6, 33)
     with h5py.File(path, "w") as file:

@@ -52,3 +52,20 @@ def test_rows_that_are_read_one_by_one_need_many_chunks_each(tmp_path, points, e
     assert route(listed, shape=(9, 64), region={"x": [2, 60]}) == expected
     assert route(tmp_path / "virtual.h5") == expected
     assert route(tmp_path / "row_{row}.h5") == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "newer", "older"),
+    [
+        ({"chunks": (1, 8, 2048), "compression": "gzip"}, "inflated", "host"),
+        ({"chunks": (1, 8, 2048)}, "streamed", "host"),
+        ({}, "streamed", "streamed"),
+    ],
+)
+@pytest.mark.parametrize("region", [None, {"y": [0, 30]}])
+def test_a_gpu_before_volta_is_sent_no_chunks(tmp_path, caplog, keys, newer, older, region):
+    scan = write(tmp_path / "f.h5", {"data": {"data": np.ones((32, 40, 2048), "u1"), **keys}})
+    with caplog.at_level("INFO", "xrfmap"):
+        assert route(scan, capability=70, region=region) == newer
+        assert route(scan, capability=61, region=region) == older
+    assert caplog.text.count("too old") == (older == "host")

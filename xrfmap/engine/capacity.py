@@ -38,6 +38,8 @@ class Capacity:
     threads: int
     thread_bytes: int
     gpu_name: str | None = None
+    # Of the oldest GPU, as in 90 for 9.0.
+    compute_capability: int | None = None
 
     @property
     def threads_a_worker(self) -> int:
@@ -97,15 +99,16 @@ def local_capacity(device: str = "auto", workers: int | None = None) -> Capacity
         raise InputError(f"{workers} workers were asked for, one a GPU, but {there}")
     # The threads spend their time reading and inflating, so each gets a core.
     threads = workers * min(max(cores // workers, 2), _MOST_THREADS_A_GPU)
-    name, gpu_memory = _first_gpu()
-    return Capacity(GPU, workers, threads, min(memory, gpu_memory * workers) // threads, name)
+    name, gpu_memory, capability = _first_gpu()
+    thread_bytes = min(memory, gpu_memory * workers) // threads
+    return Capacity(GPU, workers, threads, thread_bytes, name, capability)
 
 
 @functools.cache
-def _first_gpu() -> tuple[str, int]:
-    """Return the first GPU's name and memory. It is cached since the driver is slow to tell."""
+def _first_gpu() -> tuple[str, int, int]:
+    """Return the first GPU's name, memory and compute capability. The driver is slow to tell."""
     found = GPU.xp.cuda.runtime.getDeviceProperties(0)
-    return found["name"].decode(), found["totalGlobalMem"]
+    return found["name"].decode(), found["totalGlobalMem"], 10 * found["major"] + found["minor"]
 
 
 def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
@@ -118,7 +121,7 @@ def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
     gpus, report["no_gpu"] = local_gpus() if look_for_gpu else (0, "")
     if gpus:
         try:
-            report["gpu"], report["gpu_memory"] = _first_gpu()
+            report["gpu"], report["gpu_memory"], report["capability"] = _first_gpu()
         except RuntimeError as error:
             report["no_gpu"] = str(error)
     return report
@@ -154,5 +157,7 @@ def _combined(reports: Mapping[str, dict[str, Any]], device: str) -> Capacity:
         for worker in workers
     )
     threads = sum(worker["threads"] for worker in workers)
-    gpu_name = workers[0]["gpu"] if on_gpu else None
-    return Capacity(GPU if on_gpu else CPU, len(workers), threads, thread_bytes, gpu_name)
+    if not on_gpu:
+        return Capacity(CPU, len(workers), threads, thread_bytes)
+    oldest = min(worker["capability"] for worker in workers)
+    return Capacity(GPU, len(workers), threads, thread_bytes, workers[0]["gpu"], oldest)

@@ -14,6 +14,7 @@ from xrfmap.engine.workspaces import DOUBLE_PIECES_AT_ONCE, GPU_PIECES_AT_ONCE, 
 from xrfmap.errors import InputError
 from xrfmap.grid import Grid, Shape, Window, ceil_div, rounded_up
 from xrfmap.kernels.device import GPU
+from xrfmap.kernels.gpu.inflate import OLDEST_GPU
 from xrfmap.ops.pyramid import HalfSize
 from xrfmap.readers.base import Route
 from xrfmap.store.writer import chunk_shape
@@ -76,8 +77,12 @@ def tile_passes(
         input_bytes = stored.depth * stored.dtype.itemsize * max(len(stored.detectors), 1)
         to_gpu = pass_.input is None and capacity.device == GPU
         route = plan.scan.source.best_route() if to_gpu else "host"
+        # The kernel that inflates chunks also places those that are not compressed.
+        is_old = (capacity.compute_capability or OLDEST_GPU) < OLDEST_GPU
+        if too_old := route != "host" and is_old and plan.scan.source.is_chunked:
+            route = "host"
         if pass_.number == 0 and not isinstance(blocks, list):
-            for sentence in plan.scan.source.explain(route, to_gpu):
+            for sentence in plan.scan.source.explain(route, to_gpu, too_old):
                 logger.info("%s", sentence)
         sizer = _Sizer(pass_, input_bytes, capacity, route)
         tilings.append(sizer.tile(chunks_of[pass_.input], block))

@@ -73,7 +73,11 @@ class Source(ABC):
         suits = self.placement.suits_gpu(window or Window.covering(self.field.map_shape))
         return self.route if suits else "host"
 
-    def explain(self, route: Route, on_gpu: bool) -> Iterator[str]:
+    @property
+    def is_chunked(self) -> bool:
+        return self.placement is not None and any(array.chunks for array in self.placement.arrays)
+
+    def explain(self, route: Route, on_gpu: bool, too_old: bool = False) -> Iterator[str]:
         """Yield sentences that say how this source is read, and why not in a faster way."""
         if self.placement is None:
             yield "The input is an array, and each block is sent its part"
@@ -85,7 +89,9 @@ class Source(ABC):
             yield f"Route {route}: {stored} is sent straight to the GPU, and {how}"
             return
         yield f"Route host: {stored} is read by {array.reader}"
-        if on_gpu and self.route != "host":
+        if too_old:
+            yield "It is not sent straight to the GPU, which is too old to decode chunks"
+        elif on_gpu and self.route != "host":
             yield "It is not sent straight to the GPU: a read would use too little of it at once"
         elif on_gpu:
             why = "its gaps must be looked for first" if self.nan_is_gap else array.why_host

@@ -10,6 +10,8 @@ from xrfmap.kernels.gpu import cuda
 
 # The stored bytes are read as aligned words, the last of which may reach past them.
 PADDING = 4
+# The compute capability that the lanes of a warp need to compare their values.
+OLDEST_GPU = 70
 
 _GZIP, _SHUFFLE, _FLETCHER32 = 1, 2, 3
 _RANK = 4
@@ -22,6 +24,13 @@ _GEOMETRY = np.dtype([("rows", np.int64, (4 * _RANK,))])
 def handles(filters: tuple[int, ...]) -> bool:
     """Whether `decode` can undo these filters, given in the order applied."""
     return list(filters) == [code for code in (_SHUFFLE, _GZIP, _FLETCHER32) if code in filters]
+
+
+def runs_here() -> bool:
+    """Whether the current GPU is new enough."""
+    import cupy
+
+    return int(cupy.cuda.Device().compute_capability) >= OLDEST_GPU
 
 
 def decode(

@@ -68,6 +68,7 @@ def _started(storage: Chunked, stored: StoredChunks, box: Box, out: Any) -> Arra
     if (
         not worth_sending(len(stored.offsets), chunks, bool(storage.filters), out.size)
         or not inflate.handles(storage.filters)
+        or not inflate.runs_here()
         or not storage.stored.isnative
     ):
         return None
