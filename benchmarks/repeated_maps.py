@@ -19,7 +19,7 @@ PATCH = (16, 64)
 
 
 @functools.cache
-def _patch() -> np.ndarray:
+def patch_counts() -> np.ndarray:
     phantom = Phantom(PATCH, CHANNELS, COUNTS, 0)
     expected = phantom.abundance(Window.covering(PATCH)) @ phantom.spectra
     return np.random.default_rng(0).poisson(expected).astype(np.uint32)
@@ -53,7 +53,7 @@ class Storage:
         return path
 
     def _write_rows(self, dataset: h5py.Dataset, detector: tuple, rows: int) -> None:
-        band = np.tile(_patch().astype(self.dtype), (1, COLUMNS // PATCH[1], 1))
+        band = np.tile(patch_counts().astype(self.dtype), (1, COLUMNS // PATCH[1], 1))
         for y in range(0, rows, len(band)):
             dataset[*detector, y : y + len(band)] = band[: rows - y]
 
@@ -65,7 +65,7 @@ class Storage:
             dataset.id.write_direct_chunk((*detector, y, x, channel), chunk)
 
     def _packed(self) -> dict[tuple[int, ...], bytes]:
-        patch = _patch().astype(self.dtype)
+        patch = patch_counts().astype(self.dtype)
 
         def pack(box: tuple[slice, ...]) -> bytes:
             values = patch[box].copy().view(np.uint8).reshape(math.prod(self.chunks), -1)
@@ -100,7 +100,7 @@ class DetectorArray:
             return path
         random, shape = np.random.default_rng(0), (rows, PATCH[1])
         # Each detector has the same row of the patch, with a share of its counts.
-        counts = random.binomial(_patch()[0], 0.1, (8, PATCH[1], CHANNELS)).astype(np.uint16)
+        counts = random.binomial(patch_counts()[0], 0.1, (8, PATCH[1], CHANNELS)).astype(np.uint16)
         times = random.uniform(0.008, 0.01, (*shape, self.detectors))
         with h5py.File(path, "w") as file:
             if self.apart:
