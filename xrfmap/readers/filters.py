@@ -1,6 +1,6 @@
 """The filters that xrfmap undoes by itself, and the C functions that it needs for them.
 
-The functions are those inside h5py, hdf5plugin and deflate. Their Python wrappers take the GIL for
+The functions are those inside hdf5plugin and deflate. Their Python wrappers take the GIL for
 each chunk, and HDF5's filters trust the sizes that a damaged chunk declares.
 """
 
@@ -15,7 +15,6 @@ LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 32000, 32001, 32004, 32008, 32015
 BITSHUFFLE_LZ4, BITSHUFFLE_ZSTD, ZARR_LZ4, ZARR_GZIP = -1, -2, -3, -4
 
 _FUNCTIONS = {
-    LZF: ("h5py", "lzf_decompress"),
     BLOSC: ("blosc", "blosc_decompress_ctx"),
     LZ4: ("bshuf", "LZ4_decompress_safe"),
     ZARR_LZ4: ("bshuf", "LZ4_decompress_safe"),
@@ -32,7 +31,7 @@ _STATES = {
 
 
 def compressors(filters: tuple[int, ...]) -> list[int]:
-    """Return the filters that are undone by a library. Bitshuffle alone counts as one."""
+    """Return the filters that compress. Bitshuffle alone counts as one."""
     return [code for code in filters if code not in (SHUFFLE, FLETCHER32)]
 
 
@@ -42,7 +41,7 @@ def can_undo(filters: tuple[int, ...]) -> bool:
     return (
         len(set(filters)) == len(filters)
         and len(codes) <= 1
-        and all(code == GZIP or (code in _FUNCTIONS and functions(code)) for code in codes)
+        and all(code in (GZIP, LZF) or (code in _FUNCTIONS and functions(code)) for code in codes)
     )
 
 
@@ -64,10 +63,6 @@ def functions(code: int) -> tuple[list, list] | None:
 
 
 def _library_file(package: str) -> str:
-    if package == "h5py":
-        import h5py
-
-        return h5py.h5z.__file__
     if package == "deflate":
         import deflate
 

@@ -40,7 +40,7 @@ _DEFAULT_BITSHUFFLE_BYTES = 8192
 @contextlib.contextmanager
 def decompressor(code: int, itemsize: int, room: int) -> Iterator[tuple[int, int]]:
     """Yield what `libdeflate.inflater` does, for another filter and outputs of up to `room`."""
-    found = filters.functions(code)
+    found = ([], []) if code == LZF else filters.functions(code)
     assert found is not None
     functions, make_and_free = found
     with contextlib.ExitStack() as held:
@@ -54,7 +54,7 @@ def decompressor(code: int, itemsize: int, room: int) -> Iterator[tuple[int, int
             return
         spare = np.empty(room if len(functions) > 1 else 0, np.uint8)
         members = [code, itemsize, spare.ctypes.data, state, *map(address_of, functions)]
-        context = np.array(members, np.int64)
+        context = np.array([*members, 0], np.int64)
         yield _decompress.address, context.ctypes.data
 
 
@@ -109,6 +109,46 @@ def _in_blocks(context: Any, source: int, size: int, target: int, room: int) -> 
     return total
 
 
+@numba.njit(nogil=True)
+def _lzf(source: int, size: int, target: int, room: int) -> int:
+    """Decode LZF by words. liblzf copies by bytes, and takes several times as long on spectra."""
+    data, at, done = pointer(source), 0, 0
+    while at < size:
+        control = np.int64(data[at])
+        at += 1
+        if control < 32:
+            length = control + 1
+            if length > min(size - at, room - done):
+                return _BAD
+            if min(size - at, room - done) >= 32:
+                copy(target + done, source + at, 32)
+            else:
+                copy(target + done, source + at, length)
+            at, done = at + length, done + length
+            continue
+        length = (control >> 5) + 2
+        if length == 9 and at < size:
+            length += np.int64(data[at])
+            at += 1
+        if at == size:
+            return _BAD
+        distance = ((control & 31) << 8) + np.int64(data[at]) + 1
+        if distance > done or length > room - done:
+            return _BAD
+        # A short pattern is repeated until a word can be copied from a whole number of them.
+        singly = 0 if distance >= 8 else min(length, 8)
+        if room - done < length + 8:
+            singly = length
+        for i in range(done, done + singly):
+            copy(target + i, target + i - distance, 1)
+        if distance < 8:
+            distance *= 7 // distance + 1
+        for i in range(done + singly, done + length, 8):
+            copy(target + i, target + i - distance, 8)
+        at, done = at + 1, done + length
+    return done
+
+
 @callback_cached_with(
     [Path(calls.__file__), Path(filters.__file__)], types.int32(_WORDS, *[types.int64] * 4, _WORDS)
 )
@@ -123,7 +163,7 @@ def _decompress(context: Any, source: int, size: int, target: int, room: int, wr
     elif code == ZSTD:
         count = call(function, (context[_STATE], target, room, source, size))
     elif code == LZF:
-        count = call(function, (source, size, target, room))
+        count = _lzf(source, size, target, room)
     elif code == BLOSC:
         # Blosc is not told the chunk's size, and believes its header.
         declared = _number(source + 12, 4, False) if size >= _BLOSC_HEADER_BYTES else 0
