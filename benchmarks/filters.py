@@ -2,9 +2,10 @@
 
     python benchmarks/filters.py FOLDER [--rows 512] [--devices gpu,cpu] [--only lz4,zarr]
 
-The maps are written into FOLDER and kept for the next run. `Library` is the decoder alone, on the
-same threads and from memory; LZ4's and LZF's need imagecodecs. h5py and zarr read 16 rows at most,
-and their time is scaled. On a machine that others use, trust `--cpu-time`.
+The maps are written into FOLDER and kept for the next run. `Reading` leaves out opening. `Library`
+is the decoder alone, on the same threads and from memory; LZ4's and LZF's need imagecodecs. h5py
+and zarr read 16 rows at most, and their time is scaled. On a machine that others use, trust
+`--cpu-time`.
 """
 
 import argparse
@@ -28,13 +29,14 @@ import hdf5plugin
 import numcodecs
 import numpy as np
 import zarr
-from layouts import PIXELS_A_READ, read_everything, timed
+from layouts import PIXELS_A_READ, read_source, timed
 from measuring import print_table, processor
 from repeated_maps import PATCH, patch_counts
 from workload import CHANNELS, COLUMNS, ROWS, standard_steps, time_job
 
 from xrfmap.boxes import chunks_in, whole
 from xrfmap.engine.cluster import connected
+from xrfmap.sources.opening import open_source
 
 ROW, PIXEL = (1, 64, CHANNELS), (1, 1, CHANNELS)
 Decoder = Callable[[bytes, np.ndarray], object]
@@ -166,7 +168,7 @@ def filter_table(
                 row.append(f"{timed(job, 3)[clock]:.3f}")
                 print(*row, file=sys.stderr, flush=True)
     for row, case, scan in zip(table, chosen, scans, strict=True):
-        ours, beside = timed(partial(read_everything, scan), 3)[clock], ["", ""]
+        ours, beside = timed(partial(read_source, open_source(scan)), 3)[clock], ["", ""]
         if case.decoder:
             packed = list(case.packed().values())
             library = timed(partial(decode_everything, case, packed, rows), 3)[clock]

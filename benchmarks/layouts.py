@@ -24,6 +24,7 @@ import xrfmap
 from xrfmap.boxes import chunks_in, whole
 from xrfmap.engine.cluster import connected
 from xrfmap.grid import Grid, Window
+from xrfmap.sources.base import Source
 from xrfmap.sources.opening import open_source
 
 MAPS_DATASET = "/MAPS/Spectra/mca_arr"
@@ -68,7 +69,10 @@ def timed(action: Callable[[], object], repeats: int) -> np.ndarray:
 
 
 def read_everything(scan: Path) -> None:
-    source = open_source(scan)
+    read_source(open_source(scan))
+
+
+def read_source(source: Source) -> None:
     rows, columns = source.chunks
     tile = (rows, max(PIXELS_A_READ // (rows * columns), 1) * columns)
     windows = list(Grid(Window.covering(source.field.map_shape), tile))
