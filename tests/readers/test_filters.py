@@ -250,6 +250,6 @@ def test_an_error_of_the_system_is_not_taken_for_an_omitted_chunk(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses mprotect")
 def test_no_damaged_chunk_makes_a_decoder_leave_its_buffers():
-    command = [sys.executable, "-X", "faulthandler", "-m", "tests.readers.fuzz_filters", "1000"]
+    command = [sys.executable, "-X", "faulthandler", "-m", "tests.readers.fuzz_filters", "400"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

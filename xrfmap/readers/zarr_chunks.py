@@ -66,19 +66,15 @@ class ZarrChunks:
         """As `Array.read`."""
         if not out.size:
             return
-        damaged = []
-        if self.shards:
-            parts, fetch = chunks_in(box, self.shards), self._from_shard
-        else:
-            counts = tuple(len(each) + 1 for each in self._indices(box))
-            most = min(_BYTES_AT_ONCE // self._chunk_bytes, _CHUNKS_AT_ONCE)
-            batch = tuple(map(operator.mul, self.chunks, slab_shape(counts, most)))
-            fits = math.prod(map(len, self._indices(box))) <= most
-            parts, fetch = iter([box]) if fits else chunks_in(box, batch), self._from_files
+        counts, parts, damaged = tuple(map(len, self._indices(box))), iter([box]), []
+        if math.prod(counts) > (most := min(_BYTES_AT_ONCE // self._chunk_bytes, _CHUNKS_AT_ONCE)):
+            parts = chunks_in(box, tuple(map(operator.mul, self.chunks, slab_shape(counts, most))))
         for part in parts:
-            indices = np.stack(np.meshgrid(*self._indices(part), indexing="ij"), -1)
-            origins = indices.reshape(-1, len(box)) * self.chunks
-            bad = self._decode(origins, *fetch(part), part, out[within(part, box)])
+            along = self._indices(part)
+            indices = np.indices(tuple(map(len, along))).reshape(len(box), -1).T
+            indices += [each.start for each in along]
+            fetched = self._from_shards(indices) if self.shards else self._from_files(part)
+            bad = self._decode(indices * self.chunks, *fetched, part, out[within(part, box)])
             damaged += [overlap(box_at(origin, self.chunks), part) or part for origin in bad]
         if damaged:
             raise DamagedChunks(damaged, "a chunk is corrupt")
@@ -104,32 +100,42 @@ class ZarrChunks:
                 sizes[number] = _DAMAGED
         return packed, starts, sizes
 
-    def _from_shard(self, box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `_from_files`, for a box within one shard."""
-        assert self.shards
-        shard = tuple(part.start // size for part, size in zip(box, self.shards, strict=True))
-        counts = tuple(map(operator.floordiv, self.shards, self.chunks))
-        wanted = np.ix_(*map(np.mod, self._indices(box), counts))
-        count, packed = math.prod(map(np.size, wanted)), np.empty(0, np.uint8)
-        starts, index_bytes = np.zeros(count, np.int64), 16 * math.prod(counts) + _CRC_BYTES
-        if not (file := _opened(f"{self.folder}/{self.pattern % shard}")):
-            return packed, starts, np.full(count, _ABSENT)
-        with file:
-            length = os.fstat(file.fileno()).st_size
-            at = length - index_bytes if self.index_at_end else 0
-            if length < index_bytes or not _crc_holds(
-                index := os.pread(file.fileno(), index_bytes, at)
-            ):
-                return packed, starts, np.full(count, _DAMAGED)
-            table = np.frombuffer(index, "<i8", 2 * math.prod(counts)).reshape(*counts, 2)
-            offsets, sizes = table[wanted].reshape(-1, 2).T
-            good = (sizes > 0) & (sizes < self._most_bytes)
-            good &= (offsets >= 0) & (offsets <= length - sizes)
-            sizes[~good & ((offsets != _ABSENT) | (sizes != _ABSENT))] = _DAMAGED
-            if len(rows := np.flatnonzero(good)[offsets[good].argsort()]):
-                stored = StoredChunks(rows, offsets[rows], sizes[rows], rows * 0, True)
-                packed, starts[rows] = stored.fetch(file)
-        return packed, starts, sizes
+    def _from_shards(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `_from_files`, for the chunks with these indices."""
+        counts = tuple(map(operator.floordiv, self.shards or (), self.chunks))
+        shards, places = np.divmod(indices, counts)
+        places = np.ravel_multi_index(tuple(places.T), counts)
+        numbers = np.ravel_multi_index(tuple((shards - shards[0]).T), shards[-1] - shards[0] + 1)
+        order = numbers.argsort()
+        starts, sizes = np.zeros(len(indices), np.int64), np.full(len(indices), _ABSENT)
+        parts, used = [np.empty(0, np.uint8)], 0
+        for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            if not (file := _opened(f"{self.folder}/{self.pattern % tuple(shards[rows[0]])}")):
+                continue
+            with file:
+                offsets, sizes[rows] = self._look_up(file, math.prod(counts), places[rows])
+                by_offset = offsets.argsort()[np.count_nonzero(offsets < 0) :]
+                if len(rows := rows[by_offset]):
+                    stored = StoredChunks(rows, offsets[by_offset], sizes[rows], rows * 0, True)
+                    packed, within_part = stored.fetch(file)
+                    starts[rows], used = used + within_part, used + len(packed)
+                    parts.append(packed)
+        return np.concatenate(parts), starts, sizes
+
+    def _look_up(self, file: io.FileIO, count: int, places: np.ndarray) -> np.ndarray:
+        """Return offsets and sizes from a shard's index, both negative if absent or damaged."""
+        length, index_bytes = os.fstat(file.fileno()).st_size, 16 * count + _CRC_BYTES
+        at = length - index_bytes if self.index_at_end else 0
+        index = os.pread(file.fileno(), index_bytes, at) if length >= index_bytes else b""
+        if not _crc_holds(index):
+            return np.full((2, len(places)), _DAMAGED)
+        offsets, sizes = found = np.frombuffer(index, "<i8", 2 * count).reshape(-1, 2)[places].T
+        bad = (
+            (sizes <= 0) | (sizes >= self._most_bytes) | (offsets < 0) | (offsets > length - sizes)
+        )
+        if bad.any():
+            found[:, bad & (found != _ABSENT).any(axis=0)] = _DAMAGED
+        return found
 
     def _decode(
         self,

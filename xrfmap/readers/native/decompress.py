@@ -112,9 +112,9 @@ def _in_blocks(context: Any, source: int, size: int, target: int, room: int) -> 
 @numba.njit(nogil=True)
 def _lzf(source: int, size: int, target: int, room: int) -> int:
     """Decode LZF by words. liblzf copies by bytes, and takes several times as long on spectra."""
-    data, at, done = pointer(source), 0, 0
+    at = done = 0
     while at < size:
-        control = np.int64(data[at])
+        control = _number(source + at, 1, True)
         at += 1
         if control < 32:
             length = control + 1
@@ -128,11 +128,11 @@ def _lzf(source: int, size: int, target: int, room: int) -> int:
             continue
         length = (control >> 5) + 2
         if length == 9 and at < size:
-            length += np.int64(data[at])
+            length += _number(source + at, 1, True)
             at += 1
         if at == size:
             return _BAD
-        distance = ((control & 31) << 8) + np.int64(data[at]) + 1
+        distance = ((control & 31) << 8) + _number(source + at, 1, True) + 1
         if distance > done or length > room - done:
             return _BAD
         # A short pattern is repeated until a word can be copied from a whole number of them.
