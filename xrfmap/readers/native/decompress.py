@@ -60,10 +60,10 @@ def decompressor(code: int, itemsize: int, room: int) -> Iterator[tuple[int, int
 
 @numba.njit(nogil=True)
 def _number(address: int, size: int, big_endian: bool) -> int:
-    data, value = pointer(address), 0
+    data, value = pointer(address), np.int64(0)
     for i in range(size):
         value = value << 8 | np.int64(data[i if big_endian else size - 1 - i])
-    return value
+    return int(value)
 
 
 @numba.njit(nogil=True)
