@@ -23,8 +23,8 @@ from xrfmap.grid import Window
 from xrfmap.kernels.device import GPU
 from xrfmap.kernels.gpu import inflate
 from xrfmap.physics.phantom import Phantom
-from xrfmap.readers.filters import GZIP, SHUFFLE
 from xrfmap.readers.hdf5.decode import decode
+from xrfmap.readers.native.filters import GZIP, SHUFFLE
 
 MAP = (ROWS, COLUMNS, CHANNELS)
 STRIP_ROWS, STREAMS, CORES = 16, 16, dask.system.CPU_COUNT

@@ -15,10 +15,10 @@ import numpy as np
 
 from tests.readers.test_filters import HDF5
 from xrfmap.boxes import whole
-from xrfmap.readers import filters
 from xrfmap.readers.hdf5.chunks import StoredChunks
 from xrfmap.readers.hdf5.decode import decode
 from xrfmap.readers.hdf5.filters import direct_filters
+from xrfmap.readers.native import filters
 
 ROOM = 2**16
 VALUES = np.random.default_rng(0).poisson(0.5, 4503).astype("u4")

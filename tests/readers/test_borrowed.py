@@ -180,6 +180,6 @@ def test_a_job_whose_file_is_overwritten_by_its_own_process_fails_and_keeps_noth
             time.sleep(0.01)
         h5py.File(path, "w").close()
         (tmp_path / "hang").unlink()
-        with pytest.raises(RunError, match=r"scan\.h5 was truncated while it was read"):
+        with pytest.raises(RunError, match=r"the input changed.*scan\.h5 was rewritten"):
             job.result()
     assert not list(store.glob("probe/data/c.*"))

@@ -15,10 +15,10 @@ import zarr
 
 from xrfmap.boxes import Box, box_at, chunks_in, overlap, slab_shape, within
 from xrfmap.grid import ceil_div
-from xrfmap.readers import filters
 from xrfmap.readers.base import DamagedChunks
 from xrfmap.readers.hdf5.chunks import StoredChunks
 from xrfmap.readers.hdf5.filters import MAX_DIRECT_RANK
+from xrfmap.readers.native import filters
 from xrfmap.readers.raw import HAS_PREAD
 
 _COMPRESSORS = {

@@ -12,10 +12,10 @@ import numba
 import numpy as np
 
 from xrfmap.boxes import Box
-from xrfmap.readers.filters import FLETCHER32, GZIP, SHUFFLE, compressors
 from xrfmap.readers.hdf5.chunks import StoredChunks
 from xrfmap.readers.hdf5.filters import MAX_DIRECT_RANK
 from xrfmap.readers.native.calls import call, compiled, copy, pointer
+from xrfmap.readers.native.filters import FLETCHER32, GZIP, SHUFFLE, compressors
 from xrfmap.readers.native.libdeflate import inflater
 
 # HDF5 may still read a doubtful chunk: it knows an old checksum, and edges left unfiltered.

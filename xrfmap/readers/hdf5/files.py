@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from xrfmap.readers.native.marked_hdf5 import open_marked_file
+from xrfmap.readers.native.hdf5_options import open_marked_file
 
 _MOST_LINKS = 16
 

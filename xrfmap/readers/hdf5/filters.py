@@ -1,10 +1,8 @@
 """A dataset's filters: their names, whether HDF5 can undo them, and whether xrfmap can."""
 
-import ctypes
-
 import h5py
 
-from xrfmap.readers.filters import (
+from xrfmap.readers.native.filters import (
     BITSHUFFLE,
     BITSHUFFLE_LZ4,
     BITSHUFFLE_ZSTD,
@@ -17,6 +15,7 @@ from xrfmap.readers.filters import (
     ZSTD,
     can_undo,
 )
+from xrfmap.readers.native.hdf5_options import filters_edge_chunks
 
 MAX_DIRECT_RANK = 4
 
@@ -78,7 +77,7 @@ def direct_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
     reveals = set(codes) <= {GZIP, SHUFFLE, FLETCHER32} and codes != (SHUFFLE,)
     understood = (
         can_undo(codes)
-        and (reveals or _filters_edge_chunks(dataset))
+        and (reveals or filters_edge_chunks(dataset))
         and dataset.ndim <= MAX_DIRECT_RANK
         and can_list_chunks(dataset)
     )
@@ -95,14 +94,3 @@ def _variant(code: int, values: tuple[int, ...], itemsize: int) -> int:
     # Only a compressed chunk says how large its blocks are.
     variants = {0: 0 if block else BITSHUFFLE, 2: BITSHUFFLE_LZ4, 3: BITSHUFFLE_ZSTD}
     return variants.get(compression, 0) if width == itemsize else 0
-
-
-def _filters_edge_chunks(dataset: h5py.Dataset) -> bool:
-    """Ask HDF5 for an option that h5py does not show. False if it cannot be called directly."""
-    properties, options = dataset.id.get_create_plist(), ctypes.c_uint()
-    try:
-        ask, lock = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts, h5py._objects.phil
-    except (OSError, AttributeError):
-        return False
-    with lock:
-        return ask(ctypes.c_int64(properties.id), ctypes.byref(options)) >= 0 and not options.value

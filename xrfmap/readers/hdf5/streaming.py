@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from xrfmap.boxes import Box, chunks_in, extent, slab_shape, whole
-from xrfmap.readers.filters import FLETCHER32, GZIP, SHUFFLE
+from xrfmap.readers.native.filters import FLETCHER32, GZIP, SHUFFLE
 
 Blocks = Iterator[bytes]
 _BLOCK_BYTES = 2**22

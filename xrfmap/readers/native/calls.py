@@ -22,6 +22,11 @@ def address_of(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
+def c_function(name: str, library: str | None = None) -> int:
+    """Return the address of a function of a shared library; by default, of the C library."""
+    return address_of(ctypes.CDLL(library)[name])
+
+
 @intrinsic
 def pointer(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

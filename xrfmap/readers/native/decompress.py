@@ -13,8 +13,9 @@ import numpy as np
 from numba import types
 
 from xrfmap.kernels.caching import callback_cached_with
-from xrfmap.readers import filters
-from xrfmap.readers.filters import (
+from xrfmap.readers.native import calls, filters
+from xrfmap.readers.native.calls import address_of, call, copy, pointer
+from xrfmap.readers.native.filters import (
     BITSHUFFLE,
     BITSHUFFLE_LZ4,
     BITSHUFFLE_ZSTD,
@@ -24,8 +25,6 @@ from xrfmap.readers.filters import (
     ZARR_LZ4,
     ZSTD,
 )
-from xrfmap.readers.native import calls
-from xrfmap.readers.native.calls import address_of, call, copy, pointer
 
 # The members of a context. `_SPARE` is memory as large as the output's room.
 _CODE, _ITEMSIZE, _SPARE, _STATE, _DECOMPRESS, _TRANSPOSE = range(6)

@@ -5,7 +5,6 @@ go around the cache spare that traffic, which is what limits the readers. With p
 standard job on a contiguous file took a quarter longer on one H100 host, and as long on another.
 """
 
-import ctypes
 import functools
 import io
 import mmap
@@ -19,7 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from xrfmap.readers.native.calls import address_of, call, copy
+from xrfmap.readers.native.calls import c_function, call, copy
 from xrfmap.readers.native.mapped import POSSIBLE, is_cached, mapping
 
 # Below this, one read costs less than the system calls here.
@@ -36,8 +35,7 @@ class Paging(NamedTuple):
 
 
 def paging() -> Paging:
-    library = ctypes.CDLL(None)
-    return Paging(address_of(library.mincore), address_of(library.madvise), mmap.PAGESIZE)
+    return Paging(c_function("mincore"), c_function("madvise"), mmap.PAGESIZE)
 
 
 @contextmanager

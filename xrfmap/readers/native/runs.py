@@ -3,19 +3,17 @@
 A fit then reads only its own channels of a file that is not mapped, and takes a sixth less time.
 """
 
-import ctypes
 import io
 import os
 from typing import Any
 
 import numpy as np
 
-from xrfmap.readers.native.calls import address_of, call, compiled, read_whole
+from xrfmap.readers.native.calls import c_function, call, compiled, read_whole
 
-_LIBRARY = ctypes.CDLL(None)
-_PREAD = address_of(_LIBRARY.pread)
+_PREAD = c_function("pread")
 _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
-_ADVISE = address_of(_LIBRARY.posix_fadvise) if _WILL_NEED else 0
+_ADVISE = c_function("posix_fadvise") if _WILL_NEED else 0
 # Linux may ignore what one piece of advice says beyond this.
 _ADVISED_BYTES = 2**17
 

@@ -1,15 +1,13 @@
 """Read many small files in one call without the GIL, as zarr may have one for each pixel."""
 
-import ctypes
 import os
 from typing import Any
 
 import numpy as np
 
-from xrfmap.readers.native.calls import address_of, call, compiled
+from xrfmap.readers.native.calls import c_function, call, compiled
 
-_LIBRARY = ctypes.CDLL(None)
-_CALLS = tuple(address_of(_LIBRARY[name]) for name in ("open", "read", "close"))
+_CALLS = tuple(c_function(name) for name in ("open", "read", "close"))
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 
 

@@ -8,7 +8,6 @@ Bytes that were read lie in the core's cache, from where some hosts send them fa
 from a mapping takes less of the core. So a reader copies unless the bus is behind.
 """
 
-import ctypes
 import functools
 import io
 from pathlib import Path
@@ -20,7 +19,7 @@ import numpy as np
 
 from xrfmap.kernels.caching import cached_with
 from xrfmap.readers.native import calls, page_copy
-from xrfmap.readers.native.calls import address_of, call, pointer, read_whole
+from xrfmap.readers.native.calls import c_function, call, pointer, read_whole
 from xrfmap.readers.native.page_copy import copy_if_cached, release
 
 UNREADABLE = -1
@@ -54,15 +53,13 @@ class Functions(NamedTuple):
 
 
 def _driver() -> tuple[int, ...]:
-    library = ctypes.CDLL("libcuda.so.1")
     names = ("CtxSetCurrent", "StreamSynchronize", "EventSynchronize", "EventQuery", "EventRecord")
-    return tuple(address_of(getattr(library, f"cu{n}")) for n in (*names, "MemcpyHtoDAsync_v2"))
+    return tuple(c_function(f"cu{n}", "libcuda.so.1") for n in (*names, "MemcpyHtoDAsync_v2"))
 
 
 @functools.cache
 def _functions() -> Functions:
-    library = ctypes.CDLL(None)
-    system = (address_of(getattr(library, name)) for name in Functions._fields[:5])
+    system = (c_function(name) for name in Functions._fields[:5])
     return Functions._make([*system, *_driver(), page_copy.paging()])
 
 

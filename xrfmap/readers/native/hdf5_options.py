@@ -1,4 +1,4 @@
-"""Open an HDF5 file that h5py refuses because its writer has not closed it."""
+"""Set and read the options of HDF5 that h5py does not show."""
 
 import ctypes
 import os
@@ -19,3 +19,14 @@ def open_marked_file(path: Path) -> h5py.File:
             ctypes.c_int64(access.id), b"clear_status_flags", ctypes.byref(ctypes.c_bool(True))
         )
     return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access))
+
+
+def filters_edge_chunks(dataset: h5py.Dataset) -> bool:
+    """Ask HDF5 for an option that h5py does not show. False if it cannot be called directly."""
+    properties, options = dataset.id.get_create_plist(), ctypes.c_uint()
+    try:
+        ask, lock = ctypes.PyDLL(h5py.h5p.__file__).H5Pget_chunk_opts, h5py._objects.phil
+    except (OSError, AttributeError):
+        return False
+    with lock:
+        return ask(ctypes.c_int64(properties.id), ctypes.byref(options)) >= 0 and not options.value
