@@ -63,7 +63,7 @@ def test_the_tutorial_prints_what_it_shows_and_ends_with_a_sound_fit(
     follow(ROOT / "docs/tutorial.md", cli, capsys)
     assert xrfmap.open("rock.zarr").attrs["warnings"] == []
     assert Path("figure.pdf").read_bytes().startswith(b"%PDF")
-    for name in ("first.calibrated.png", "model.png", "rock.html", "table.csv"):
+    for name in ("first.calibrated.png", "second.calibrated.png", "rock.html", "table.csv"):
         assert Path(name).is_file()
 
 

@@ -102,7 +102,8 @@ class Folder(Storage):
 
     def list(self, prefix: str = "") -> Iterator[str]:
         start, is_empty = f"{prefix}/" if prefix else "", True
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
+        absent = contextlib.suppress(FileNotFoundError, NotADirectoryError)
+        with absent, os.scandir(self.root / prefix) as entries:
             for entry in entries:
                 is_empty, key = False, start + entry.name
                 yield from self.list(key) if entry.is_dir(follow_symlinks=False) else [key]
