@@ -258,3 +258,10 @@ def test_mutated_files_give_values_or_a_refusal(tmp_path):
 def test_the_number_of_channels_on_the_first_line_is_no_count(read):
     found = read(typed("{c}", "256\n", range(256)))
     assert found.counts[0].tolist() == COUNTS[:256].tolist()
+
+
+def test_a_first_zero_that_may_be_a_heading_is_refused_until_there_is_one(read):
+    with pytest.raises(InputError, match="heading that pandas writes"):
+        read(typed("{c}", "0\n", range(256)))
+    found = read(typed("{c}", "counts\n0\n", range(256)))
+    assert found.counts[0].tolist() == [0, *COUNTS[:256]]

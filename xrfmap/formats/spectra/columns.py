@@ -37,9 +37,15 @@ def read(text: str, column: str | None = None) -> Measurement:
             "`dataset` (--dataset)"
         )
     counts = table.columns[chosen]
+    has_one_more = len(places) == 1 and counts.size % _FEWEST_STATED == 1 and counts.size > 1
     # Some programs write the number of channels on the first line.
-    if len(places) == 1 and counts[0, 0] == counts.size - 1 and counts.size % _FEWEST_STATED == 1:
+    if has_one_more and counts[0, 0] == counts.size - 1:
         counts = counts[:, 1:]
+    elif has_one_more and counts[0, 0] == 0 and not table.headings[0]:
+        raise InputError(
+            f"it has {counts.size:,} numbers, and the first, 0, may be a count or the heading that "
+            "pandas writes; write `counts` above the first count"
+        )
     if counts.shape[1] >= _LONGEST_RISE and (np.diff(counts) > 0).all():
         raise InputError("its numbers only rise, like channels or energies: it has no counts")
     # Every axis is checked. Channels say where the counts start, and energies give the scale.
