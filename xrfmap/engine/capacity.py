@@ -4,7 +4,9 @@ import functools
 import importlib.util
 import os
 import shutil
+import socket
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -116,7 +118,9 @@ def describe_worker(look_for_gpu: bool, dask_worker: Any) -> dict[str, Any]:
     report = {
         "version": __version__,
         "threads": dask_worker.state.nthreads,
-        "memory": dask_worker.memory_manager.memory_limit or distributed.system.MEMORY_LIMIT,
+        "host": socket.gethostname(),
+        "host_memory": distributed.system.MEMORY_LIMIT,
+        "memory": dask_worker.memory_manager.memory_limit,
     }
     gpus, report["no_gpu"] = local_gpus() if look_for_gpu else (0, "")
     if gpus:
@@ -147,7 +151,12 @@ def _combined(reports: Mapping[str, dict[str, Any]], device: str) -> Capacity:
             )
         if device == "gpu" and "gpu" not in report:
             raise InputError(f"no usable GPU on the worker {address}: {report['no_gpu']}")
-    workers = list(reports.values())
+    # Workers without a limit of their own share their machine's memory.
+    on_host = Counter(report["host"] for report in reports.values())
+    workers = [
+        report | {"memory": report["memory"] or report["host_memory"] // on_host[report["host"]]}
+        for report in reports.values()
+    ]
     on_gpu = all("gpu" in worker for worker in workers)
     if not on_gpu and any("gpu" in worker for worker in workers):
         note = "only some workers have a GPU, so the job runs on the CPU"
