@@ -19,11 +19,12 @@ from tests.readers.test_hdf5_reader import DTYPES, array_of, random_box
 from tests.reading import counts, opened, summed, write
 from xrfmap.boxes import whole
 from xrfmap.errors import RunError
+from xrfmap.readers import large_chunks, zarr_chunks
 from xrfmap.readers import zarr as zarr_module
 from xrfmap.readers.base import DamagedChunks
 from xrfmap.readers.hdf5 import dataset as dataset_module
 from xrfmap.readers.hdf5.dataset import Hdf5Array
-from xrfmap.readers.native import filters, large_chunks, zarr_chunks
+from xrfmap.readers.native import filters
 from xrfmap.readers.zarr import ZarrArray
 from xrfmap.readers.zarr_files import Folder
 
