@@ -30,8 +30,10 @@ from xrfmap.api.simulation import simulate
 from xrfmap.engine import dispatch
 from xrfmap.engine.cluster import LOOPBACK, WORKER_CONFIG, connected
 from xrfmap.engine.driver import drive
+from xrfmap.engine.own_service import discovered
 from xrfmap.engine.planner import make_plan
 from xrfmap.engine.task import Assignment, BlockReport
+from xrfmap.engine.tls import secured
 from xrfmap.engine.workflow import as_workflow
 from xrfmap.grid import ceil_div
 from xrfmap.physics.blas import one_blas_thread
@@ -57,6 +59,7 @@ def repeat_first_block() -> None:
 def run_workers(address: str, count: int, threads: int) -> None:
     async def stay() -> None:
         keys = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "memory_limit": 0}
+        keys |= {"protocol": "tls", "security": discovered(*secured(address))[1]}
         workers = [
             await distributed.Worker(address, nthreads=threads, **keys) for _ in range(count)
         ]
