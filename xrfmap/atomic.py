@@ -5,6 +5,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,22 @@ BINARY = getattr(os, "O_BINARY", 0)
 _THIS_PROGRAM, _numbers = uuid.uuid4().hex[:16], itertools.count()
 
 
+def _partial_name() -> str:
+    return f".{_THIS_PROGRAM}{os.getpid():08x}{next(_numbers):08x}{PARTIAL_SUFFIX}"
+
+
+def is_partial_name(name: str) -> bool:
+    """Return whether this is a name that a file has here until it is whole."""
+    return bool(re.fullmatch(rf"\.\w{{32}}{re.escape(PARTIAL_SUFFIX)}", name))
+
+
 @contextlib.contextmanager
 def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path, and rename it to `path` unless the body raises.
 
     The temporary path is beside `path`, or in `folder`, which must be on the same file system.
     """
-    partial = (folder or path.parent) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    partial = (folder or path.parent) / _partial_name()
     try:
         yield partial
         partial.replace(path)
@@ -50,8 +60,7 @@ def write_atomically(path: Path | str, content: bytes, flush: bool = False) -> N
     This avoids pathlib and `open`. Every block writes several files, and with 16 threads their
     extra system calls and time under the GIL would add a tenth to a job.
     """
-    name = f".{_THIS_PROGRAM}{os.getpid():08x}{next(_numbers):08x}{PARTIAL_SUFFIX}"
-    partial, left = os.path.join(os.path.dirname(path), name), memoryview(content)
+    partial, left = os.path.join(os.path.dirname(path), _partial_name()), memoryview(content)
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | BINARY, 0o666)
     try:
         try:

@@ -4,12 +4,11 @@ import contextlib
 import enum
 import logging
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from xrfmap.atomic import PARTIAL_SUFFIX
+from xrfmap.atomic import PARTIAL_SUFFIX, is_partial_name
 from xrfmap.errors import InputError, RunError
 from xrfmap.store.checkpoint import BLOCKS, FOLDER, RUN, Checkpoint, begun_job
 from xrfmap.store.damage import damage, has_damaged_record
@@ -99,7 +98,7 @@ def _decided(path: Path, record: dict[str, Any], overwrite: bool) -> tuple[_Acti
 
 def _is_left_by_a_killed_job(key: str) -> bool:
     """Return whether a job may have written this key before its record."""
-    return key.startswith(f"{FOLDER}/") or bool(re.fullmatch(rf"\.\w{{32}}\{PARTIAL_SUFFIX}", key))
+    return key.startswith(f"{FOLDER}/") or is_partial_name(key)
 
 
 def _check_writable(path: Path) -> None:

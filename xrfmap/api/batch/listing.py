@@ -13,6 +13,7 @@ from xrfmap.api.running import output_path
 from xrfmap.engine.workflow import Workflow
 from xrfmap.errors import InputError
 from xrfmap.formats import pairing
+from xrfmap.formats.layouts.tree import natural
 from xrfmap.formats.options import ReadOptions
 from xrfmap.sources.opening import open_source, scalers_file, split_location
 from xrfmap.store.record import find_record
@@ -112,12 +113,7 @@ def _without_repeats(search: Search) -> list[Found]:
         key = (real(found.path), (found.dataset or "").strip("/"))
         if first.setdefault(key, found) is not found:
             search.passed_over[found.path] = "another name of a map in this batch"
-    return sorted(first.values(), key=_natural)
-
-
-def _natural(found: Found) -> tuple[list[int | str], str]:
-    parts = re.split(r"([0-9]+)", found.source)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], found.source
+    return sorted(first.values(), key=lambda found: (natural(found.source), found.source))
 
 
 def _own_files(workflow: Workflow | None) -> Iterator[Path]:
