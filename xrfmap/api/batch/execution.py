@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
@@ -58,22 +59,34 @@ class BatchRun:
         `on_progress` is told now and then how many maps are done, counting parts of maps.
         """
         drivers = min(self.capacity.threads + 1, _MOST_DRIVERS)
-        waiting, ended = iter(jobs), 0
-        running: dict[concurrent.futures.Future[Outcome], BatchJob] = {}
+        waiting, running, ended = iter(jobs), 0, 0
+        # Ctrl-C inside concurrent.futures.wait can leave a future locked, and its thread stuck.
+        results: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
+
+        def run(job: BatchJob) -> None:
+            try:
+                results.put(self._outcome(job))
+            except BaseException as error:
+                results.put(error)
+
         with concurrent.futures.ThreadPoolExecutor(drivers, "xrfmap-driver") as pool:
             try:
                 while True:
-                    for job in itertools.islice(waiting, drivers - len(running)):
-                        running[pool.submit(self._outcome, job)] = job
+                    for job in itertools.islice(waiting, drivers - running):
+                        pool.submit(run, job)
+                        running += 1
                     if not running:
                         return
-                    finished, _ = concurrent.futures.wait(
-                        running, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED
-                    )
-                    for future in finished:
-                        self._shares_done.pop(running.pop(future), None)
-                        ended += 1
-                        yield future.result()
+                    try:
+                        result = results.get(timeout=_POLL_SECONDS)
+                    except queue.Empty:
+                        pass
+                    else:
+                        if isinstance(result, BaseException):
+                            raise result
+                        self._shares_done.pop(result.job, None)
+                        running, ended = running - 1, ended + 1
+                        yield result
                     if self.client.status != "running":
                         raise RunError("the connection to the Dask scheduler was lost")
                     on_progress(ended + sum(self._shares_done.copy().values()))
